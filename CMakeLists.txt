@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.25)
+project(fuseline VERSION 0.1.0 LANGUAGES CXX)
+
+find_package(CUDAToolkit 12.4 QUIET)
+option(FUSELINE_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
+option(FUSELINE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FUSELINE_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+find_package(absl REQUIRED)
+include(cmake/layers.cmake)
+
+add_subdirectory(graph)
+add_subdirectory(ops)
+add_subdirectory(passes)
+
+if(FUSELINE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

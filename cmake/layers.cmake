@@ -1,0 +1,20 @@
+# Settings that every target of the project shares.
+function(fuseline_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+                         -Wno-sign-compare $<$<BOOL:${FUSELINE_WERROR}>:-Werror>)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+endfunction()
+
+# fuseline_layer(NAME [RECURSE] DEPENDS ...) makes the current folder the library fuseline_NAME.
+function(fuseline_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "RECURSE" "" "DEPENDS")
+  if(arg_RECURSE)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  else()
+    file(GLOB sources CONFIGURE_DEPENDS *.cc)
+  endif()
+  add_library(fuseline_${name} STATIC ${sources})
+  fuseline_configure(fuseline_${name})
+  target_link_libraries(fuseline_${name} PUBLIC ${arg_DEPENDS})
+endfunction()

@@ -1,0 +1,245 @@
+#include "graph/dim.h"
+
+#include <algorithm>
+
+namespace fuseline {
+namespace {
+
+std::int64_t checked_add(std::int64_t a, std::int64_t b) {
+  std::int64_t sum = 0;
+  if (__builtin_add_overflow(a, b, &sum)) invalid("a size overflows 64 bits: ", a, " + ", b);
+  return sum;
+}
+
+std::int64_t checked_multiply(std::int64_t a, std::int64_t b) {
+  std::int64_t product = 0;
+  if (__builtin_mul_overflow(a, b, &product)) invalid("a size overflows 64 bits: ", a, " * ", b);
+  return product;
+}
+
+std::int64_t floor_quotient(std::int64_t a, std::int64_t b) {
+  if (b == 0) invalid("a size is divided by zero");
+  if (b == -1) return checked_multiply(a, -1);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
+}
+
+constexpr auto kAtomOrder = [](const auto& a, const auto& b) { return a->compare(*b); };
+constexpr auto kAtomLess = [](const auto& a, const auto& b) { return std::is_lt(a->compare(*b)); };
+
+template <class Factors>
+std::strong_ordering compare_factors(const Factors& a, const Factors& b) {
+  return std::lexicographical_compare_three_way(a.begin(), a.end(), b.begin(), b.end(), kAtomOrder);
+}
+
+}  // namespace
+
+struct Dim::Atom {
+  enum class Kind : std::uint8_t { kSymbol, kQuotient, kMin, kMax };
+
+  Kind kind;
+  std::string name;
+  Dim left;
+  Dim right;
+
+  [[nodiscard]] std::strong_ordering compare(const Atom& other) const {
+    if (kind != other.kind) return kind <=> other.kind;
+    if (kind == Kind::kSymbol) return name <=> other.name;
+    const auto order = left.compare(other.left);
+    return std::is_neq(order) ? order : right.compare(other.right);
+  }
+
+  [[nodiscard]] bool is_nonnegative() const {
+    if (kind == Kind::kMax) return left.is_nonnegative() || right.is_nonnegative();
+    return left.is_nonnegative() && right.is_nonnegative();
+  }
+
+  [[nodiscard]] std::int64_t evaluate(const Sizes& sizes) const {
+    if (kind == Kind::kSymbol) {
+      const auto found = sizes.find(name);
+      if (found == sizes.end()) throw UnknownSize(absl::StrCat("size '", name, "' is not given"));
+      return found->second;
+    }
+    const std::int64_t a = left.evaluate(sizes);
+    const std::int64_t b = right.evaluate(sizes);
+    if (kind == Kind::kQuotient) return floor_quotient(a, b);
+    return kind == Kind::kMin ? std::min(a, b) : std::max(a, b);
+  }
+
+  [[nodiscard]] std::string to_string() const {
+    if (kind == Kind::kSymbol) return name;
+    const char* extremum = kind == Kind::kMin ? "min(" : "max(";
+    return absl::StrCat(kind == Kind::kQuotient ? "div(" : extremum, left.to_string(), ",",
+                        right.to_string(), ")");
+  }
+};
+
+Dim Dim::symbol(std::string name) {
+  return from_atom({.kind = Atom::Kind::kSymbol, .name = std::move(name)});
+}
+
+Dim Dim::from_atom(Atom atom) {
+  Dim dim;
+  dim.terms_.push_back({1, {std::make_shared<const Atom>(std::move(atom))}});
+  return dim;
+}
+
+void Dim::add_term(Term term) {
+  if (term.coefficient == 0) return;
+  if (term.factors.empty()) {
+    constant_ = checked_add(constant_, term.coefficient);
+    return;
+  }
+  const auto place = std::ranges::find_if(terms_, [&](const Term& other) {
+    return std::is_gteq(compare_factors(other.factors, term.factors));
+  });
+  if (place == terms_.end() || std::is_neq(compare_factors(place->factors, term.factors))) {
+    terms_.insert(place, std::move(term));
+    return;
+  }
+  place->coefficient = checked_add(place->coefficient, term.coefficient);
+  if (place->coefficient == 0) terms_.erase(place);
+}
+
+std::int64_t Dim::constant() const {
+  if (!is_constant()) throw UnknownSize(absl::StrCat("size '", to_string(), "' must be known"));
+  return constant_;
+}
+
+std::optional<std::string> Dim::as_symbol() const {
+  if (constant_ != 0 || terms_.size() != 1) return std::nullopt;
+  const auto& [coefficient, factors] = terms_.front();
+  if (coefficient != 1 || factors.size() != 1 || factors.front()->kind != Atom::Kind::kSymbol) {
+    return std::nullopt;
+  }
+  return factors.front()->name;
+}
+
+bool Dim::is_nonnegative() const {
+  return constant_ >= 0 && std::ranges::all_of(terms_, [](const Term& term) {
+           return term.coefficient > 0 && std::ranges::all_of(term.factors, &Atom::is_nonnegative);
+         });
+}
+
+bool Dim::is_multiple_of(std::int64_t factor) const { return divide_exactly(factor).has_value(); }
+
+std::int64_t Dim::evaluate(const Sizes& sizes) const {
+  std::int64_t sum = constant_;
+  for (const Term& term : terms_) {
+    std::int64_t product = term.coefficient;
+    for (const auto& atom : term.factors)
+      product = checked_multiply(product, atom->evaluate(sizes));
+    sum = checked_add(sum, product);
+  }
+  return sum;
+}
+
+std::string Dim::to_string() const {
+  std::string text;
+  const auto plus = [&](std::int64_t next) { return next > 0 && !text.empty() ? "+" : ""; };
+  for (const auto& [coefficient, factors] : terms_) {
+    text += plus(coefficient);
+    if (coefficient != 1) text += coefficient == -1 ? "-" : absl::StrCat(coefficient, "*");
+    for (const auto& atom : factors) {
+      absl::StrAppend(&text, &atom == factors.data() ? "" : "*", atom->to_string());
+    }
+  }
+  if (constant_ != 0 || text.empty()) absl::StrAppend(&text, plus(constant_), constant_);
+  return text;
+}
+
+std::strong_ordering Dim::compare(const Dim& other) const {
+  if (constant_ != other.constant_) return constant_ <=> other.constant_;
+  return std::lexicographical_compare_three_way(
+      terms_.begin(), terms_.end(), other.terms_.begin(), other.terms_.end(),
+      [](const Term& a, const Term& b) {
+        return a.coefficient != b.coefficient ? a.coefficient <=> b.coefficient
+                                              : compare_factors(a.factors, b.factors);
+      });
+}
+
+// Succeeds when the divisor is one term that divides every term.
+std::optional<Dim> Dim::divide_exactly(const Dim& divisor) const {
+  if (divisor.terms_.size() + (divisor.constant_ != 0 ? 1 : 0) != 1) return std::nullopt;
+  const Term by = divisor.is_constant() ? Term{divisor.constant_, {}} : divisor.terms_.front();
+  std::vector<Term> dividend = terms_;
+  if (constant_ != 0) dividend.push_back({constant_, {}});
+
+  Dim quotient;
+  for (const Term& term : dividend) {
+    Term part = {floor_quotient(term.coefficient, by.coefficient), {}};
+    std::ranges::set_difference(term.factors, by.factors, std::back_inserter(part.factors),
+                                kAtomLess);
+    if (checked_multiply(part.coefficient, by.coefficient) != term.coefficient ||
+        part.factors.size() + by.factors.size() != term.factors.size()) {
+      return std::nullopt;
+    }
+    quotient.add_term(std::move(part));
+  }
+  return quotient;
+}
+
+Dim operator+(const Dim& a, const Dim& b) {
+  Dim sum = a;
+  sum.constant_ = checked_add(a.constant_, b.constant_);
+  for (const Dim::Term& term : b.terms_) sum.add_term(term);
+  return sum;
+}
+
+Dim operator-(const Dim& a, const Dim& b) { return a + b * -1; }
+
+Dim operator*(const Dim& a, const Dim& b) {
+  Dim product = checked_multiply(a.constant_, b.constant_);
+  for (const Dim::Term& right : b.terms_) {
+    product.add_term({checked_multiply(a.constant_, right.coefficient), right.factors});
+  }
+  for (const Dim::Term& left : a.terms_) {
+    product.add_term({checked_multiply(left.coefficient, b.constant_), left.factors});
+    for (const Dim::Term& right : b.terms_) {
+      Dim::Term term = {checked_multiply(left.coefficient, right.coefficient), {}};
+      std::ranges::merge(left.factors, right.factors, std::back_inserter(term.factors), kAtomLess);
+      product.add_term(std::move(term));
+    }
+  }
+  return product;
+}
+
+Dim floor_div(const Dim& a, const Dim& b) {
+  if (b.is_constant() && (a.is_constant() || b.constant_ == 0)) {
+    return floor_quotient(a.constant_, b.constant_);
+  }
+  if (a == b) return 1;
+  if (std::optional<Dim> exact = a.divide_exactly(b)) return *exact;
+  if (!b.is_constant()) return Dim::from_atom({Dim::Atom::Kind::kQuotient, "", a, b});
+
+  // Whole multiples of the divisor leave the quotient, so equal sizes keep one spelling.
+  const Dim whole = floor_quotient(a.constant_, b.constant_);
+  const Dim rest = a - whole * b;
+  if (std::optional<Dim> exact = (rest - rest.constant_).divide_exactly(b)) return whole + *exact;
+  return whole + Dim::from_atom({Dim::Atom::Kind::kQuotient, "", rest, b});
+}
+
+Dim min(const Dim& a, const Dim& b) {
+  if (a.is_constant() && b.is_constant()) return std::min(a.constant_, b.constant_);
+  if (std::is_gt(a.compare(b))) return min(b, a);
+  if ((b - a).is_nonnegative()) return a;
+  if ((a - b).is_nonnegative()) return b;
+  return Dim::from_atom({Dim::Atom::Kind::kMin, "", a, b});
+}
+
+Dim max(const Dim& a, const Dim& b) {
+  if (std::is_gt(a.compare(b))) return max(b, a);
+  const Dim smaller = min(a, b);
+  if (smaller == a) return b;
+  if (smaller == b) return a;
+  return Dim::from_atom({Dim::Atom::Kind::kMax, "", a, b});
+}
+
+void require_equal(const Dim& a, const Dim& b, const char* what) {
+  if (a == b) return;
+  const std::string message =
+      absl::StrCat(what, " differ: ", a.to_string(), " and ", b.to_string());
+  if (a.is_constant() && b.is_constant()) invalid(message);
+  throw SizeConflict(message, a, b);
+}
+
+}  // namespace fuseline

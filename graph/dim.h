@@ -1,0 +1,100 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph/error.h"
+
+namespace fuseline {
+
+// The value of each size symbol in one call.
+using Sizes = std::map<std::string, std::int64_t>;
+
+// A size or an index: a polynomial in symbols, which are never negative, and in the quotients,
+// minima and maxima that do not simplify. It is kept in one canonical form, so `==` proves
+// equality;
+// `!=` means only that equality is not proven. Arithmetic that overflows 64 bits throws.
+class Dim {
+ public:
+  Dim(std::int64_t value = 0) : constant_(value) {}  // NOLINT(google-explicit-constructor)
+  static Dim symbol(std::string name);
+
+  [[nodiscard]] bool is_constant() const { return terms_.empty(); }
+  // Throws UnknownSize unless the size is constant.
+  [[nodiscard]] std::int64_t constant() const;
+  // The symbol's name, if the size is exactly one symbol.
+  [[nodiscard]] std::optional<std::string> as_symbol() const;
+
+  // These hold only where they can be proven for all values of the symbols.
+  [[nodiscard]] bool is_nonnegative() const;
+  [[nodiscard]] bool is_multiple_of(std::int64_t factor) const;
+
+  // Throws UnknownSize for a symbol that `sizes` lacks.
+  [[nodiscard]] std::int64_t evaluate(const Sizes& sizes) const;
+  [[nodiscard]] std::string to_string() const;
+
+  friend Dim operator+(const Dim& a, const Dim& b);
+  friend Dim operator-(const Dim& a, const Dim& b);
+  friend Dim operator*(const Dim& a, const Dim& b);
+  friend Dim floor_div(const Dim& a, const Dim& b);
+  friend Dim min(const Dim& a, const Dim& b);
+  friend Dim max(const Dim& a, const Dim& b);
+
+  // An arbitrary total order, for containers and canonical forms. It does not compare magnitudes.
+  [[nodiscard]] std::strong_ordering compare(const Dim& other) const;
+  bool operator==(const Dim& other) const { return std::is_eq(compare(other)); }
+
+ private:
+  struct Atom;
+  using Factors = std::vector<std::shared_ptr<const Atom>>;  // Sorted.
+  struct Term {
+    std::int64_t coefficient;
+    Factors factors;
+  };
+
+  static Dim from_atom(Atom atom);
+  void add_term(Term term);
+  [[nodiscard]] std::optional<Dim> divide_exactly(const Dim& divisor) const;
+
+  std::int64_t constant_;
+  std::vector<Term> terms_;  // Sorted by their factors; no coefficient is zero.
+};
+
+Dim floor_div(const Dim& a, const Dim& b);
+Dim min(const Dim& a, const Dim& b);
+Dim max(const Dim& a, const Dim& b);
+inline Dim ceil_div(const Dim& a, const Dim& b) { return floor_div(a + b - 1, b); }
+inline Dim round_up(const Dim& a, std::int64_t step) { return ceil_div(a, step) * step; }
+
+constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+constexpr std::int64_t round_up(std::int64_t a, std::int64_t step) {
+  return ceil_div(a, step) * step;
+}
+
+// Something needs the value of a symbolic size. Importing again with concrete sizes gets past it.
+class UnknownSize : public Error {
+ public:
+  explicit UnknownSize(const std::string& message)
+      : Error(absl::StatusCode::kFailedPrecondition, message) {}
+};
+
+// Two sizes must be equal, and may be, but it cannot be proven. Importing again with one bound to
+// the other gets past it.
+class SizeConflict : public UnknownSize {
+ public:
+  SizeConflict(const std::string& message, Dim a, Dim b)
+      : UnknownSize(message), first(std::move(a)), second(std::move(b)) {}
+
+  Dim first;
+  Dim second;
+};
+
+// Throws unless `a == b`: SizeConflict if some values of the symbols could make it so.
+void require_equal(const Dim& a, const Dim& b, const char* what);
+
+}  // namespace fuseline

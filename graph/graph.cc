@@ -1,0 +1,165 @@
+#include "graph/graph.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace fuseline {
+namespace {
+
+void erase_one(std::vector<Node*>& users, const Node* user) {
+  users.erase(std::ranges::find(users, user));
+}
+
+// The nodes that `outputs` depend on, each after its operands. Iterative, as graphs can be deep.
+std::vector<Node*> depth_first_order(const Values& outputs) {
+  std::vector<Node*> order;
+  std::unordered_map<const Node*, bool> finished;
+  std::vector<std::pair<Node*, int>> path;  // Each node with its next operand.
+  const auto enter = [&](const Value* value) {
+    Node* node = value->producer();
+    if (node == nullptr) return;
+    const auto [state, is_new] = finished.try_emplace(node, false);
+    if (is_new) {
+      path.emplace_back(node, 0);
+    } else if (!state->second) {
+      internal_error("the graph has a cycle through '", node->name(), "'");
+    }
+  };
+  for (const Value* output : outputs) {
+    enter(output);
+    while (!path.empty()) {
+      auto& [node, next] = path.back();
+      if (next < std::ssize(node->operands())) {
+        enter(node->operand(next++));
+      } else {
+        finished[node] = true;
+        order.push_back(node);
+        path.pop_back();
+      }
+    }
+  }
+  return order;
+}
+
+}  // namespace
+
+Types types_of(const Values& values) {
+  Types types;
+  types.reserve(values.size());
+  for (const Value* value : values) types.push_back(value->type());
+  return types;
+}
+
+bool Node::is_used() const { return std::ranges::any_of(results_, &Value::is_used); }
+
+Value* Graph::add_input(std::string name, Type type) {
+  input_storage_.emplace_back(
+      new Value(std::move(type), nullptr, static_cast<int>(inputs_.size())));
+  input_names_.push_back(std::move(name));
+  return inputs_.emplace_back(input_storage_.back().get());
+}
+
+void Graph::add_output(std::string name, Value* value) {
+  output_names_.push_back(std::move(name));
+  outputs_.push_back(value);
+  ++value->output_uses_;
+}
+
+Node* Graph::add(Op op, Values operands, std::string name) {
+  Types types = op.infer(types_of(operands));
+  Node* node =
+      node_storage_.emplace_back(new Node(std::move(op), std::move(operands), std::move(name)))
+          .get();
+  for (Type& type : types) {
+    node->storage_.emplace_back(
+        new Value(std::move(type), node, static_cast<int>(node->results_.size())));
+    node->results_.push_back(node->storage_.back().get());
+  }
+  for (Value* operand : node->operands_) operand->users_.push_back(node);
+  return nodes_.emplace_back(node);
+}
+
+void Graph::assume_nonnegative(const Dim& size) {
+  if (!size.is_nonnegative() && std::ranges::find(assumptions_, size) == assumptions_.end()) {
+    assumptions_.push_back(size);
+  }
+}
+
+void Graph::replace_uses(Value* from, Value* to, const Node* except) {
+  if (from == to) return;
+  if (from->type() != to->type()) {
+    internal_error("cannot replace ", from->type().to_string(), " by ", to->type().to_string());
+  }
+  for (Node* user : std::exchange(from->users_, {})) {
+    Value* used = user == except ? from : to;
+    *std::ranges::find(user->operands_, from) = used;
+    used->users_.push_back(user);
+  }
+  if (from->is_output()) std::ranges::replace(outputs_, from, to);
+  to->output_uses_ += std::exchange(from->output_uses_, 0);
+}
+
+void Graph::set_operand(Node* node, int index, Value* value) {
+  erase_one(node->operand(index)->users_, node);
+  node->operands_[index] = value;
+  value->users_.push_back(node);
+}
+
+void Graph::keep_outputs(std::span<const int> positions) {
+  const Values outputs = std::exchange(outputs_, {});
+  const std::vector<std::string> names = std::exchange(output_names_, {});
+  for (Value* output : outputs) --output->output_uses_;
+  for (const int position : positions) add_output(names.at(position), outputs.at(position));
+}
+
+void Graph::release_if_unused(Node* node) {
+  std::vector<Node*> pending = {node};
+  while (!pending.empty()) {
+    Node* candidate = pending.back();
+    pending.pop_back();
+    if (candidate == nullptr || candidate->is_used()) continue;
+    for (Value* operand : std::exchange(candidate->operands_, {})) {
+      erase_one(operand->users_, candidate);
+      pending.push_back(operand->producer_);
+    }
+  }
+}
+
+void Graph::tidy() {
+  nodes_ = depth_first_order(outputs_);
+  for (Value* input : inputs_) input->users_.clear();
+  for (const auto& node : node_storage_) {
+    for (Value* result : node->results_) result->users_.clear();
+  }
+  for (Node* node : nodes_) {
+    for (Value* operand : node->operands_) operand->users_.push_back(node);
+  }
+  std::erase_if(node_storage_, [](const auto& node) { return !node->is_used(); });
+}
+
+Values Graph::inline_graph(const Graph& other, const Values& arguments) {
+  std::unordered_map<const Value*, Value*> copies;
+  const auto bind = [&](const Values& originals, const Values& values) {
+    for (std::size_t i = 0; i < originals.size(); ++i) copies[originals[i]] = values.at(i);
+  };
+  const auto copies_of = [&](Values values) {
+    for (Value*& value : values) value = copies.at(value);
+    return values;
+  };
+  bind(other.inputs_, arguments);
+  for (const Node* node : other.nodes_) {
+    bind(node->results_, add(node->op_, copies_of(node->operands_), node->name_)->results_);
+  }
+  for (const Dim& size : other.assumptions_) assume_nonnegative(size);
+  return copies_of(other.outputs_);
+}
+
+Graph Graph::clone() const {
+  Graph copy;
+  for (const Value* input : inputs_) copy.add_input(input_names_[input->index()], input->type());
+  const Values outputs = copy.inline_graph(*this, copy.inputs_);
+  for (std::size_t i = 0; i < outputs.size(); ++i) copy.add_output(output_names_[i], outputs[i]);
+  return copy;
+}
+
+}  // namespace fuseline

@@ -1,0 +1,1 @@
+fuseline_layer(ops DEPENDS fuseline_graph)

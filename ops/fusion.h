@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace fuseline {
+
+// Which pass made a fusion, and so what its body may hold and which kernel runs it.
+enum class FusionKind : std::uint8_t {
+  kLoop,        // Pointwise and movement ops over one index space.
+  kReduction,   // Reductions over the same axes, with their producers and consumers.
+  kProjection,  // Row products with constant weights, between prologues and a shared epilogue.
+  kEpilogue,    // One library product or convolution with its bias and activation.
+  kRecurrent,   // A stack of recurrent layers, and a product on its last step.
+};
+
+// Several ops run as one. The body is their unfused graph: the fusion's definition, and what
+// graph-dump shows. Its inputs and outputs are the node's operands and results.
+struct Fusion {
+  FusionKind kind;
+  std::shared_ptr<const Graph> body;
+
+  static std::string name() { return "Fusion"; }
+  [[nodiscard]] std::string attributes() const;
+  [[nodiscard]] std::vector<const Graph*> regions() const { return {body.get()}; }
+  [[nodiscard]] Types infer(const Types& operands) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// The body of `node` if it is a fusion of this kind, or null.
+inline const Graph* fusion_body(const Node& node, FusionKind kind) {
+  const auto* fusion = node.as<Fusion>();
+  return fusion != nullptr && fusion->kind == kind ? fusion->body.get() : nullptr;
+}
+
+}  // namespace fuseline

@@ -1,0 +1,1 @@
+fuseline_layer(passes DEPENDS fuseline_ops)
