@@ -1,0 +1,47 @@
+// From a Model to the IR.
+//
+// Import is a function of what is known about the inputs. With nothing known it gives one graph for
+// all sizes. A model whose structure depends on a size or on a small input (an If on a shape, axes
+// given as data), and a call that the general graph's types or assumptions do not cover, is
+// imported again with those facts.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fuseline/model.h"
+#include "graph/graph.h"
+
+namespace fuseline {
+
+// An input as the model declares it. An axis without a name has a symbol of its own.
+struct DeclaredInput {
+  std::string name;
+  ElementType element;
+  std::optional<Shape> shape;  // Unset where even the rank is open.
+};
+
+struct InputFacts {
+  std::map<std::string, Extents> shapes;
+  Tensors values;  // On the host.
+};
+
+// Import needs the data of these inputs among its facts.
+class UnknownValues : public Error {
+ public:
+  UnknownValues(const std::string& message, std::vector<std::string> names)
+      : Error(absl::StatusCode::kFailedPrecondition, message), inputs(std::move(names)) {}
+
+  std::vector<std::string> inputs;
+};
+
+const std::vector<DeclaredInput>& declared_inputs(const Model& model);
+
+// A tidy graph with all of the model's inputs and outputs, in order. Each axis of an input is a
+// constant or one symbol. Throws UnknownSize if it needs the inputs' shapes, UnknownValues if it
+// needs their data, and otherwise an Error that names the node at fault.
+Graph import_graph(const Model& model, const InputFacts& facts = {});
+
+}  // namespace fuseline
