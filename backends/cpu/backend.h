@@ -1,0 +1,18 @@
+// The CPU back end: oneDNN for products and convolutions, Highway for vectors, OpenMP for threads.
+#pragma once
+
+#include <memory>
+
+#include "backends/executable.h"
+
+namespace fuseline::cpu {
+
+// This machine, with `threads` threads. 0 takes one for each core that the process may use.
+Target host_target(int threads = 0);
+
+// Packs the weights of an optimised graph. Calls run on `options.passes.target.processors` threads,
+// take tensors on the host only, and are complete on return.
+std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
+                                            const BackendOptions& options);
+
+}  // namespace fuseline::cpu
