@@ -1,0 +1,54 @@
+#include "backends/cuda/backend.h"
+
+#include "backends/cuda/driver.h"
+#include "backends/cuda/program.h"
+
+namespace fuseline::cuda {
+
+absl::StatusOr<Target> probe() {
+  return guarded([]() -> absl::StatusOr<Target> { return gpu().target; });
+}
+
+std::shared_ptr<void> allocate(std::int64_t bytes) {
+  const GpuScope scope;
+  CUdeviceptr address = 0;
+  const CUresult result = driver().cuMemAlloc(&address, std::max<std::int64_t>(bytes, 1));
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) exhausted("the GPU has no room for ", bytes, " bytes");
+  check(result, "allocating memory");
+  return {pointer_to(address), [](void* memory) {
+            const GpuScope release_scope;
+            driver().cuMemFree(address_of(memory));
+          }};
+}
+
+void copy(const void* from, void* to, std::int64_t bytes) {
+  const GpuScope scope;
+  enqueue_copy(address_of(from), address_of(to), bytes, nullptr);
+  wait_for(nullptr);
+}
+
+void synchronize(Stream stream) {
+  const GpuScope scope;
+  wait_for(stream.handle());
+}
+
+double time_between_events(const std::function<void()>& work, Stream stream) {
+  const GpuScope scope;
+  const Owned<CUevent> start = create_event(CU_EVENT_DEFAULT);
+  const Owned<CUevent> stop = create_event(CU_EVENT_DEFAULT);
+  check(driver().cuEventRecord(start.get(), stream.handle()), "recording an event");
+  work();
+  check(driver().cuEventRecord(stop.get(), stream.handle()), "recording an event");
+  check(driver().cuEventSynchronize(stop.get()), "waiting for the GPU");
+  float milliseconds = 0;
+  check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading a time");
+  return milliseconds * 1e3;
+}
+
+std::vector<std::shared_ptr<const Kernel>> kernels_of(const Graph& graph,
+                                                      const PassOptions& options) {
+  std::vector<Tensor> constants;
+  return Program(graph, {options, constants}).kernels();
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,41 @@
+// All that Session and the tools see of the CUDA back end. It needs none of CUDA's headers.
+//
+// A process uses one GPU, through its primary context: the one that is current in the thread that
+// first needs it, or else the first. Functions that need it throw kUnavailable if there is none.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/cuda/plan.h"
+#include "backends/executable.h"
+
+namespace fuseline::cuda {
+
+// The GPU, or the reason that there is no usable one.
+absl::StatusOr<Target> probe();
+
+// Uninitialised device memory, aligned to 256 bytes. Throws kResourceExhausted.
+std::shared_ptr<void> allocate(std::int64_t bytes);
+
+// Copies between host or device addresses, after the work on the default stream, and waits.
+void copy(const void* from, void* to, std::int64_t bytes);
+
+// Waits for the work on `stream`.
+void synchronize(Stream stream = {});
+
+// The microseconds between two events on `stream`, recorded before and after `work` is called.
+double time_between_events(const std::function<void()>& work, Stream stream = {});
+
+// `graph` has been optimised with `options.passes`. The GPU is first needed by the first run.
+std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
+                                            const BackendOptions& options);
+
+// Each distinct kernel that an executable of `graph` may launch; see compiler.h. Needs no GPU.
+std::vector<std::shared_ptr<const Kernel>> kernels_of(const Graph& graph,
+                                                      const PassOptions& options);
+
+}  // namespace fuseline::cuda

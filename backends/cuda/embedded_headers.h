@@ -1,0 +1,15 @@
+#pragma once
+
+#include <span>
+
+namespace fuseline::cuda {
+
+struct EmbeddedHeader {
+  const char* path;  // From the root of the project, as a kernel includes it.
+  const char* text;
+};
+
+// Every .cuh file under backends/cuda, and ops/scalar_functions.h, as they were at build time.
+std::span<const EmbeddedHeader> embedded_headers();
+
+}  // namespace fuseline::cuda
