@@ -1,0 +1,60 @@
+// Ops that read or write at indices, or find them.
+//
+// Indices are int32 or int64, and a negative one counts from the end. One out of range is an error.
+// A back end that cannot report it still stays in bounds: it reads zero, or drops the write.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "graph/op.h"
+
+namespace fuseline {
+
+// Operands: data and indices, of one rank. With axis 1, result[i,j,k] = data[i, indices[i,j,k], k].
+// The result has the indices' size along `axis` and the data's along the others. There, the indices
+// have the data's size too, or have size 1 and are broadcast.
+struct Gather {
+  int axis;
+
+  static std::string name() { return "Gather"; }
+  [[nodiscard]] std::string attributes() const { return absl::StrCat("axis=", axis); }
+  [[nodiscard]] Types infer(const Types& operands) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+enum class ScatterKind : std::uint8_t { kReplace, kAdd, kMul, kMin, kMax };
+
+// Operands: data, indices and updates, which have the type that Gather gives for the first two. The
+// result is the data, with each update combined into the element that Gather would have read.
+// Updates of one element apply in any order.
+struct Scatter {
+  int axis;
+  ScatterKind kind = ScatterKind::kReplace;
+
+  static std::string name() { return "Scatter"; }
+  [[nodiscard]] std::string attributes() const;
+  [[nodiscard]] Types infer(const Types& operands) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// The first `count` elements of each row (the last axis) in sorted order, and their int64 indices.
+// Equal elements keep their order, and NaN sorts above every number. ArgMax is a count of 1.
+struct TopK {
+  Dim count;
+  bool largest = true;
+
+  static std::string name() { return "TopK"; }
+  [[nodiscard]] std::string attributes() const;
+  [[nodiscard]] Types infer(const Types& operands) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// Each element plus all before it in its row (the last axis). Reals sum in float32 or better.
+struct CumSum {
+  static std::string name() { return "CumSum"; }
+  static Types infer(const Types& operands);
+  static void evaluate(const Evaluation& evaluation);
+};
+
+}  // namespace fuseline
