@@ -58,6 +58,10 @@ class Executable {
   // May be called from several threads at once. If the workspace passes the limit or cannot be
   // had, throws kResourceExhausted with the bytes needed, before any output is written.
   virtual void run(const Call& call) = 0;
+
+  // Whether a caller's stream capture refers to its memory, so that it lives as long as the
+  // Session.
+  [[nodiscard]] virtual bool is_pinned() const { return false; }
 };
 
 }  // namespace fuseline

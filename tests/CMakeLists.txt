@@ -14,4 +14,7 @@ function(fuseline_tests folder)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST)
 endfunction()
 
+add_subdirectory(support)
+
 fuseline_tests(graph DEPENDS fuseline_ops)
+fuseline_tests(conformance DEPENDS fuseline_test_support)

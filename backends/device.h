@@ -1,0 +1,31 @@
+// The devices of this machine. Only device.cc knows which back ends the build has.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backends/executable.h"
+
+namespace fuseline {
+
+// Empty if there is a usable GPU.
+std::string why_no_gpu();
+
+// The device that `wanted` names; if unset, the GPU when it is usable. Throws if there is none.
+// FUSELINE_CUDA_GENERAL=1 in the environment clears `hopper_kernels`.
+Target find_target(std::optional<Device> wanted, int threads = 0);
+
+// `graph` has been optimised with `options.passes`. Needs no device until it runs.
+std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
+                                            const BackendOptions& options);
+
+// Uninitialised. Throws if the memory cannot be had.
+Tensor allocate_tensor(ElementType type, Extents shape, Device device);
+
+// Copies between tensors of equal size, after the work on `stream`, and waits for it.
+void copy_tensor(const Tensor& from, const Tensor& to, Stream stream = {});
+
+Tensor copy_of(const Tensor& tensor, Device device, Stream stream = {});
+
+}  // namespace fuseline

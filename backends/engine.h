@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/specializer.h"
+
+namespace fuseline {
+
+EngineOptions engine_options(const SessionOptions& options, const Target& target);
+
+// What Session is made of. The tools and the conformance harness use it directly, to reach other
+// targets, the reference back end and the plan. Errors are exceptions. It is thread-safe.
+class Engine {
+ public:
+  Engine(GraphSource source, EngineOptions options);
+
+  // These two have the contracts of Session::run.
+  Tensors run(const Tensors& inputs);
+  void run(const Tensors& inputs, const Tensors& outputs, Stream stream = {});
+
+  // What a call with these inputs would run. Only the data of decisive inputs is read.
+  std::shared_ptr<const Binding> bind(const Tensors& inputs);
+
+  // Where calls run.
+  [[nodiscard]] Device device() const { return device_; }
+
+ private:
+  [[nodiscard]] std::vector<Tensor> ordered_inputs(const Tensors& inputs) const;
+  std::shared_ptr<const Binding> binding_for(std::span<const Tensor> inputs, Stream stream);
+  std::shared_ptr<const Binding> bind_anew(std::span<const Tensor> inputs, Stream stream);
+  void execute(const Binding& binding, std::span<const Tensor> inputs,
+               std::span<const Tensor> outputs, std::optional<Stream> stream);
+
+  const Device device_;
+
+  // Held while importing and compiling, which calls with known inputs never wait for.
+  std::mutex specializer_mutex_;
+  Specializer specializer_;
+
+  std::mutex cache_mutex_;  // Guards the rest. Taken after `specializer_mutex_`.
+  std::shared_ptr<const std::set<std::size_t>> decisive_;
+  LruCache<std::shared_ptr<const Binding>> bindings_;
+  std::set<std::shared_ptr<const Variant>> pinned_;
+};
+
+}  // namespace fuseline

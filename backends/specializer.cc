@@ -1,0 +1,193 @@
+#include "backends/specializer.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "backends/device.h"
+#include "backends/reference/backend.h"
+#include "passes/pipeline.h"
+
+namespace fuseline {
+namespace {
+
+constexpr std::size_t kCachedVariants = 32;
+constexpr int kMostChannelGroups = 8;
+// Every call reads a decisive input on the host, and every new value costs a compilation.
+constexpr std::int64_t kMostDecisiveBytes = 64 << 10;
+
+void keep_wanted_outputs(Graph& graph, const std::vector<std::string>& wanted) {
+  if (wanted.empty()) return;
+  const std::vector<std::string>& names = graph.output_names();
+  std::set<int> positions;
+  for (const std::string& name : wanted) {
+    const auto found = std::ranges::find(names, name);
+    if (found == names.end()) {
+      invalid("the model has no output '", name, "'; it gives '", absl::StrJoin(names, "', '"),
+              "'");
+    }
+    positions.insert(static_cast<int>(found - names.begin()));
+  }
+  graph.keep_outputs(std::vector(positions.begin(), positions.end()));
+  graph.tidy();
+}
+
+// The values of the graph's symbols, if the inputs have its types and meet its assumptions.
+std::optional<Sizes> sizes_if_covered(const Graph& graph, std::span<const Tensor> inputs) {
+  Sizes sizes;
+  try {
+    const std::vector<DeclaredInput> types = inputs_of(graph);
+    for (std::size_t i = 0; i < types.size(); ++i) bind_shape(types[i], inputs[i].shape(), sizes);
+    for (const Dim& size : graph.assumptions()) {
+      if (size.evaluate(sizes) < 0) return std::nullopt;
+    }
+  } catch (const Error&) {
+    return std::nullopt;  // Importing with these shapes gives the better message.
+  }
+  return sizes;
+}
+
+std::string describe_shapes(const InputFacts& facts) {
+  return absl::StrJoin(facts.shapes, ", ", [](std::string* text, const auto& entry) {
+    absl::StrAppend(text, "'", entry.first, "' ", to_string(entry.second));
+  });
+}
+
+Binding binding_of(std::shared_ptr<const Variant> variant, Sizes sizes) {
+  Binding binding = {std::move(variant), std::move(sizes), {}};
+  for (const Value* output : binding.variant->graph->outputs()) {
+    binding.output_shapes.push_back(evaluate(output->shape(), binding.sizes));
+  }
+  return binding;
+}
+
+}  // namespace
+
+void append_shape_key(std::string& key, const Extents& shape) {
+  const std::size_t rank = shape.size();
+  key.append(reinterpret_cast<const char*>(&rank), sizeof rank);
+  key.append(reinterpret_cast<const char*>(shape.data()), rank * sizeof(std::int64_t));
+}
+
+void append_data_key(std::string& key, const Tensor& tensor) {
+  key.append(static_cast<const char*>(tensor.data()), tensor.size_bytes());
+}
+
+Specializer::Specializer(GraphSource source, EngineOptions options)
+    : source_(std::move(source)), options_(std::move(options)), variants_(kCachedVariants) {
+  if (options_.backend.memory_limit < 0) {
+    invalid("the memory limit must be 0 or more, not ", options_.backend.memory_limit);
+  }
+  try {
+    variant_for({}, options_.backend.passes.channel_groups);
+  } catch (const UnknownValues& need) {
+    note_decisive(need);
+  }
+}
+
+Binding Specializer::bind(std::span<const Tensor> inputs, Stream stream) {
+  Sizes declared_sizes;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    bind_shape(source_.inputs[i], inputs[i].shape(), declared_sizes);
+    element_count(inputs[i].shape());
+  }
+  const std::int64_t limit = options_.backend.memory_limit;
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (int groups = options_.backend.passes.channel_groups;; groups *= 2) {
+    Binding binding = bind_with_groups(inputs, stream, groups);
+    if (limit == 0) return binding;
+    const std::int64_t needed =
+        binding.variant->executable->describe(binding.sizes).workspace_bytes;
+    if (needed <= limit) return binding;
+    least = std::min(least, needed);
+    if (groups >= kMostChannelGroups || !options_.backend.passes.fusion) {
+      exhausted("these inputs need a workspace of ", least, " bytes, but the memory limit is ",
+                limit, " bytes");
+    }
+  }
+}
+
+std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
+                                                    int channel_groups) const {
+  BackendOptions backend = options_.backend;
+  backend.passes.channel_groups = channel_groups;
+  const auto graph = std::make_shared<Graph>(source_.import(facts));
+  keep_wanted_outputs(*graph, options_.outputs);
+  std::vector<Remark> remarks = optimize(*graph, backend.passes);
+  return std::make_shared<const Variant>(Variant{
+      facts, graph, std::move(remarks),
+      options_.reference ? reference::make_executable(graph) : make_executable(graph, backend)});
+}
+
+std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
+                                                        int channel_groups) {
+  std::string key =
+      absl::StrCat(channel_groups, ",", facts.shapes.size(), ",", facts.values.size(), ",");
+  for (const auto& [name, shape] : facts.shapes) append_shape_key(key, shape);
+  for (const auto& [name, tensor] : facts.values) {
+    append_shape_key(key, tensor.shape());
+    append_data_key(key, tensor);
+  }
+  if (const auto* cached = variants_.find(key)) return *cached;
+  std::shared_ptr<const Variant> variant;
+  try {
+    variant = compile(facts, channel_groups);
+  } catch (const UnknownSize&) {
+    if (facts.shapes.size() == source_.inputs.size()) throw;
+  }
+  if (variants_.insert(std::move(key), variant)) ++evictions_;
+  return variant;
+}
+
+Binding Specializer::bind_with_groups(std::span<const Tensor> inputs, Stream stream,
+                                      int channel_groups) {
+  while (true) {
+    InputFacts facts;
+    for (const std::size_t i : decisive_) {
+      const std::string& name = source_.inputs[i].name;
+      if (inputs[i].size_bytes() > kMostDecisiveBytes) {
+        unsupported("the model's structure depends on the data of input '", name, "', which takes ",
+                    inputs[i].size_bytes(), " bytes; the limit is ", kMostDecisiveBytes);
+      }
+      facts.values[name] = copy_of(inputs[i], Device::kCpu, stream);
+    }
+    try {
+      return bind_with_facts(inputs, std::move(facts), channel_groups);
+    } catch (const UnknownValues& need) {
+      if (!note_decisive(need)) throw;
+    }
+  }
+}
+
+Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts facts,
+                                     int channel_groups) {
+  if (std::shared_ptr<const Variant> general = variant_for(facts, channel_groups)) {
+    if (std::optional<Sizes> sizes = sizes_if_covered(*general->graph, inputs)) {
+      return binding_of(std::move(general), *std::move(sizes));
+    }
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    facts.shapes[source_.inputs[i].name] = inputs[i].shape();
+  }
+  try {
+    std::shared_ptr<const Variant> special = variant_for(facts, channel_groups);
+    std::optional<Sizes> sizes = sizes_if_covered(*special->graph, inputs);
+    if (!sizes) invalid("the model does not work for these sizes");
+    return binding_of(std::move(special), *std::move(sizes));
+  } catch (const UnknownValues&) {
+    throw;
+  } catch (const Error& error) {
+    throw Error(error.code(),
+                absl::StrCat("with inputs ", describe_shapes(facts), ": ", error.what()));
+  }
+}
+
+bool Specializer::note_decisive(const UnknownValues& need) {
+  const std::size_t before = decisive_.size();
+  for (const std::string& name : need.inputs)
+    decisive_.insert(input_position(source_.inputs, name));
+  return decisive_.size() > before;
+}
+
+}  // namespace fuseline

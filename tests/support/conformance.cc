@@ -1,0 +1,72 @@
+#include "tests/support/conformance.h"
+
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/match.h"
+#include "backends/device.h"
+
+namespace fuseline {
+namespace {
+
+void skip_test(const std::string& reason) { GTEST_SKIP() << "no GPU: " << reason; }
+
+std::string describe_inputs(const Tensors& inputs) {
+  std::string text;
+  for (const auto& [name, tensor] : inputs) {
+    absl::StrAppend(&text, text.empty() ? "" : " ", name, to_string(tensor.shape()));
+  }
+  return text;
+}
+
+}  // namespace
+
+bool gpu_or_skip() {
+  const std::string reason = why_no_gpu();
+  if (reason.empty()) return true;
+  const char* required = std::getenv("FUSELINE_REQUIRE_GPU");
+  if (required != nullptr && std::string_view(required) == "1") {
+    ADD_FAILURE() << "FUSELINE_REQUIRE_GPU is set, but " << reason;
+  } else {
+    skip_test(reason);
+  }
+  return false;
+}
+
+std::vector<Configuration> configurations_of_test() {
+  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  const bool on_gpu = absl::StrContains(absl::StrCat(test.test_suite_name(), test.name()), "Gpu");
+  return on_gpu ? gpu_configurations() : host_configurations();
+}
+
+void expect_passed(std::span<const Outcome> outcomes, std::source_location where) {
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.verdict == Verdict::kSkipped) {
+      gpu_or_skip();
+      return;
+    }
+    if (outcome.verdict == Verdict::kPassed) continue;
+    ADD_FAILURE_AT(where.file_name(), static_cast<int>(where.line()))
+        << outcome.configuration << " " << name_of(outcome.verdict) << ": " << outcome.message;
+  }
+}
+
+void expect_conforms(const GraphSource& source, std::vector<InputSpec> specs,
+                     const CheckOptions& options, std::source_location where) {
+  if (specs.empty())
+    specs = {{.open_batch = 2, .open_size = 16}, {.open_batch = 3, .open_size = 7}};
+  std::vector<DataSet> data_sets;
+  for (const InputSpec& spec : specs) {
+    Tensors inputs = make_inputs(source, spec, data_sets.size());
+    data_sets.push_back({describe_inputs(inputs), std::move(inputs), {}});
+  }
+  expect_passed(check_case(source, data_sets, configurations_of_test(), options), where);
+}
+
+std::filesystem::path cases_folder() {
+  const char* chosen = std::getenv("FUSELINE_CASES");
+  return chosen != nullptr ? chosen : FUSELINE_SOURCE_DIR "/../shared/models";
+}
+
+}  // namespace fuseline

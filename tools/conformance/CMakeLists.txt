@@ -1,0 +1,1 @@
+fuseline_layer(conformance DEPENDS fuseline_backends)
