@@ -4,6 +4,8 @@ function(fuseline_configure target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                          -Wno-sign-compare $<$<BOOL:${FUSELINE_WERROR}>:-Werror>)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  # A unity build takes each target whole, so that a clash of names never depends on batching.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
 # fuseline_layer(NAME [RECURSE] DEPENDS ...) makes the current folder the library fuseline_NAME.
