@@ -11,8 +11,9 @@ if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
   set_property(SOURCE device.cc APPEND PROPERTY COMPILE_DEFINITIONS FUSELINE_HAS_CPU)
 endif()
 
-if(FUSELINE_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
+add_subdirectory(no_cuda)
+if(FUSELINE_CUDA)
   add_subdirectory(cuda)
-  target_link_libraries(fuseline_backends PUBLIC fuseline_cuda)
-  set_property(SOURCE device.cc APPEND PROPERTY COMPILE_DEFINITIONS FUSELINE_HAS_CUDA)
 endif()
+target_link_libraries(fuseline_backends PUBLIC
+                      $<IF:$<BOOL:${FUSELINE_CUDA}>,fuseline_cuda,fuseline_no_cuda>)

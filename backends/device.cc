@@ -4,6 +4,7 @@
 #include <string_view>
 #include <utility>
 
+#include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
@@ -15,17 +16,24 @@
 namespace fuseline {
 namespace {
 
-[[noreturn]] void throw_no_gpu() {
-  throw Error(absl::StatusCode::kUnavailable, "no usable GPU: " + why_no_gpu());
+bool general_path_is_forced() {
+  const char* value = std::getenv("FUSELINE_CUDA_GENERAL");
+  return value != nullptr && std::string_view(value) == "1";
 }
 
 }  // namespace
 
-std::string why_no_gpu() { return "this build of Fuseline has no CUDA back end"; }
+std::string why_no_gpu() { return std::string(cuda::probe().status().message()); }
 
 Target find_target(std::optional<Device> wanted, int threads) {
   if (threads < 0) invalid("the number of threads must be 0 or more, not ", threads);
-  if (wanted == Device::kCuda) throw_no_gpu();
+  if (wanted != Device::kCpu) {
+    if (absl::StatusOr<Target> gpu = cuda::probe(); gpu.ok()) {
+      if (general_path_is_forced()) gpu->hopper_kernels = false;
+      return *std::move(gpu);
+    }
+    if (wanted) throw Error(absl::StatusCode::kUnavailable, "no usable GPU: " + why_no_gpu());
+  }
 #ifdef FUSELINE_HAS_CPU
   return cpu::host_target(threads);
 #else
@@ -35,7 +43,9 @@ Target find_target(std::optional<Device> wanted, int threads) {
 
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options) {
-  if (options.passes.target.device == Device::kCuda) throw_no_gpu();
+  if (options.passes.target.device == Device::kCuda) {
+    unsupported("the CUDA back end cannot run graphs yet");
+  }
 #ifdef FUSELINE_HAS_CPU
   return cpu::make_executable(std::move(graph), options);
 #else
@@ -44,13 +54,19 @@ std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
 }
 
 Tensor allocate_tensor(ElementType type, Extents shape, Device device) {
-  if (device == Device::kCuda) throw_no_gpu();
-  return host_tensor(type, std::move(shape));
+  if (device == Device::kCpu) return host_tensor(type, std::move(shape));
+  const Dim bytes = Dim(element_count(shape)) * size_of(type);
+  const std::shared_ptr<void> memory = cuda::allocate(bytes.constant());
+  return Tensor::borrow(type, std::move(shape), memory.get(), device, memory);
 }
 
-void copy_tensor(const Tensor& from, const Tensor& to, Stream /*stream*/) {
-  if (from.device() == Device::kCuda || to.device() == Device::kCuda) throw_no_gpu();
-  copy_tensors({&from, 1}, {&to, 1});
+void copy_tensor(const Tensor& from, const Tensor& to, Stream stream) {
+  if (from.device() == Device::kCpu && to.device() == Device::kCpu) {
+    copy_tensors({&from, 1}, {&to, 1});
+  } else if (to.size() > 0) {
+    cuda::synchronize(stream);
+    cuda::copy(from.data(), to.data(), to.size_bytes());
+  }
 }
 
 Tensor copy_of(const Tensor& tensor, Device device, Stream stream) {

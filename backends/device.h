@@ -1,4 +1,4 @@
-// The devices of this machine. Only device.cc knows which back ends the build has.
+// The devices of this machine, whichever back end serves them.
 #pragma once
 
 #include <memory>

@@ -1,0 +1,1 @@
+fuseline_layer(no_cuda DEPENDS fuseline_passes)

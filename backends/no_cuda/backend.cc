@@ -1,0 +1,29 @@
+// Takes the place of backends/cuda in a build without the CUDA toolkit.
+#include "backends/cuda/backend.h"
+
+namespace fuseline::cuda {
+namespace {
+
+constexpr const char* kNoBackEnd = "this build of Fuseline has no CUDA back end";
+
+[[noreturn]] void refuse() { throw Error(absl::StatusCode::kUnavailable, kNoBackEnd); }
+
+}  // namespace
+
+absl::StatusOr<Target> probe() { return absl::UnavailableError(kNoBackEnd); }
+
+std::shared_ptr<void> allocate(std::int64_t /*bytes*/) { refuse(); }
+
+void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/) { refuse(); }
+
+void synchronize(Stream /*stream*/) { refuse(); }
+
+double time_between_events(const std::function<void()>& /*work*/, Stream /*stream*/) { refuse(); }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is the real back end's.
+std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> /*graph*/,
+                                            const BackendOptions& /*options*/) {
+  refuse();
+}
+
+}  // namespace fuseline::cuda
