@@ -18,5 +18,8 @@ function(fuseline_layer name)
   endif()
   add_library(fuseline_${name} STATIC ${sources})
   fuseline_configure(fuseline_${name})
+  # The layers also make up the shared library, whose inner symbols nothing can replace.
+  set_target_properties(fuseline_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(fuseline_${name} PRIVATE -fno-semantic-interposition)
   target_link_libraries(fuseline_${name} PUBLIC ${arg_DEPENDS})
 endfunction()
