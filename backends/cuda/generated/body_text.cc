@@ -1,0 +1,386 @@
+// Instruction i is the value `vi`, index variable i is `ii`, and parameter i is `pi`. Each function
+// spells out all that it might need, and leaves it to the compiler to drop the rest.
+#include "backends/cuda/generated/body_text.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
+#include "backends/cuda/expression.h"
+#include "ops/pointwise.h"
+#include "ops/reduction.h"
+#include "ops/source.h"
+
+namespace fuseline::cuda {
+namespace {
+
+using absl::StrAppend;
+using absl::StrCat;
+using absl::Substitute;
+using absl::SubstituteAndAppend;
+
+std::string pack_type(ElementType type, int width) {
+  return StrCat("Pack<", storage_type_name(type), ", ", width, ">");
+}
+
+// In kernels/approximate.cuh.
+bool has_approximation(const Node& node) {
+  using enum PointwiseKind;
+  const Value* y = node.result();
+  return y->element() != ElementType::kFloat64 &&
+         (is_pointwise(y, kExp) || is_pointwise(y, kSigmoid) || is_pointwise(y, kSilu));
+}
+
+ReduceKind kind_of_total(const Instruction& total) { return total.node->as<Reduce>()->kind; }
+
+std::string total_type(const Instruction& total) {
+  constexpr std::array kTemplates = {"Sum", "Sum", "Moments", "Product", "Minimum", "Maximum"};
+  const ReduceKind kind = kind_of_total(total);
+  const char* element = compute_type_name(total.type);
+  if (!is_real(total.type) && kind != ReduceKind::kMin && kind != ReduceKind::kMax) {
+    element = is_signed_integer(total.type) ? "int64_t" : "uint64_t";
+  }
+  return StrCat(kTemplates.at(static_cast<std::size_t>(kind)), "<", element, ">");
+}
+
+class BodyWriter {
+ public:
+  BodyWriter(const LoopNest& nest, int lanes, Precision precision)
+      : nest_(nest), lanes_(lanes), precision_(precision) {}
+
+  BodyText write() {
+    std::string members = StrCat("  static constexpr int kLanes = ", lanes_, ";\n\n");
+    StrAppend(&members, "  struct Loaded {\n",
+              for_each(kIsPlaceLoad,
+                       [&](int id) {
+                         return Substitute("    $0 v$1;\n", pack_type(at(id).type, load_width(id)),
+                                           id);
+                       }),
+              "  };\n\n", nest_.has_totals ? reduction_members() : loop_members());
+    return {std::move(parameters_), std::move(members)};
+  }
+
+ private:
+  using Kind = Instruction::Kind;
+  static constexpr auto kIsPlaceLoad = [](const Instruction& instruction) {
+    return instruction.kind == Kind::kLoad && !instruction.is_shared;
+  };
+
+  [[nodiscard]] const Instruction& at(int id) const { return nest_.instructions[id]; }
+
+  // The text that `write` gives for each instruction that passes `test`.
+  template <class Test, class Write>
+  std::string for_each(Test test, Write write) const {
+    std::string text;
+    for (int id = 0; id < std::ssize(nest_.instructions); ++id) {
+      if (test(at(id))) text += write(id);
+    }
+    return text;
+  }
+
+  std::string parameter(const BodyParameter& wanted) {
+    const auto position = std::ranges::find(parameters_, wanted) - parameters_.begin();
+    if (position == std::ssize(parameters_)) parameters_.push_back(wanted);
+    return StrCat("p", position);
+  }
+
+  std::string size(const Dim& size, BodyParameter::Kind kind = BodyParameter::Kind::kSize) {
+    return parameter({.kind = kind, .type = "int64_t", .size = size});
+  }
+
+  std::string quotient(const std::string& number, const Dim& divisor) {
+    if (divisor == 1) return number;
+    const std::string multiplier = size(divisor, BodyParameter::Kind::kMultiplier);
+    return Substitute("divide_index($0, $1, $2)", number, multiplier,
+                      size(divisor, BodyParameter::Kind::kShift));
+  }
+
+  std::string index(const Affine& index) {
+    std::vector<std::string> terms;
+    for (const auto& [id, stride] : index.strides) {
+      terms.push_back(StrCat("i", id, stride == 1 ? "" : " * " + size(stride)));
+    }
+    if (index.start != 0) terms.push_back(size(index.start));
+    return terms.empty() ? "0" : StrCat("(", absl::StrJoin(terms, " + "), ")");
+  }
+
+  std::string test(const IndexTest& test) {
+    return index(test.index) + (test.is_negative ? " < 0" : " >= 0");
+  }
+
+  // Defines `number % extent` as variable `id`, and returns the name of `number / extent`.
+  std::string take_digit(std::string& text, int id, const std::string& number) {
+    const Dim& extent = nest_.variables[id].extent;
+    const std::string rest = quotient(number, extent);
+    SubstituteAndAppend(&text, "    const int64_t q$0 = $1, i$0 = $2 - q$0 * $3;\n", id, rest,
+                        number, size(extent));
+    return StrCat("q", id);
+  }
+
+  // Defines the index variables from the flat indices `kept` and `reduced`.
+  std::string coordinates() {
+    std::string text;
+    for (const auto& [axes, flat] : {std::pair(nest_.kept, "kept"), {nest_.reduced, "reduced"}}) {
+      std::string number = flat;
+      for (int i = static_cast<int>(axes.size()) - 1; i > 0; --i) {
+        number = take_digit(text, axes[i], number);
+      }
+      if (!axes.empty()) StrAppend(&text, "    const int64_t i", axes[0], " = ", number, ";\n");
+    }
+    for (int id = 0; const IndexVariable& digit : nest_.variables) {
+      if (digit.number) take_digit(text, id, quotient(index(*digit.number), digit.unit));
+      ++id;
+    }
+    return text;
+  }
+
+  [[nodiscard]] Dim lane_stride(const Affine& index) const {
+    return lanes_ > 1 ? index.stride(nest_.lane_axis()) : 0;
+  }
+
+  [[nodiscard]] int load_width(int id) const {
+    return lane_stride(at(id).index) != 0 ? lanes_ : at(id).width;
+  }
+
+  // An expression for the pack of a load.
+  std::string load(int id) {
+    const Instruction& load = at(id);
+    std::string address = parameter({.kind = BodyParameter::Kind::kSource,
+                                     .type = StrCat("const ", storage_type_name(load.type), "*"),
+                                     .source = load.source});
+    StrAppend(&address, " + ", index(load.index));
+    const Dim stride = lane_stride(load.index);
+    std::string pack = stride == 0 || stride == 1
+                           ? Substitute("load_pack<$0>($1)", load_width(id), address)
+                           : Substitute("gather_pack<$0>($1, $2)", lanes_, address, size(stride));
+    if (load.tests.empty()) return pack;
+    std::vector<std::string> tests;
+    for (const IndexTest& guard : load.tests) tests.push_back(test(guard));
+    return Substitute("($0 ? $1 : $2{})", absl::StrJoin(tests, " && "), pack,
+                      pack_type(load.type, load_width(id)));
+  }
+
+  [[nodiscard]] int row_lanes() const { return nest_.is_last_axis_kept ? lanes_ : 1; }
+  [[nodiscard]] const char* row_lane() const { return nest_.is_last_axis_kept ? "[lane]" : "[0]"; }
+
+  [[nodiscard]] std::string value(int id) const {
+    return at(id).is_shared ? StrCat("row.v", id, row_lane()) : StrCat("v", id);
+  }
+
+  // The instruction whose total this one reads. A mean shares that of a variance of its operand.
+  [[nodiscard]] int total_of(int id) const {
+    const auto variance = std::ranges::find_if(nest_.instructions, [&](const Instruction& other) {
+      return other.kind == Kind::kTotal && kind_of_total(other) == ReduceKind::kVariance &&
+             other.operands == at(id).operands;
+    });
+    const bool shares =
+        kind_of_total(at(id)) == ReduceKind::kMean && variance != nest_.instructions.end();
+    return shares ? static_cast<int>(variance - nest_.instructions.begin()) : id;
+  }
+
+  [[nodiscard]] std::string total_result(int id) const {
+    const ReduceKind kind = kind_of_total(at(id));
+    const char* member = kind == ReduceKind::kVariance ? "variance(count)" : "value";
+    return Substitute("totals.v$0[lane].$1", total_of(id),
+                      kind == ReduceKind::kMean ? "mean(count)" : member);
+  }
+
+  [[nodiscard]] std::string compute(const Instruction& instruction) const {
+    std::vector<std::string> operands;
+    for (const int operand : instruction.operands) operands.push_back(value(operand));
+    if (precision_ == Precision::kFast && has_approximation(*instruction.node)) {
+      const char* function = scalar_function_name(instruction.node->as<Pointwise>()->kind);
+      return StrCat("approximate::", function, "(", operands[0], ")");
+    }
+    return elementwise_expression(*instruction.node, operands);
+  }
+
+  std::string choose(const Instruction& choice) {
+    std::string text;
+    for (std::size_t i = 0; i < choice.tests.size(); ++i) {
+      StrAppend(&text, test(choice.tests[i]), " ? ", value(choice.operands[i]), " : ");
+    }
+    return text + value(choice.operands.back());
+  }
+
+  // The value of an instruction at `lane`.
+  std::string expression(int id) {
+    const Instruction& instruction = at(id);
+    const Dim stride = lane_stride(instruction.index);
+    switch (instruction.kind) {
+      case Kind::kZero:
+        return "0";
+      case Kind::kLiteral:
+        return literal(instruction.node->as<Constant>()->value);
+      case Kind::kIndex: {
+        const std::string first = index(instruction.index);
+        return stride == 0 ? first : StrCat(first, " + lane * ", size(stride));
+      }
+      case Kind::kLoad:
+        return StrCat(instruction.is_shared ? load(id) : StrCat("loaded.v", id),
+                      stride != 0 ? "[lane]" : StrCat("[", instruction.pick, "]"));
+      case Kind::kCompute:
+        return compute(instruction);
+      case Kind::kChoose:
+        return choose(instruction);
+      case Kind::kTotal:
+        return total_result(id);
+    }
+    internal_error("no such instruction");
+  }
+
+  static std::string over_lanes(int lanes, const std::string& statements) {
+    return Substitute("#pragma unroll\n    for (int lane = 0; lane < $0; ++lane) {\n$1    }\n",
+                      lanes, statements);
+  }
+
+  // Runs `statements` for each of `lanes`, and makes the stores that pass `wanted`.
+  template <class Test>
+  std::string with_stores(int lanes, std::string statements, Test wanted) {
+    std::string before;
+    std::string after;
+    for (int id = 0; id < std::ssize(nest_.stores); ++id) {
+      const Store& store = nest_.stores[id];
+      if (!wanted(store)) continue;
+      const ElementType type = at(store.values[0]).type;
+      const int width = lanes * static_cast<int>(store.values.size());
+      StrAppend(&before, "    ", pack_type(type, width), " s", id, " = {};\n");
+      for (int field = 0; const int stored : store.values) {
+        SubstituteAndAppend(&statements, "      s$0.set(lane + $1, $2);\n", id, field++,
+                            value(stored));
+      }
+      const std::string result = parameter({.kind = BodyParameter::Kind::kResult,
+                                            .type = StrCat(storage_type_name(type), "*"),
+                                            .result = store.result});
+      SubstituteAndAppend(&after, "    store_pack($0 + $1, s$2);\n", result, index(store.index),
+                          id);
+    }
+    return StrCat(before, over_lanes(lanes, statements), after);
+  }
+
+  // The totals that a pass adds to.
+  template <class Write>
+  std::string for_each_total(int pass, Write write) const {
+    return for_each(
+        [&](const Instruction& i) { return i.kind == Kind::kTotal && i.pass == pass + 1; },
+        [&](int id) { return total_of(id) == id ? write(id) : ""; });
+  }
+
+  std::string visit(int pass) {
+    std::string statements =
+        for_each([&](const Instruction& i) { return !i.is_shared && i.pass <= pass; },
+                 [&](int id) {
+                   return Substitute("      const $0 v$1 = $2;\n", compute_type_name(at(id).type),
+                                     id, expression(id));
+                 });
+    statements += for_each_total(pass, [&](int id) {
+      return Substitute("      totals.v$0$1.add($2);\n", id, row_lane(), value(at(id).operands[0]));
+    });
+    return with_stores(lanes_, std::move(statements), [&](const Store& store) {
+      return !store.is_shared && at(store.values[0]).pass == pass;
+    });
+  }
+
+  std::string method(const std::string& prefix, const std::string& signature,
+                     const std::string& text) {
+    return StrCat("  ", prefix, "__device__ __forceinline__ void ", signature, " const {\n",
+                  coordinates(), text, "  }\n\n");
+  }
+
+  std::string loop_members() {
+    const std::string loads = for_each(
+        kIsPlaceLoad, [&](int id) { return Substitute("    loaded.v$0 = $1;\n", id, load(id)); });
+    const std::string first = method("", "load(int64_t kept, Loaded& loaded)", loads);
+    return first + method("", "visit(int64_t kept, const Loaded& loaded)", visit(0));
+  }
+
+  // The first pass that needs each instruction.
+  [[nodiscard]] std::vector<int> first_uses() const {
+    std::vector<int> uses(nest_.instructions.size(), nest_.passes());
+    for (const Store& store : nest_.stores) uses[store.values[0]] = at(store.values[0]).pass;
+    for (int id = static_cast<int>(uses.size()) - 1; id >= 0; --id) {
+      const int pass = at(id).kind == Kind::kTotal ? at(id).pass - 1 : uses[id];
+      for (const int operand : at(id).operands) uses[operand] = std::min(uses[operand], pass);
+    }
+    return uses;
+  }
+
+  template <class Write>
+  static std::string by_pass(int passes, Write write) {
+    std::string text;
+    for (int pass = 0; pass < passes; ++pass) {
+      StrAppend(&text, "    if constexpr (kPass == ", pass, ") {\n", write(pass), "    }\n");
+    }
+    return text;
+  }
+
+  std::string settle(int pass) {
+    return over_lanes(row_lanes(),
+                      for_each([&](const Instruction& i) { return i.is_shared && i.pass == pass; },
+                               [&](int id) {
+                                 return StrCat("      ", value(id), " = ", expression(id), ";\n");
+                               }));
+  }
+
+  [[nodiscard]] std::string reduction_types() const {
+    const auto field = [&](const std::string& type, int id) {
+      return Substitute("    $0 v$1[$2];\n", type, id, row_lanes());
+    };
+    std::string text = Substitute(
+        "  static constexpr bool kColumns = $0;\n  static constexpr int kPasses = $1;\n"
+        "  static constexpr int64_t reduced = 0;  // Where a method is for the whole row.\n\n"
+        "  struct Totals {\n",
+        nest_.is_last_axis_kept, nest_.passes());
+    for (int pass = 0; pass < nest_.passes(); ++pass) {
+      text += for_each_total(pass, [&](int id) { return field(total_type(at(id)), id); });
+    }
+    return StrCat(text, "  };\n\n  struct Row {\n",
+                  for_each([](const Instruction& i) { return i.is_shared; },
+                           [&](int id) { return field(compute_type_name(at(id).type), id); }),
+                  "  };\n\n");
+  }
+
+  std::string reduction_members() {
+    const std::string for_pass = "template <int kPass>\n  ";
+    const int passes = nest_.passes();
+    const std::vector<int> uses = first_uses();
+    std::string text = reduction_types();
+    text += method(
+        "template <int kFirstPass, int kPass>\n  ",
+        "load(int64_t kept, int64_t reduced, Loaded& loaded)", for_each(kIsPlaceLoad, [&](int id) {
+          return Substitute("    if constexpr (kFirstPass <= $0 && $0 <= kPass) loaded.v$1 = $2;\n",
+                            uses[id], id, load(id));
+        }));
+    text += method(for_pass,
+                   "visit(int64_t kept, int64_t reduced, const Loaded& loaded, const Row& row, "
+                   "Totals& totals)",
+                   by_pass(passes, [&](int pass) { return visit(pass); }));
+    text += method(for_pass, "settle(int64_t kept, int64_t count, const Totals& totals, Row& row)",
+                   by_pass(passes + 1, [&](int pass) { return settle(pass); }));
+    text +=
+        method("", "finish(int64_t kept, const Row& row)",
+               with_stores(row_lanes(), "", [](const Store& store) { return store.is_shared; }));
+    const std::string pairs = by_pass(passes, [&](int pass) {
+      return over_lanes(row_lanes(), for_each_total(pass, [](int id) {
+                          return Substitute("      use(a.v$0[lane], b.v$0[lane]);\n", id);
+                        }));
+    });
+    return StrCat(text,
+                  "  template <int kPass, class Use>\n  static __device__ __forceinline__ void ",
+                  "pair_totals(Totals& a, const Totals& b, Use use) {\n", pairs, "  }\n");
+  }
+
+  const LoopNest& nest_;
+  int lanes_;
+  Precision precision_;
+  std::vector<BodyParameter> parameters_;
+};
+
+}  // namespace
+
+BodyText write_body(const LoopNest& nest, int lanes, Precision precision) {
+  return BodyWriter(nest, lanes, precision).write();
+}
+
+}  // namespace fuseline::cuda

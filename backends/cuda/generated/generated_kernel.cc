@@ -1,0 +1,116 @@
+#include "backends/cuda/generated/generated_kernel.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "absl/strings/substitute.h"
+#include "ops/source.h"
+
+namespace fuseline::cuda {
+namespace {
+
+// Granlund and Montgomery's constants for `divide_index` in kernels/pack.cuh.
+std::int64_t division_shift(std::int64_t divisor) {
+  return std::bit_width(static_cast<std::uint64_t>(std::max<std::int64_t>(divisor, 1) - 1));
+}
+
+std::int64_t division_multiplier(std::int64_t divisor) {
+  if (divisor < 1) return 0;
+  const std::uint64_t excess = (std::uint64_t{1} << division_shift(divisor)) - divisor;
+  return static_cast<std::int64_t>((__uint128_t{excess} << 64) / divisor + 1);
+}
+
+std::function<Argument(const NodePlanner&)> argument_for(const BodyParameter& parameter,
+                                                         const LoweringContext& context) {
+  using enum BodyParameter::Kind;
+  if (parameter.kind == kResult) {
+    return [index = parameter.result](const NodePlanner& at) { return at.result(index); };
+  }
+  if (parameter.kind != kSource) {
+    return [kind = parameter.kind, size = parameter.size](const NodePlanner& at) {
+      const std::int64_t value = size.evaluate(at.sizes);
+      if (kind == kSize) return value;
+      return kind == kShift ? division_shift(value) : division_multiplier(value);
+    };
+  }
+  if (const Tensor* constant = constant_of(parameter.source)) {
+    return [location = context.add_constant(*constant)](const NodePlanner&) { return location; };
+  }
+  return [index = parameter.source->index()](const NodePlanner& at) { return at.operand(index); };
+}
+
+GeneratedKernel generate_kernel(const LoopNest& nest, int lanes, const KernelFrame& frame,
+                                const LoweringContext& context) {
+  const BodyText body = write_body(nest, lanes, context.options.precision);
+  GeneratedKernel generated = {.lanes = lanes};
+  std::string fields;
+  std::string parameters = frame.parameters;
+  std::string arguments;
+  for (int i = 0; const BodyParameter& parameter : body.parameters) {
+    absl::StrAppend(&fields, "  ", parameter.type, " p", i, ";\n");
+    absl::StrAppend(&parameters, ", ", parameter.type, " p", i);
+    absl::StrAppend(&arguments, "p", i++, ", ");
+    generated.body_arguments.push_back(argument_for(parameter, context));
+  }
+  constexpr const char* kSource = R"(#include "$0"
+#include "backends/cuda/kernels/approximate.cuh"
+#include "ops/scalar_functions.h"
+
+#pragma nv_diag_suppress declared_but_not_referenced, set_but_not_used
+
+namespace fuseline::cuda {
+
+struct Body {
+$1$2$3};
+
+extern "C" __global__ void __launch_bounds__($4) $5($6) {
+  const Body body = {$7};
+  $8
+}
+
+}  // namespace fuseline::cuda
+)";
+  generated.kernel = std::make_shared<Kernel>(
+      Kernel{frame.entry,
+             absl::Substitute(kSource, frame.header, fields, frame.traits, body.members,
+                              frame.most_threads, frame.entry, parameters, arguments, frame.call)});
+  return generated;
+}
+
+}  // namespace
+
+KernelLaunch GeneratedKernel::launch(const NodePlanner& planner, std::vector<Argument> arguments,
+                                     std::int64_t blocks, int threads) const {
+  if (blocks > std::numeric_limits<int>::max()) exhausted("a kernel needs ", blocks, " blocks");
+  for (const auto& argument : body_arguments) arguments.push_back(argument(planner));
+  return {.kernel = kernel,
+          .grid = {static_cast<int>(blocks), 1, 1},
+          .threads = threads,
+          .arguments = std::move(arguments)};
+}
+
+GeneratedKernels::GeneratedKernels(const LoopNest& nest, const LoweringContext& context,
+                                   const FrameForLanes& frame) {
+  PackWidth width = pack_width(nest);
+  variants_.push_back(generate_kernel(nest, width.widest, frame(width.widest), context));
+  if (width.safe == width.widest) return;
+  variants_.push_back(generate_kernel(nest, width.safe, frame(width.safe), context));
+  multiples_ = std::move(width.multiples);
+}
+
+const GeneratedKernel& GeneratedKernels::choose(const Sizes& sizes) const {
+  const bool is_aligned = std::ranges::all_of(multiples_, [&](const Dim& size) {
+    return size.evaluate(sizes) % variants_.front().lanes == 0;
+  });
+  return is_aligned ? variants_.front() : variants_.back();
+}
+
+std::vector<std::shared_ptr<const Kernel>> GeneratedKernels::all() const {
+  std::vector<std::shared_ptr<const Kernel>> kernels;
+  kernels.reserve(variants_.size());
+  for (const GeneratedKernel& variant : variants_) kernels.push_back(variant.kernel);
+  return kernels;
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,51 @@
+// A loop nest as a kernel: its generated body inside a hand-written frame.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/generated/body_text.h"
+#include "backends/cuda/lowering.h"
+
+namespace fuseline::cuda {
+
+// The hand-written side of a generated kernel.
+struct KernelFrame {
+  std::string entry;
+  std::string header;
+  int most_threads;
+  std::string parameters;  // They come before the body's.
+  std::string call;        // A statement that runs `body`.
+  std::string traits;      // Further members of the body.
+};
+
+struct GeneratedKernel {
+  std::shared_ptr<const Kernel> kernel;
+  int lanes;
+  std::vector<std::function<Argument(const NodePlanner&)>> body_arguments;
+
+  // Appends the body's arguments to those of the frame.
+  [[nodiscard]] KernelLaunch launch(const NodePlanner& planner, std::vector<Argument> arguments,
+                                    std::int64_t blocks, int threads) const;
+};
+
+// A nest's kernel in its widest packs, and, unless all sizes suit those, in narrower ones.
+class GeneratedKernels {
+ public:
+  using FrameForLanes = std::function<KernelFrame(int lanes)>;
+
+  GeneratedKernels(const LoopNest& nest, const LoweringContext& context,
+                   const FrameForLanes& frame);
+
+  [[nodiscard]] const GeneratedKernel& choose(const Sizes& sizes) const;
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> all() const;
+
+ private:
+  std::vector<GeneratedKernel> variants_;  // The widest first.
+  std::vector<Dim> multiples_;
+};
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,109 @@
+// A loop or reduction body as straight-line code for one place of its index space. Movement ops are
+// gone: they have become the indices of loads.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "backends/cuda/generated/affine.h"
+#include "graph/graph.h"
+
+namespace fuseline::cuda {
+
+// Ranges from 0 to its extent. It is an axis of the index space, or, where a Reshape cuts across
+// the axes, the digit `number / unit % extent`.
+struct IndexVariable {
+  Dim extent;
+  std::optional<Affine> number;
+  Dim unit = 1;
+};
+
+// `index < 0`, or its opposite.
+struct IndexTest {
+  Affine index;
+  bool is_negative;
+
+  bool operator==(const IndexTest&) const = default;
+};
+
+struct Instruction {
+  enum class Kind : std::uint8_t {
+    kZero,     // Stands for an element of an empty tensor.
+    kLiteral,  // The one-element Constant `node`.
+    kIndex,    // `index`.
+    kLoad,     // Element `index` of `source` if all `tests` hold, and otherwise zero.
+    kCompute,  // The elementwise `node`.
+    kChoose,   // The first operand whose test holds, or else the last.
+    kTotal,    // The Reduce `node` of the operand over the row.
+  };
+
+  Kind kind;
+  ElementType type;
+  const Node* node = nullptr;
+  std::vector<int> operands;  // Earlier instructions.
+  const Value* source = nullptr;
+  Affine index;
+  std::vector<IndexTest> tests;
+  // A load of a field takes element `pick` of the `width` that start at `index`.
+  int width = 1;
+  int pick = 0;
+
+  bool is_shared = false;  // Whether the whole row has one value.
+  int pass = 0;            // The passes over the row that come before it is known.
+};
+
+// Writes neighbouring elements of a result.
+struct Store {
+  int result;
+  Affine index;
+  std::vector<int> values;  // Instructions.
+  bool is_shared = false;   // Once for the row.
+};
+
+struct LoopNest {
+  std::vector<IndexVariable> variables;  // Each digit comes after the variables in its number.
+  std::vector<int> kept;                 // Axes, outermost first.
+  std::vector<int> reduced;
+  bool has_totals = false;
+  bool is_last_axis_kept = true;
+  bool has_fields = false;  // Whether a place is a record, whose fields move together.
+  std::vector<Instruction> instructions;
+  std::vector<Store> stores;
+
+  // The axis that packs lie along, or -1.
+  [[nodiscard]] int lane_axis() const;
+  [[nodiscard]] Dim count(const std::vector<int>& axes) const;
+  [[nodiscard]] int passes() const;
+
+  // Calls `visit` on the index of each instruction, test and store.
+  template <class Nest, class Visit>
+  static void for_each_index(Nest& nest, Visit visit) {
+    for (auto& instruction : nest.instructions) {
+      visit(instruction.index);
+      for (auto& test : instruction.tests) visit(test.index);
+    }
+    for (auto& store : nest.stores) visit(store.index);
+    for (auto& variable : nest.variables) {
+      if (variable.number) visit(*variable.number);
+    }
+  }
+};
+
+// `body` is as ops/loop_body.h describes, with no Normalize or Softmax, and outlives the nest.
+LoopNest trace_loop_nest(const Graph& body);
+
+// Drops unused digits, joins the axes that every index treats as one, gathers loads of fields, and
+// works out each instruction's pass.
+void simplify(LoopNest& nest);
+
+// The number of neighbouring places that a thread can take at once, if all `multiples` allow it.
+struct PackWidth {
+  int widest;  // What sizes may allow.
+  int safe;    // What all sizes do.
+  std::vector<Dim> multiples;
+};
+
+PackWidth pack_width(const LoopNest& nest);
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,159 @@
+// Launches of kernels/reduce.cuh.
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/generated/nest_lowering.h"
+
+namespace fuseline::cuda {
+namespace {
+
+// As in kernels/reduce.cuh.
+constexpr std::int64_t kMostReduceThreads = 512;
+constexpr std::int64_t kReduceUnroll = 4;
+enum class ReduceStage : std::uint8_t { kWhole, kSplit, kMerge };
+
+constexpr std::int64_t kLeastReduceThreads = 128;
+// A thread's part of a split: enough packs to dwarf the merge that follows them.
+constexpr std::int64_t kPacksPerSplit = 32;
+
+std::int64_t power_of_two_above(std::int64_t value) {
+  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
+}
+
+// A reduction, counted in packs.
+struct ReduceWork {
+  std::int64_t rows;
+  std::int64_t length;
+  bool columns;
+  std::int64_t packs_per_sector;
+};
+
+struct ReduceGeometry {
+  std::int64_t team;
+  std::int64_t teams;  // In a block.
+  std::int64_t splits = 1;
+
+  [[nodiscard]] int threads() const { return static_cast<int>(team * teams); }
+  [[nodiscard]] std::int64_t blocks(const ReduceWork& work) const {
+    return ceil_div(work.rows, teams);
+  }
+};
+
+// Teams that cover a row in one tile if they can, with at least `side_by_side` of them in a block.
+ReduceGeometry fit_teams(const ReduceWork& work, std::int64_t side_by_side) {
+  std::int64_t team = power_of_two_above(ceil_div(work.length, kReduceUnroll));
+  if (!work.columns)
+    team = std::max(team, std::min<std::int64_t>(power_of_two_above(work.length), 8));
+  team = std::min(team, kMostReduceThreads / side_by_side);
+  return {team, std::max(side_by_side, kLeastReduceThreads / team)};
+}
+
+ReduceGeometry choose_geometry(const ReduceWork& work, bool may_split, std::int64_t processors) {
+  // Across columns a warp reads most at once, but few columns are better spread over more blocks.
+  std::int64_t side_by_side =
+      work.columns ? std::min<std::int64_t>(power_of_two_above(work.rows), 32) : 1;
+  ReduceGeometry wide = fit_teams(work, side_by_side);
+  ReduceGeometry whole = wide;
+  while (whole.blocks(work) < processors * 3 / 4 && side_by_side > work.packs_per_sector) {
+    side_by_side /= 2;
+    whole = fit_teams(work, side_by_side);
+  }
+  const bool is_long = work.length > whole.team * kPacksPerSplit && work.length > 8 * work.rows;
+  if (!may_split || !is_long || whole.blocks(work) >= 8 * processors) return whole;
+
+  // Whole waves of blocks.
+  const std::int64_t pieces = wide.blocks(work) * (work.length / (wide.team * kPacksPerSplit));
+  const std::int64_t waves = std::min<std::int64_t>(power_of_two_above(pieces / processors), 32);
+  wide.splits = std::max<std::int64_t>(processors * waves / wide.blocks(work), 2);
+  return wide;
+}
+
+// Whether the largest team holds a row in one tile, whatever the sizes.
+bool fits_one_tile(const LoopNest& nest, int lanes) {
+  const Dim length = nest.count(nest.reduced);
+  return !nest.is_last_axis_kept && length.is_constant() &&
+         length.constant() <= kMostReduceThreads * kReduceUnroll * lanes;
+}
+
+KernelFrame reduction_frame(const LoopNest& nest, int lanes) {
+  return {
+      .entry = "reduction",
+      .header = "backends/cuda/kernels/reduce.cuh",
+      .most_threads = kMostReduceThreads,
+      .parameters =
+          "int64_t kept, int64_t reduced, int team, ReduceStage stage, int splits, void* scratch",
+      .call = "Reduction<Body>(body, {kept, reduced, team, stage, splits, scratch}).run();",
+      .traits = absl::StrCat("  static constexpr bool kOneTile = ",
+                             fits_one_tile(nest, lanes) ? "true" : "false", ";\n")};
+}
+
+class ReductionLowering : public NestLowering {
+ public:
+  ReductionLowering(const LoopNest& nest, const LoweringContext& context)
+      : NestLowering(nest, context, [&](int lanes) { return reduction_frame(nest, lanes); }),
+        kept_(nest.count(nest.kept)),
+        reduced_(nest.count(nest.reduced)),
+        columns_(nest.is_last_axis_kept),
+        may_split_(nest.passes() == 1),
+        processors_(context.options.target.processors) {
+    for (const Instruction& instruction : nest.instructions) {
+      if (instruction.kind == Instruction::Kind::kLoad && !instruction.is_shared) {
+        element_bytes_ = std::max(element_bytes_, size_of(instruction.type));
+      }
+      // No total is larger than the moments of its type.
+      if (instruction.kind == Instruction::Kind::kTotal) {
+        total_bytes_ += instruction.type == ElementType::kFloat64 ? 32 : 16;
+      }
+    }
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    const std::int64_t splits = choose_geometry(work_for(sizes), may_split_, processors_).splits;
+    return splits > 1 ? kept_.evaluate(sizes) * splits * total_bytes_ : 0;
+  }
+
+  void plan(const NodePlanner& planner) const override {
+    const ReduceWork work = work_for(planner.sizes);
+    const ReduceGeometry geometry = choose_geometry(work, may_split_, processors_);
+    const auto splits = static_cast<std::int32_t>(geometry.splits);
+    const auto launch = [&](ReduceStage stage, const ReduceGeometry& shape) {
+      KernelLaunch step =
+          kernel_for(planner.sizes)
+              .launch(
+                  planner,
+                  {kept_.evaluate(planner.sizes), reduced_.evaluate(planner.sizes),
+                   static_cast<std::int32_t>(shape.team), static_cast<std::int32_t>(stage), splits,
+                   splits > 1 ? Argument(planner.scratch()) : Argument(std::int64_t{0})},
+                  shape.blocks(work), shape.threads());
+      step.grid[1] = static_cast<int>(shape.splits);
+      planner.add(std::move(step));
+    };
+    launch(splits > 1 ? ReduceStage::kSplit : ReduceStage::kWhole, geometry);
+    if (splits > 1) launch(ReduceStage::kMerge, fit_teams({work.rows, splits}, 1));
+  }
+
+ private:
+  [[nodiscard]] ReduceWork work_for(const Sizes& sizes) const {
+    constexpr int kSectorBytes = 32;
+    const int lanes = kernel_for(sizes).lanes;
+    return {kept_.evaluate(sizes) / (columns_ ? lanes : 1),
+            reduced_.evaluate(sizes) / (columns_ ? 1 : lanes), columns_,
+            ceil_div(kSectorBytes, lanes * element_bytes_)};
+  }
+
+  Dim kept_;
+  Dim reduced_;
+  bool columns_;
+  bool may_split_;
+  int processors_;
+  int element_bytes_ = 1;
+  std::int64_t total_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Lowering> lower_reduction(const LoopNest& nest, const LoweringContext& context) {
+  return std::make_unique<ReductionLowering>(nest, context);
+}
+
+}  // namespace fuseline::cuda

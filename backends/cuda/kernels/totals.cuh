@@ -1,0 +1,85 @@
+// The running totals of reductions. Each starts empty, takes values with `add`, and takes another
+// total with `merge`. Their sizes are whole words, so that they can be shuffled.
+#pragma once
+
+#include "backends/cuda/kernels/element.cuh"
+#include "ops/scalar_functions.h"
+
+namespace fuseline::cuda {
+
+template <class T>
+struct Sum {
+  T value = 0;
+
+  __device__ void add(T x) { value = scalar::add(value, x); }
+  __device__ void merge(const Sum& other) { add(other.value); }
+  __device__ T mean(int64_t count) const { return scalar::div(value, static_cast<T>(count)); }
+};
+
+template <class T>
+struct Product {
+  T value = 1;
+
+  __device__ void add(T x) { value = scalar::mul(value, x); }
+  __device__ void merge(const Product& other) { add(other.value); }
+};
+
+template <class T, bool kLargest>
+struct alignas(sizeof(T) < 4 ? 4 : sizeof(T)) Extremum {
+  T value = bound();
+
+  static __device__ T bound() {
+    if constexpr (kIsFloating<T>) {
+      return __uint_as_float(kLargest ? 0xff800000U : 0x7f800000U);
+    } else {
+      return kLargest ? kLowest<T> : kHighest<T>;
+    }
+  }
+  __device__ void add(T x) {
+    value = kLargest ? scalar::maximum(value, x) : scalar::minimum(value, x);
+  }
+  __device__ void merge(const Extremum& other) { add(other.value); }
+};
+
+template <class T>
+using Minimum = Extremum<T, false>;
+template <class T>
+using Maximum = Extremum<T, true>;
+
+// Welford's count, mean and sum of squared deviations. The mean is kept as an offset from the first
+// value, so that a large one does not swallow its small updates.
+template <class T>
+struct Moments {
+  T count = 0;
+  T origin = 0;
+  T offset = 0;
+  T squares = 0;
+
+  static __device__ float ratio(float a, float b) { return __fdividef(a, b); }
+  static __device__ double ratio(double a, double b) { return a / b; }
+
+  __device__ void add(T x) {
+    if (count == 0) origin = x;
+    count += 1;
+    const T shifted = x - origin;
+    const T deviation = shifted - offset;
+    offset += deviation * ratio(T(1), count);
+    squares += deviation * (shifted - offset);
+  }
+
+  __device__ void merge(const Moments& other) {
+    if (other.count == 0) return;
+    if (count == 0) origin = other.origin;
+    const T distance = (other.origin - origin) + (other.offset - offset);
+    const T share = ratio(other.count, count + other.count);
+    offset += distance * share;
+    squares += other.squares + distance * (distance * (count * share));
+    count += other.count;
+  }
+
+  // Both are NaN over no values.
+  __device__ T mean(int64_t total) const { return total > 0 ? origin + offset : variance(total); }
+  __device__ T variance(int64_t total) const { return squares / static_cast<T>(total); }
+};
+
+}  // namespace fuseline::cuda
