@@ -18,3 +18,4 @@ add_subdirectory(support)
 
 fuseline_tests(graph DEPENDS fuseline_ops)
 fuseline_tests(conformance DEPENDS fuseline_test_support)
+fuseline_tests(backends/cpu DEPENDS fuseline_test_support hwy::hwy)

@@ -1,0 +1,218 @@
+// Contract as a batch of oneDNN products, or, for a few rows of constant weights, as packed panels.
+#include "ops/contract.h"
+
+#include <dnnl.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "backends/cpu/packed_weights.h"
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/subgraph.h"
+#include "graph/host_tensor.h"
+#include "ops/source.h"
+
+namespace fuseline::cpu {
+namespace {
+
+// Up to here, oneDNN spends much of a product on repacking the weights.
+constexpr std::int64_t kFewRows = 64;
+
+// One of a contraction's three tensors, as a batch of matrices.
+class MatrixView {
+ public:
+  MatrixView(const Value* value, std::string letters, std::string rows, std::string columns)
+      : shape_(value->shape()),
+        letters_(std::move(letters)),
+        rows_(without_ones(std::move(rows))),
+        columns_(without_ones(std::move(columns))) {}
+
+  // Whether the rows are one axis, the columns another, and one of the two is dense.
+  [[nodiscard]] bool suits_blas() const {
+    const std::string order = without_ones(letters_);
+    return order.find(rows_) != std::string::npos && order.find(columns_) != std::string::npos &&
+           (order.ends_with(rows_) || order.ends_with(columns_));
+  }
+
+  struct Layout {
+    std::int64_t rows;
+    std::int64_t columns;
+    bool is_transposed;
+    std::int64_t stride;  // Between rows, or between columns if it is transposed.
+  };
+
+  [[nodiscard]] Layout layout(const Sizes& sizes) const {
+    const Extents extents = evaluate(shape_, sizes);
+    const auto extent = [&](const std::string& group) {
+      return element_count(pick(extents, group));
+    };
+    const bool is_transposed = !without_ones(letters_).ends_with(columns_);
+    const std::string& outer = is_transposed ? columns_ : rows_;
+    const std::int64_t stride = outer.empty() ? extent(is_transposed ? rows_ : columns_)
+                                              : pick(dense_strides(extents), outer).back();
+    return {extent(rows_), extent(columns_), is_transposed, stride};
+  }
+
+  // Where each matrix starts.
+  [[nodiscard]] Extents offsets(const std::string& batch, const Sizes& sizes) const {
+    const Extents extents = evaluate(shape_, sizes);
+    return strided_offsets(pick(extents, batch), pick(dense_strides(extents), batch));
+  }
+
+ private:
+  [[nodiscard]] std::string without_ones(std::string group) const {
+    std::erase_if(group, [&](char letter) { return shape_[letters_.find(letter)] == 1; });
+    return group;
+  }
+
+  [[nodiscard]] Extents pick(const Extents& by_axis, const std::string& group) const {
+    Extents picked;
+    for (const char letter : group) picked.push_back(by_axis[letters_.find(letter)]);
+    return picked;
+  }
+
+  Shape shape_;
+  std::string letters_;
+  std::string rows_;
+  std::string columns_;
+};
+
+// result = factor * lhs x rhs, for each matrix of a batch.
+struct Gemm {
+  std::array<MatrixView::Layout, 3> layouts;
+  std::array<Extents, 3> offsets;
+  float factor;
+
+  [[nodiscard]] std::int64_t batch() const { return std::ssize(offsets[0]); }
+  [[nodiscard]] double work() const {
+    // A weight that is used only a few times costs its loading.
+    const auto rows = static_cast<double>(std::max<std::int64_t>(layouts[0].rows, 4));
+    return rows * static_cast<double>(layouts[1].rows * layouts[1].columns * batch());
+  }
+  [[nodiscard]] std::string describe(int threads) const {
+    return absl::StrCat(batch(), " of ", layouts[0].rows, "x", layouts[0].columns, "x",
+                        layouts[1].columns, " threads=", threads);
+  }
+
+  [[nodiscard]] bool multiply(const Frame& frame, std::int64_t index) const {
+    const auto& [a, b, c] = layouts;
+    const float* lhs = frame.operand<float>(0) + offsets[0][index];
+    const float* rhs = frame.operand<float>(1) + offsets[1][index];
+    float* result = frame.result<float>() + offsets[2][index];
+    const char lhs_order = a.is_transposed != c.is_transposed ? 'T' : 'N';
+    const char rhs_order = b.is_transposed != c.is_transposed ? 'T' : 'N';
+    const dnnl_status_t status =
+        c.is_transposed ? dnnl_sgemm(rhs_order, lhs_order, c.columns, c.rows, a.columns, factor,
+                                     rhs, b.stride, lhs, a.stride, 0, result, c.stride)
+                        : dnnl_sgemm(lhs_order, rhs_order, c.rows, c.columns, a.columns, factor,
+                                     lhs, a.stride, rhs, b.stride, 0, result, c.stride);
+    return status == dnnl_success;
+  }
+};
+
+Step sgemm_step(Gemm gemm, int threads) {
+  // Threads take whole matrices if that keeps them all busy, and otherwise share each.
+  const bool splits_batch =
+      gemm.batch() >= std::int64_t{4} * threads || gemm.batch() % threads == 0;
+  return {"dnnl_sgemm", gemm.describe(threads), 0,
+          [gemm = std::move(gemm), threads, splits_batch](const Frame& frame) {
+            const LibraryThreads library(splits_batch ? 1 : threads);
+            std::atomic<bool> failed = false;
+            parallel_for(splits_batch ? threads : 1, gemm.batch(),
+                         [&](int, std::int64_t first, std::int64_t last) {
+                           for (std::int64_t index = first; index < last; ++index) {
+                             if (!gemm.multiply(frame, index)) failed = true;
+                           }
+                         });
+            if (failed) internal_error("oneDNN failed on a product of ", gemm.describe(threads));
+          }};
+}
+
+Step panels_step(const Gemm& gemm, const PackedWeights& weights, int threads) {
+  return {"packed product", gemm.describe(threads), 0,
+          [&weights, lhs = gemm.layouts[0], stride = gemm.layouts[2].stride,
+           threads](const Frame& frame) {
+            const std::int64_t width = weights.panel_columns();
+            parallel_for(threads, ceil_div(weights.columns(), width),
+                         [&](int, std::int64_t first, std::int64_t last) {
+                           weights.multiply({frame.operand<float>(0), lhs.stride}, lhs.rows, {},
+                                            {frame.result<float>(), stride}, first * width,
+                                            std::min(last * width, weights.columns()));
+                         });
+          }};
+}
+
+class ContractLowering {
+ public:
+  ContractLowering(const Node& node, int threads)
+      : op_(*node.as<Contract>()),
+        views_{{{node.operand(0), op_.lhs, op_.lhs_free(), op_.summed()},
+                {node.operand(1), op_.rhs, op_.summed(), op_.rhs_free()},
+                {node.result(), op_.result, op_.lhs_free(), op_.rhs_free()}}},
+        weights_(constant_of(node.operand(1))),
+        threads_(threads) {}
+
+  [[nodiscard]] bool suits_blas(int tensor) const { return views_[tensor].suits_blas(); }
+
+  Step plan(const Sizes& sizes) {
+    Gemm gemm = {.factor = static_cast<float>(op_.factor(sizes))};
+    for (std::size_t i = 0; i < views_.size(); ++i) {
+      gemm.layouts[i] = views_[i].layout(sizes);
+      gemm.offsets[i] = views_[i].offsets(op_.batch(), sizes);
+    }
+    const int threads = threads_for(gemm.work(), threads_);
+    const auto& [lhs, rhs, result] = gemm.layouts;
+    if (weights_ == nullptr || gemm.batch() > 1 || lhs.rows > kFewRows || gemm.factor != 1 ||
+        lhs.is_transposed || result.is_transposed) {
+      return sgemm_step(std::move(gemm), threads);
+    }
+    return panels_step(gemm, packed(rhs), threads);
+  }
+
+ private:
+  const PackedWeights& packed(const MatrixView::Layout& layout) {
+    const std::scoped_lock lock(mutex_);
+    if (packed_) return *packed_;
+    const Window matrix = layout.is_transposed ? Window{weights_->data(), 1, layout.stride}
+                                               : Window{weights_->data(), layout.stride};
+    return packed_.emplace(matrix, layout.rows, layout.columns);
+  }
+
+  const Contract& op_;
+  std::array<MatrixView, 3> views_;
+  const Tensor* weights_;
+  int threads_;
+  std::mutex mutex_;
+  std::optional<PackedWeights> packed_;
+};
+
+Value* reordered(Builder& builder, Value* value, const std::string& from, const std::string& to) {
+  std::vector<int> permutation;
+  for (const char letter : to) permutation.push_back(static_cast<int>(from.find(letter)));
+  return builder.transpose(value, std::move(permutation));
+}
+
+}  // namespace
+
+Lowering lower_contract(const Node& node, int threads) {
+  auto lowering = std::make_shared<ContractLowering>(node, threads);
+  if (lowering->suits_blas(0) && lowering->suits_blas(1) && lowering->suits_blas(2)) {
+    return [lowering](const Sizes& sizes) { return lowering->plan(sizes); };
+  }
+  const Contract& op = *node.as<Contract>();
+  Contract plain = op;
+  if (!lowering->suits_blas(0)) plain.lhs = op.batch() + op.lhs_free() + op.summed();
+  if (!lowering->suits_blas(1)) plain.rhs = op.batch() + op.summed() + op.rhs_free();
+  if (!lowering->suits_blas(2)) plain.result = op.batch() + op.lhs_free() + op.rhs_free();
+  const auto expand = [&](Builder& builder, const Values& operands) -> Values {
+    Value* product = builder.emit(plain, {reordered(builder, operands[0], op.lhs, plain.lhs),
+                                          reordered(builder, operands[1], op.rhs, plain.rhs)});
+    return {reordered(builder, product, plain.result, op.result)};
+  };
+  return lower_graph(graph_of(node, expand), threads);
+}
+
+}  // namespace fuseline::cpu

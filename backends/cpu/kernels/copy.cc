@@ -1,0 +1,166 @@
+#include "backends/cpu/kernels/copy.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "backends/cpu/kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/copy.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fuseline::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Vectors narrower than this gain nothing over single elements.
+constexpr int kFewestLanes = 4;
+
+template <class T>
+struct Copy {
+  const T* from;
+  T* to;
+  std::int64_t from_row, from_column, to_row, to_column, rows, columns;
+
+  void swap_axes() {
+    std::swap(from_row, from_column);
+    std::swap(to_row, to_column);
+    std::swap(rows, columns);
+  }
+};
+
+template <class T>
+void copy_elements(Copy<T> c) {
+  if (c.columns < 8 && c.rows > c.columns) c.swap_axes();
+  for (std::int64_t row = 0; row < c.rows; ++row) {
+    const T* from = c.from + row * c.from_row;
+    T* to = c.to + row * c.to_row;
+#pragma GCC unroll 4
+    for (std::int64_t i = 0; i < c.columns; ++i, from += c.from_column, to += c.to_column) {
+      hwy::CopySameSize(from, to);
+    }
+  }
+}
+
+// Each row is dense in the destination, and dense or one repeated element in the source. Takes the
+// widest vector that fits; the last one in a row overlaps the one before it.
+template <int kWidth, class T>
+void copy_rows(const Copy<T> c) {
+  if constexpr (kWidth < kFewestLanes) {
+    copy_elements(c);
+  } else if (c.columns < kWidth) {
+    copy_rows<kWidth / 2>(c);
+  } else {
+    const hn::CappedTag<T, kWidth> tag;
+    const std::int64_t last = c.columns - kWidth;
+    for (std::int64_t row = 0; row < c.rows; ++row) {
+      const T* from = c.from + row * c.from_row;
+      T* to = c.to + row * c.to_row;
+      if (c.from_column == 0) {
+        const auto repeated = hn::Set(tag, *from);
+        for (std::int64_t i = 0; i < last; i += kWidth) hn::StoreU(repeated, tag, to + i);
+        hn::StoreU(repeated, tag, to + last);
+      } else {
+        for (std::int64_t i = 0; i < last; i += kWidth) {
+          hn::StoreU(hn::LoadU(tag, from + i), tag, to + i);
+        }
+        hn::StoreU(hn::LoadU(tag, from + last), tag, to + last);
+      }
+    }
+  }
+}
+
+// Each round of unzipping rotates the bits of an element's index by one, so log2(kWidth) rounds
+// exchange its row and its column.
+template <int kWidth, class T>
+HWY_INLINE void transpose_square(const T* from, std::int64_t from_stride, T* to,
+                                 std::int64_t to_stride) {
+  const hn::CappedTag<T, kWidth> tag;
+  std::array<decltype(hn::Zero(tag)), kWidth> lines;
+  for (int i = 0; i < kWidth; ++i) lines[i] = hn::LoadU(tag, from + i * from_stride);
+#pragma GCC unroll 4
+  for (int round = 1; round < kWidth; round *= 2) {
+    const auto old = lines;
+    for (int i = 0; i < kWidth / 2; ++i) {
+      lines[i] = ConcatEven(tag, old[2 * i + 1], old[2 * i]);
+      lines[i + kWidth / 2] = ConcatOdd(tag, old[2 * i + 1], old[2 * i]);
+    }
+  }
+  for (int i = 0; i < kWidth; ++i) hn::StoreU(lines[i], tag, to + i * to_stride);
+}
+
+// Rows are dense in the destination, and columns in the source.
+template <int kWidth, class T>
+void transpose(const Copy<T> c) {
+  if constexpr (kWidth < kFewestLanes || kWidth * sizeof(T) < 16) {
+    copy_elements(c);
+  } else if (c.rows < kWidth || c.columns < kWidth) {
+    transpose<kWidth / 2>(c);
+  } else {
+    for (std::int64_t i = 0; i < c.rows; i += kWidth) {
+      const std::int64_t row = std::min(i, c.rows - kWidth);
+      for (std::int64_t j = 0; j < c.columns; j += kWidth) {
+        const std::int64_t column = std::min(j, c.columns - kWidth);
+        transpose_square<kWidth>(c.from + column * c.from_column + row, c.from_column,
+                                 c.to + row * c.to_row + column, c.to_row);
+      }
+    }
+  }
+}
+
+template <class T>
+HWY_INLINE void copy_as(const Window& from, const Window& to, std::int64_t rows,
+                        std::int64_t columns) {
+  constexpr int kWidth = hn::MaxLanes(hn::ScalableTag<T>());
+  Copy<T> c = {static_cast<const T*>(from.data),
+               static_cast<T*>(to.data),
+               from.row_stride,
+               from.column_stride,
+               to.row_stride,
+               to.column_stride,
+               rows,
+               columns};
+  if (columns == 1 || (c.to_column != 1 && c.to_row == 1 && rows > 1)) c.swap_axes();
+  if (c.to_column == 1 && (c.from_column == 0 || c.from_column == 1)) {
+    copy_rows<kWidth>(c);
+  } else if (c.to_column == 1 && c.from_row == 1) {
+    transpose<std::min(kWidth, 16)>(c);
+  } else {
+    copy_elements(c);
+  }
+}
+
+}  // namespace
+
+void copy_strided(int element_bytes, const Window& from, const Window& to, std::int64_t rows,
+                  std::int64_t columns) {
+  if (element_bytes == 4) {
+    copy_as<std::uint32_t>(from, to, rows, columns);
+  } else if (element_bytes == 1) {
+    copy_as<std::uint8_t>(from, to, rows, columns);
+  } else if (element_bytes == 2) {
+    copy_as<std::uint16_t>(from, to, rows, columns);
+  } else {
+    copy_as<std::uint64_t>(from, to, rows, columns);
+  }
+}
+
+}  // namespace fuseline::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace fuseline::cpu {
+
+HWY_EXPORT(copy_strided);
+
+void copy_window(int element_bytes, const Window& from, const Window& to, std::int64_t rows,
+                 std::int64_t columns) {
+  HWY_DYNAMIC_DISPATCH(copy_strided)(element_bytes, from, to, rows, columns);
+}
+
+}  // namespace fuseline::cpu
+#endif

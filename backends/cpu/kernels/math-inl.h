@@ -1,0 +1,112 @@
+// float32 vectors, and functions on them that hold for every argument, NaN and infinities included.
+// Like Highway's own headers, this one is included once for each instruction set.
+#if defined(FUSELINE_CPU_MATH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FUSELINE_CPU_MATH_INL_H
+#undef FUSELINE_CPU_MATH_INL_H
+#else
+#define FUSELINE_CPU_MATH_INL_H
+#endif
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <numbers>
+
+#include "hwy/contrib/math/math-inl.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fuseline::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr hn::ScalableTag<float> kFloats;
+constexpr int kLanes = hn::MaxLanes(kFloats);
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+
+HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Floats load(const float* from) { return hn::LoadU(kFloats, from); }
+HWY_INLINE void store(Floats values, float* to) { hn::StoreU(values, kFloats, to); }
+
+// The first `count` lanes, and zeros after them. Touches no other memory.
+HWY_INLINE Floats load_first(const float* from, std::int64_t count) {
+  if (count >= kLanes) return load(from);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  std::array<float, kLanes> lanes = {};
+  hn::SafeCopyN(count, kFloats, from, lanes.data());
+  return load(lanes.data());
+#else
+  return hn::MaskedLoad(hn::FirstN(kFloats, count), kFloats, from);
+#endif
+}
+
+HWY_INLINE void store_first(Floats values, float* to, std::int64_t count) {
+  if (count >= kLanes) {
+    store(values, to);
+    return;
+  }
+#if HWY_MEM_OPS_MIGHT_FAULT
+  std::array<float, kLanes> lanes;
+  store(values, lanes.data());
+  hn::SafeCopyN(count, kFloats, lanes.data(), to);
+#else
+  hn::BlendedStore(values, hn::FirstN(kFloats, count), kFloats, to);
+#endif
+}
+
+// The coefficients stand lowest power first.
+template <class... Rest>
+HWY_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return hn::MulAdd(polynomial(x, rest...), x, splat(first));
+  }
+}
+
+HWY_INLINE Floats keep_nan(Floats x, Floats result) {
+  return hn::IfThenElse(hn::IsNaN(x), x, result);
+}
+
+HWY_INLINE Floats vector_exp(Floats x) {
+  return keep_nan(x, hn::Exp(kFloats, hn::Min(x, splat(100))));
+}
+
+HWY_INLINE Floats vector_log(Floats x) {
+  Floats result = hn::IfThenElse(x < splat(kInfinity), hn::Log(kFloats, x), x);
+  result = hn::IfThenElse(x == splat(0), splat(-kInfinity), result);
+  return hn::IfThenElse(x < splat(0), hn::NaN(kFloats), result);
+}
+
+HWY_INLINE Floats vector_tanh(Floats x) { return keep_nan(x, hn::Tanh(kFloats, x)); }
+HWY_INLINE Floats vector_sigmoid(Floats x) {
+  return splat(1) / (splat(1) + vector_exp(hn::Neg(x)));
+}
+HWY_INLINE Floats vector_silu(Floats x) { return x / (splat(1) + vector_exp(hn::Neg(x))); }
+
+HWY_INLINE Floats vector_softplus(Floats x) {
+  const Floats excess = hn::Log1p(kFloats, hn::Exp(kFloats, hn::Neg(hn::Abs(x))));
+  return keep_nan(x, hn::ZeroIfNegative(x) + excess);
+}
+
+// Taylor's series near zero, and Abramowitz and Stegun's formula 7.1.26 elsewhere.
+HWY_INLINE Floats vector_erf(Floats x) {
+  const Floats square = x * x;
+  const Floats near = x * splat(2 * std::numbers::inv_sqrtpi_v<float>) *
+                      polynomial(square, 1, -1.F / 3, 1.F / 10, -1.F / 42, 1.F / 216, -1.F / 1320);
+  const Floats t = splat(1) / polynomial(hn::Abs(x), 1, 0.3275911F);
+  const Floats tail =
+      t * polynomial(t, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F);
+  const Floats far = hn::NegMulAdd(tail, hn::Exp(kFloats, hn::Neg(square)), splat(1));
+  return hn::IfThenElse(square < splat(0.25F), near, hn::CopySign(far, x));
+}
+
+HWY_INLINE Floats vector_gelu(Floats x) {
+  return splat(0.5F) * x * (splat(1) + vector_erf(x * splat(std::numbers::sqrt2_v<float> / 2)));
+}
+
+}  // namespace fuseline::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,99 @@
+#include "backends/cpu/kernels/panel.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cpu/kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/panel.cc"
+#include "hwy/foreach_target.h"
+// Must follow foreach_target.h.
+#include "backends/cpu/kernels/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fuseline::cpu::HWY_NAMESPACE {
+namespace {
+
+// The block of sums that stays in registers: AVX2 has 16 of them, AVX-512 and NEON have 32.
+constexpr int kMostRows = 6;
+constexpr int kMostVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
+
+// One block at (row, column), whose last vector holds `tail` columns.
+template <int kRows, int kVectors>
+void multiply_block(const PanelProduct& p, std::int64_t row, std::int64_t column,
+                    std::int64_t tail) {
+  std::array<std::array<Floats, kVectors>, kRows> sums;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      const std::int64_t at = (row + r) * p.start_stride + column + std::int64_t{v} * kLanes;
+      sums[r][v] = p.start == nullptr ? splat(0)
+                                      : load_first(p.start + at, v == kVectors - 1 ? tail : kLanes);
+    }
+  }
+  const float* lhs = p.lhs + row * p.lhs_stride;
+  const float* rhs = p.rhs + column;
+  for (std::int64_t k = 0; k < p.depth; ++k, rhs += p.rhs_stride) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Floats factor = splat(lhs[r * p.lhs_stride + k]);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = hn::MulAdd(factor, load(rhs + std::int64_t{v} * kLanes), sums[r][v]);
+      }
+    }
+  }
+  float* result = p.result + row * p.result_stride + column;
+  const std::int64_t stride = p.result_stride;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r, result += stride) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      store_first(sums[r][v], result + std::int64_t{v} * kLanes, v == kVectors - 1 ? tail : kLanes);
+    }
+  }
+}
+
+template <int... kIndex>
+constexpr auto block_table(std::integer_sequence<int, kIndex...> /*indices*/) {
+  return std::array{&multiply_block<kIndex / kMostVectors + 1, kIndex % kMostVectors + 1>...};
+}
+
+}  // namespace
+
+std::int64_t sweep_width() { return std::max<std::int64_t>(kMostVectors * kLanes, kVectorFloats); }
+
+void multiply_blocks(const PanelProduct& p) {
+  static constexpr auto kBlocks =
+      block_table(std::make_integer_sequence<int, kMostRows * kMostVectors>());
+  constexpr std::int64_t kWidth = kMostVectors * kLanes;
+  for (std::int64_t column = 0; column < p.columns; column += kWidth) {
+    const std::int64_t last = std::min(kWidth, p.columns - column) - 1;
+    for (std::int64_t row = 0; row < p.rows;) {
+      // The last two blocks share their rows evenly, since a thin one wastes loads.
+      const std::int64_t left = p.rows - row;
+      const std::int64_t rows =
+          left <= kMostRows ? left : std::min<std::int64_t>(kMostRows, (left + 1) / 2);
+      kBlocks[(rows - 1) * kMostVectors + last / kLanes](p, row, column, last % kLanes + 1);
+      row += rows;
+    }
+  }
+}
+
+}  // namespace fuseline::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace fuseline::cpu {
+
+HWY_EXPORT(sweep_width);
+HWY_EXPORT(multiply_blocks);
+
+std::int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(sweep_width)(); }
+
+void multiply_panel(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(multiply_blocks)(product); }
+
+}  // namespace fuseline::cpu
+#endif

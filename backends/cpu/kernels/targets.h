@@ -1,0 +1,7 @@
+// The instruction sets that the kernels are compiled for: AVX-512, AVX2, NEON and plain C++. Comes
+// before any header of Highway's.
+#pragma once
+
+// The kernels keep arrays of vectors, which SVE's sizeless types forbid.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)

@@ -1,0 +1,83 @@
+// How a node becomes a step: once for all sizes, which packs its weights, then cheaply for each.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+
+#include "passes/memory_plan.h"
+
+namespace fuseline::cpu {
+
+constexpr std::int64_t kCacheLineBytes = 64;
+
+// The addresses that a plan's locations count from, by Space and index.
+struct Bases {
+  std::array<std::byte* const*, 4> spaces;
+
+  [[nodiscard]] std::byte* operator[](const Location& location) const {
+    return spaces[static_cast<std::size_t>(location.space)][location.index] + location.offset;
+  }
+};
+
+// One step's view of one call. No result overlaps an operand.
+struct Frame {
+  const Bases& bases;
+  std::span<const Location> operands;
+  std::span<const Location> results;
+  std::byte* scratch;  // Starts on a cache line.
+
+  template <class T = std::byte>
+  [[nodiscard]] T* operand(std::size_t index) const {
+    return reinterpret_cast<T*>(bases[operands[index]]);
+  }
+  template <class T = std::byte>
+  [[nodiscard]] T* result(std::size_t index = 0) const {
+    return reinterpret_cast<T*>(bases[results[index]]);
+  }
+};
+
+struct Step {
+  std::string action;
+  std::string detail;
+  std::int64_t scratch_bytes = 0;
+  // Runs for several calls at once, so it keeps its state in the scratch. Left empty, the node runs
+  // through its reference evaluation.
+  std::function<void(const Frame&)> run;
+};
+
+// Not called when every result is empty. A step may refer to the node and to its lowering, which
+// both outlive it. An empty Lowering stands for the reference evaluation.
+using Lowering = std::function<Step(const Sizes&)>;
+
+// Lays out the parts of a step's scratch, each on a cache line.
+class ScratchLayout {
+ public:
+  // Returns the part's offset.
+  std::int64_t add(std::int64_t bytes) {
+    const std::int64_t offset = bytes_;
+    bytes_ = (round_up(Dim(bytes), kCacheLineBytes) + offset).constant();
+    return offset;
+  }
+  std::int64_t add_floats(std::int64_t count) { return add((Dim(count) * 4).constant()); }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+
+ private:
+  std::int64_t bytes_ = 0;
+};
+
+inline float* floats_at(std::byte* scratch, std::int64_t offset) {
+  return reinterpret_cast<float*>(scratch + offset);
+}
+
+// Picks the kernel for `node`, which may use up to `threads` threads.
+Lowering lower(const Node& node, int threads);
+
+// The kernels that `lower` picks from. Those for real numbers take only float32.
+Lowering lower_loops(const Node& node, int threads);
+Lowering lower_contract(const Node& node, int threads);
+Lowering lower_row_op(const Node& node, int threads);
+
+}  // namespace fuseline::cpu

@@ -1,0 +1,84 @@
+#include "backends/cpu/program.h"
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_map>
+
+#include "ops/source.h"
+
+namespace fuseline::cpu {
+namespace {
+
+// Tensors of the types of `values`, over the memory at `locations`.
+std::vector<Tensor> borrowed_tensors(const Values& values, const Sizes& sizes, const Bases& bases,
+                                     std::span<const Location> locations) {
+  std::vector<Tensor> tensors;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    tensors.push_back(Tensor::borrow(values[i]->element(), evaluate(values[i]->shape(), sizes),
+                                     bases[locations[i]]));
+  }
+  return tensors;
+}
+
+Step reference_step(const Node& node, const Sizes& sizes) {
+  return {.action = "reference", .run = [&node, sizes](const Frame& frame) {
+            node.op().evaluate(
+                {borrowed_tensors(node.operands(), sizes, frame.bases, frame.operands),
+                 borrowed_tensors(node.results(), sizes, frame.bases, frame.results), sizes});
+          }};
+}
+
+bool writes_nothing(const Node& node, const Sizes& sizes) {
+  return std::ranges::all_of(node.results(), [&](const Value* result) {
+    return element_count(evaluate(result->shape(), sizes)) == 0;
+  });
+}
+
+}  // namespace
+
+void Plan::run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena) const {
+  const Bases bases = {{inputs, outputs, constants.data(), &arena}};
+  for (const Entry& entry : entries) {
+    entry.step.run({bases, entry.operands, entry.results, arena + entry.scratch_offset});
+  }
+  for (const MemoryCopy& copy : final_copies) {
+    std::memcpy(bases[copy.to], bases[copy.from], copy.bytes);
+  }
+}
+
+Program::Program(std::shared_ptr<const Graph> graph, int threads) : graph_(std::move(graph)) {
+  for (const Node* node : graph_->nodes()) {
+    if (!is_free(*node)) lowerings_.emplace_back(node, lower(*node, threads));
+  }
+}
+
+Plan Program::plan(const Sizes& sizes) const {
+  Plan plan;
+  std::unordered_map<const Node*, std::int64_t> scratch_bytes;
+  for (const auto& [node, lowering] : lowerings_) {
+    if (writes_nothing(*node, sizes)) continue;
+    Step step = lowering ? lowering(sizes) : Step();
+    if (!step.run) step = reference_step(*node, sizes);
+    scratch_bytes[node] = step.scratch_bytes;
+    plan.entries.push_back({node, std::move(step)});
+  }
+
+  const auto locate = [&](const Value& constant) {
+    plan.constants.push_back(static_cast<std::byte*>(constant_of(&constant)->data()));
+    return Location{Space::kConstant, static_cast<int>(plan.constants.size()) - 1};
+  };
+  MemoryPlan memory =
+      plan_memory(*graph_, sizes, locate, [&](const Node& node) { return scratch_bytes[&node]; });
+  for (Plan::Entry& entry : plan.entries) {
+    for (const Value* value : entry.node->operands())
+      entry.operands.push_back(memory.values[value]);
+    for (const Value* value : entry.node->results()) entry.results.push_back(memory.values[value]);
+    entry.scratch_offset = memory.scratch[entry.node].offset;
+  }
+  plan.final_copies = std::move(memory.final_copies);
+  plan.slices = std::move(memory.slices);
+  plan.arena_bytes = memory.arena_bytes;
+  return plan;
+}
+
+}  // namespace fuseline::cpu

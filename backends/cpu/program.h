@@ -1,0 +1,44 @@
+// A whole graph on the CPU: lowered once, planned for each set of sizes, and run any number of
+// times.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backends/cpu/lowering.h"
+
+namespace fuseline::cpu {
+
+struct Plan {
+  struct Entry {
+    const Node* node;
+    Step step;
+    std::vector<Location> operands;
+    std::vector<Location> results;
+    std::int64_t scratch_offset = 0;
+  };
+
+  std::vector<Entry> entries;
+  std::vector<std::byte*> constants;
+  std::vector<MemoryCopy> final_copies;
+  std::vector<ArenaSlice> slices;
+  std::int64_t arena_bytes = 0;
+
+  // No output may overlap an input. The arena starts on a cache line.
+  void run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena) const;
+};
+
+class Program {
+ public:
+  Program(std::shared_ptr<const Graph> graph, int threads);
+
+  [[nodiscard]] const Graph& graph() const { return *graph_; }
+  // The program must outlive the plan.
+  [[nodiscard]] Plan plan(const Sizes& sizes) const;
+
+ private:
+  std::shared_ptr<const Graph> graph_;
+  std::vector<std::pair<const Node*, Lowering>> lowerings_;  // Of the nodes that run, in order.
+};
+
+}  // namespace fuseline::cpu

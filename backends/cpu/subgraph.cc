@@ -1,0 +1,90 @@
+#include "backends/cpu/subgraph.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "backends/cpu/packed_weights.h"
+#include "backends/cpu/program.h"
+#include "ops/contract.h"
+#include "ops/fusion.h"
+#include "ops/source.h"
+
+namespace fuseline::cpu {
+namespace {
+
+Step nested_step(Plan plan, const Graph& graph) {
+  std::vector<std::string> actions;
+  for (const Plan::Entry& entry : plan.entries) {
+    if (std::ranges::count(actions, entry.step.action) == 0) actions.push_back(entry.step.action);
+  }
+  ScratchLayout layout;
+  layout.add(std::ssize(graph.inputs()) * sizeof(void*) + graph.outputs().size() * sizeof(void*));
+  const std::int64_t arena = layout.add(plan.arena_bytes);
+  return {actions.empty() ? "copy" : absl::StrJoin(actions, " + "),
+          absl::StrCat(plan.entries.size(), " steps"), layout.bytes(),
+          [plan = std::move(plan), arena](const Frame& frame) {
+            auto** inputs = reinterpret_cast<std::byte**>(frame.scratch);
+            std::byte** outputs = inputs + frame.operands.size();
+            for (std::size_t i = 0; i < frame.operands.size(); ++i) inputs[i] = frame.operand(i);
+            for (std::size_t i = 0; i < frame.results.size(); ++i) outputs[i] = frame.result(i);
+            plan.run(inputs, outputs, frame.scratch + arena);
+          }};
+}
+
+}  // namespace
+
+Graph graph_of(const Node& node, const Expansion& expand) {
+  Graph graph;
+  Builder builder(graph, node.name());
+  Values operands;
+  for (const Value* operand : node.operands()) {
+    Value* input = graph.add_input(absl::StrCat("in", operands.size()), operand->type());
+    const Tensor* constant = constant_of(operand);
+    operands.push_back(constant != nullptr ? builder.constant(*constant) : input);
+  }
+  for (Value* result : expand(builder, std::move(operands))) {
+    graph.add_output(absl::StrCat("out", graph.outputs().size()), result);
+  }
+  graph.tidy();
+  return graph;
+}
+
+Graph graph_of(const Node& node) {
+  return graph_of(node, [&](Builder& builder, Values operands) {
+    const auto* fusion = node.as<Fusion>();
+    return fusion != nullptr
+               ? builder.graph().inline_graph(*fusion->body, operands)
+               : builder.graph().add(node.op(), std::move(operands), node.name())->results();
+  });
+}
+
+Graph widened_graph_of(const Node& node) {
+  Op op = node.op();
+  if (const auto* contract = node.as<Contract>()) {
+    Contract widened = *contract;
+    widened.result_type.reset();
+    op = widened;
+  }
+  return graph_of(node, [&](Builder& builder, Values operands) {
+    for (Value*& operand : operands) {
+      if (!is_half(operand->element())) continue;
+      // Builder would not fold a large constant into one of twice its size.
+      const Tensor* constant = constant_of(operand);
+      operand = constant != nullptr ? builder.constant(as_float32(*constant))
+                                    : builder.cast(operand, ElementType::kFloat32);
+    }
+    Values results = builder.graph().add(op, std::move(operands), node.name())->results();
+    for (Value*& result : results) {
+      result = builder.cast(result, node.result(result->index())->element());
+    }
+    return results;
+  });
+}
+
+Lowering lower_graph(Graph graph, int threads) {
+  auto program = std::make_shared<Program>(std::make_shared<Graph>(std::move(graph)), threads);
+  return
+      [program](const Sizes& sizes) { return nested_step(program->plan(sizes), program->graph()); };
+}
+
+}  // namespace fuseline::cpu

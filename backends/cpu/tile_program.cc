@@ -1,0 +1,238 @@
+#include "backends/cpu/tile_program.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/cpu/lowering.h"
+#include "backends/cpu/parallel.h"
+#include "graph/host_tensor.h"
+
+namespace fuseline::cpu {
+namespace {
+
+constexpr std::int64_t kEveryElement = -1;  // As the mask of a Run.
+
+ElementType computed_type(ElementType type) { return is_half(type) ? ElementType::kFloat32 : type; }
+
+// Roughly how many simple ops one of this kind costs.
+double relative_cost(PointwiseKind kind) {
+  const bool is_transcendental = kind >= PointwiseKind::kExp && kind <= PointwiseKind::kSoftplus;
+  const bool divides = kind >= PointwiseKind::kDiv && kind <= PointwiseKind::kPow;
+  return is_transcendental || divides ? 6 : 1;
+}
+
+bool is_dense_tile(const Window& window, std::int64_t rows, std::int64_t columns) {
+  return window.column_stride == 1 && (rows == 1 || window.row_stride == columns);
+}
+
+}  // namespace
+
+std::int64_t TileProgram::best_tile() const {
+  // Below the least, calling the kernels costs more than missing the cache.
+  constexpr std::uint64_t kCacheShare = 32 << 10;
+  return static_cast<std::int64_t>(
+      std::clamp<std::uint64_t>(std::bit_floor(kCacheShare / live_bytes_), 1024, 4096));
+}
+
+std::int64_t TileProgram::buffer_bytes(std::int64_t tile) const {
+  // The extra line keeps the buffers from falling into the same sets of the cache.
+  return round_up(tile, kShortestRun) * widest_element_ + kCacheLineBytes;
+}
+
+std::int64_t TileProgram::slot_bytes() const {
+  return round_up((buffers_ + std::ssize(constants_)) * std::int64_t{sizeof(Run)}, kCacheLineBytes);
+}
+
+std::int64_t TileProgram::memory_bytes(std::int64_t tile) const {
+  return slot_bytes() + buffers_ * buffer_bytes(tile);
+}
+
+int TileProgram::Builder::define(ElementType type, Instruction instruction) {
+  instruction.result = static_cast<Register>(registers_.size());
+  instruction.bytes = size_of(type);
+  registers_.push_back({.type = type, .last_use = static_cast<int>(program_.instructions_.size())});
+  program_.instructions_.push_back(instruction);
+  program_.widest_element_ = std::max(program_.widest_element_, size_of(type));
+  program_.work_ += kElementWork;
+  return instruction.result;
+}
+
+int TileProgram::Builder::load(int window, ElementType type) {
+  return define(type, {.opcode = Opcode::kLoad, .window = window, .operands = {-1, -1, -1}});
+}
+
+int TileProgram::Builder::constant(const Tensor& scalar) {
+  const Tensor copies = host_tensor(scalar.type(), {kShortestRun});
+  copy_window(size_of(scalar.type()), {scalar.data(), 0, 0}, {copies.data(), 0}, 1, kShortestRun);
+  registers_.push_back({scalar.type(), static_cast<int>(program_.constants_.size())});
+  program_.constants_.push_back(copies);
+  return static_cast<Register>(registers_.size()) - 1;
+}
+
+int TileProgram::Builder::compute(ElementKernel kernel, ElementType type,
+                                  std::span<const Register> operands) {
+  Instruction instruction = {.kernel = kernel, .opcode = Opcode::kCompute};
+  instruction.operands.fill(operands[0]);
+  std::ranges::copy(operands, instruction.operands.begin());
+  for (const Register operand : operands) {
+    registers_[operand].last_use = static_cast<int>(program_.instructions_.size());
+  }
+  return define(type, instruction);
+}
+
+int TileProgram::Builder::convert(Register value, ElementType type) {
+  const Definition from = registers_[value];
+  if (from.type == type) return value;
+  if (const auto found = conversions_.find({value, type}); found != conversions_.end()) {
+    return found->second;
+  }
+  Register result = 0;
+  const bool has_float32_end = from.type == ElementType::kFloat32 || type == ElementType::kFloat32;
+  if ((is_half(from.type) || is_half(type)) && !has_float32_end) {
+    result = convert(convert(value, ElementType::kFloat32), type);
+  } else if (from.constant >= 0) {
+    const Tensor converted = host_tensor(type, {kShortestRun});
+    const Run run = {program_.constants_[from.constant].data(), 0};
+    cast_kernel(from.type, type)(converted.data(), run, run, run, kShortestRun);
+    result = constant(converted);
+  } else {
+    result = compute(cast_kernel(from.type, type), type, {&value, 1});
+  }
+  return conversions_[{value, type}] = result;
+}
+
+// Squares and cubes are products. Returns -1 for any other power.
+int TileProgram::Builder::power(Register base, Register exponent) {
+  const Definition definition = registers_[exponent];
+  if (definition.constant < 0) return -1;
+  const double degree = real_at(program_.constants_[definition.constant], 0);
+  if (degree != 2 && degree != 3) return -1;
+  const ElementKernel multiply = pointwise_kernel(PointwiseKind::kMul, definition.type);
+  const Register square = compute(multiply, definition.type, std::array{base, base});
+  return degree == 2 ? square : compute(multiply, definition.type, std::array{square, base});
+}
+
+int TileProgram::Builder::apply(const Node& node, std::vector<Register> operands) {
+  const ElementType result_type = node.result()->element();
+  // A comparison or an integer would magnify the bits that a 16-bit operand should not have.
+  for (std::size_t i = 0; !is_real(result_type) && i < operands.size(); ++i) {
+    operands[i] = convert(operands[i], node.operands()[i]->element());
+  }
+  const auto* op = node.as<Pointwise>();
+  if (op == nullptr) return convert(operands[0], result_type);
+
+  for (Register& operand : operands) {
+    operand = convert(operand, computed_type(registers_[operand].type));
+  }
+  if (op->kind == PointwiseKind::kPow) {
+    if (const Register product = power(operands[0], operands[1]); product >= 0) return product;
+  }
+  program_.work_ += (relative_cost(op->kind) - 1) * kElementWork;
+  return compute(pointwise_kernel(op->kind, registers_[operands.back()].type),
+                 computed_type(result_type), operands);
+}
+
+void TileProgram::Builder::store(int window, Register value, ElementType type) {
+  value = convert(value, type);
+  std::vector<Instruction>& instructions = program_.instructions_;
+  program_.work_ += kElementWork;
+  if (!instructions.empty() && instructions.back().opcode == Opcode::kCompute &&
+      instructions.back().result == value) {
+    instructions.back().opcode = Opcode::kComputeAndStore;
+    instructions.back().window = window;
+    return;
+  }
+  registers_[value].last_use = static_cast<int>(instructions.size());
+  instructions.push_back({.opcode = Opcode::kStore,
+                          .bytes = static_cast<std::uint8_t>(size_of(type)),
+                          .window = window,
+                          .result = -1,
+                          .operands = {value, value, value}});
+}
+
+// Gives each register a buffer from its definition to its last use, the most recently freed first.
+TileProgram TileProgram::Builder::build() && {
+  std::vector<int> slots(registers_.size(), -1);
+  std::vector<int> unused;
+  int live_bytes = 0;
+  for (int index = 0; const Instruction& instruction : program_.instructions_) {
+    if (instruction.result >= 0) {
+      if (unused.empty()) unused.push_back(program_.buffers_++);
+      slots[instruction.result] = unused.back();
+      unused.pop_back();
+      live_bytes += instruction.bytes;
+      program_.live_bytes_ = std::max(program_.live_bytes_, live_bytes);
+    }
+    const auto& [a, b, c] = instruction.operands;
+    for (const Register used : {instruction.result, a, b, c}) {
+      if (used < 0 || slots[used] < 0 || registers_[used].last_use != index) continue;
+      unused.push_back(slots[used]);
+      live_bytes -= size_of(registers_[used].type);
+      registers_[used].last_use = -1;
+    }
+    ++index;
+  }
+  const auto place = [&](Register& name) {
+    if (name >= 0)
+      name = slots[name] >= 0 ? slots[name] : program_.buffers_ + registers_[name].constant;
+  };
+  for (Instruction& instruction : program_.instructions_) {
+    place(instruction.result);
+    std::ranges::for_each(instruction.operands, place);
+  }
+  return std::move(program_);
+}
+
+TileProgram::Runner::Runner(const TileProgram& program, std::byte* memory, std::int64_t tile)
+    : program_(program),
+      slots_(reinterpret_cast<Run*>(memory)),
+      buffers_(memory + program.slot_bytes()),
+      buffer_bytes_(program.buffer_bytes(tile)) {
+  for (Run* slot = slots_ + program.buffers_; const Tensor& constant : program.constants_) {
+    *slot++ = {constant.data(), 0};
+  }
+}
+
+void TileProgram::Runner::run(const Window* windows, std::int64_t rows,
+                              std::int64_t columns) const {
+  // A short tile stays in the buffers, where the kernels may run past its end.
+  const bool is_short = rows * columns < kShortestRun;
+  const std::int64_t count = is_short ? kShortestRun : rows * columns;
+  const auto is_direct = [&](const Window& window) {
+    return !is_short && is_dense_tile(window, rows, columns);
+  };
+  for (const Instruction& instruction : program_.instructions_) {
+    const auto& [kernel, opcode, bytes, window_index, result, operands] = instruction;
+    const auto compute_into = [&](void* target) {
+      const auto& [a, b, c] = instruction.operands;
+      slots_[instruction.result] = {target, kEveryElement};
+      instruction.kernel(target, slots_[a], slots_[b], slots_[c], count);
+    };
+    if (opcode == Opcode::kCompute) {
+      compute_into(buffers_ + result * buffer_bytes_);
+      continue;
+    }
+    const Window& window = windows[window_index];
+    if (opcode == Opcode::kStore) {
+      const auto& [data, mask] = slots_[operands[0]];
+      copy_window(bytes, {const_cast<void*>(data), columns & mask, 1 & mask}, window, rows,
+                  columns);
+      continue;
+    }
+    const Window buffer = {buffers_ + result * buffer_bytes_, columns};
+    if (opcode == Opcode::kComputeAndStore) {
+      compute_into(is_direct(window) ? window.data : buffer.data);
+      if (!is_direct(window)) copy_window(bytes, buffer, window, rows, columns);
+    } else if (is_direct(window)) {
+      slots_[result] = {window.data, kEveryElement};
+    } else if (window.column_stride == 0 && (rows == 1 || window.row_stride == 0)) {
+      copy_window(bytes, window, buffer, 1, kShortestRun);
+      slots_[result] = {buffer.data, 0};
+    } else {
+      copy_window(bytes, window, buffer, rows, columns);
+      slots_[result] = {buffer.data, kEveryElement};
+    }
+  }
+}
+
+}  // namespace fuseline::cpu
