@@ -20,6 +20,7 @@ include(cmake/layers.cmake)
 add_subdirectory(graph)
 add_subdirectory(ops)
 add_subdirectory(passes)
+add_subdirectory(serialization)
 add_subdirectory(backends)
 add_subdirectory(tools)
 

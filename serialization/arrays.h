@@ -19,8 +19,8 @@ Tensors read_arrays(const std::filesystem::path& path);
 void write_npy(const std::filesystem::path& path, const Tensor& tensor);
 void write_npz(const std::filesystem::path& path, const Tensors& tensors);
 
-// `tensor` as `type`. Reals may round to a narrower real type; any other value that `type` cannot
-// hold, and a finite one that would become infinite, is an error.
+// A copy of `tensor` as `type`. Reals may round to a narrower real type; any other value that
+// `type` cannot hold, and a finite one that would become infinite, is an error.
 Tensor converted(const Tensor& tensor, ElementType type);
 
 }  // namespace fuseline

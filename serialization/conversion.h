@@ -1,7 +1,7 @@
 // What a converter, which lowers one ONNX op onto the IR, works with.
 //
-// To add an op, write its converter in a file under converters/, declare it in
-// converters/converters.h, and give it a row in converters/table.cc.
+// To add an op, write its converter in its family's file under converters/, and give it a row in
+// the table that ends that file.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ops/builder.h"
+#include "serialization/import_limits.h"
 #include "serialization/onnx_model.h"
 
 namespace fuseline {
@@ -30,6 +31,8 @@ class Conversion : public Builder {
   [[nodiscard]] const Values& inputs() const { return inputs_; }
   [[nodiscard]] Value* input(int index) const;
   [[nodiscard]] Value* optional_input(int index) const;
+  // The inputs from this one on, none of which may be left out.
+  [[nodiscard]] Values inputs_from(int first) const;
   [[nodiscard]] int output_count() const { return static_cast<int>(node_.outputs.size()); }
   [[nodiscard]] bool wants_output(int index) const;
 
@@ -40,6 +43,7 @@ class Conversion : public Builder {
   [[nodiscard]] double known_scalar(Value* value) const;
   // Of integers, which may stay symbolic.
   [[nodiscard]] Shape known_sizes(Value* value) const;
+  [[nodiscard]] Dim known_size(Value* value) const;
 
   // `T` is an alternative of OnnxAttribute. An attribute of another type is an error.
   template <class T>
@@ -60,14 +64,19 @@ class Conversion : public Builder {
   [[nodiscard]] std::string text(const std::string& name, const std::string& fallback) const;
   // A list that older opsets give as an attribute and newer ones as an input.
   [[nodiscard]] std::optional<Shape> list(const std::string& name, int input_index) const;
+  // The list "axes": distinct, and counted from the start.
+  [[nodiscard]] std::optional<std::vector<int>> axes(int input_index, int rank) const;
 
   // A scalar with the element type of `like`.
   Value* number(const Value* like, double value) { return scalar(like->element(), value); }
   Value* filled(ElementType type, Shape shape, double value);
+  // A 16-bit real as float32, so that a formula of several steps rounds only once.
+  Value* widened(Value* x);
   Value* unary(PointwiseKind kind, Value* x) { return pointwise(kind, {x}); }
   Value* less(Value* a, Value* b) { return pointwise(PointwiseKind::kLess, {a, b}); }
   Value* equal(Value* a, Value* b) { return pointwise(PointwiseKind::kEqual, {a, b}); }
   Value* select(Value* condition, Value* a, Value* b);
+  Value* clamp(Value* x, double lowest, double highest);
   // 0, 1, ... along `axis` of an int64 tensor whose other axes have size 1.
   Value* iota(const Dim& size, int axis = 0, int rank = 1);
   // The vector `x` along `axis` of a tensor whose other axes have size 1.
@@ -91,5 +100,9 @@ using Converter = Values (*)(Conversion& node);
 
 // An axis that may count from the end, as one that counts from the start.
 int resolve_axis(std::int64_t axis, int rank);
+// The product of the sizes of axes first, ..., end - 1.
+Dim size_between(const Value* x, int first, int end);
+std::vector<int> axes_between(int first, int end);
+void require_rank(const Value* x, int least, int most = kMostAxes);
 
 }  // namespace fuseline

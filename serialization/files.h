@@ -5,10 +5,24 @@
 #include <string>
 #include <string_view>
 
+#include "graph/error.h"
+
 namespace fuseline {
 
-// The whole of a file. Errors do not name it.
-std::string read_file(const std::filesystem::path& path);
+// Runs `body`, and puts the file's name before the message of any Error from it.
+template <class Body>
+auto naming_file(const std::filesystem::path& path, Body&& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    throw Error(error.code(), absl::StrCat(path.string(), ": ", error.what()));
+  }
+}
+
+// The whole of a file, which may have at most `most_bytes`. Errors do not name it.
+std::string read_file(const std::filesystem::path& path, std::size_t most_bytes = -1);
+// Up to `bytes` from the start of a regular file; nothing for any other.
+std::string read_file_start(const std::filesystem::path& path, std::size_t bytes);
 
 // Has `write` fill a new file beside `path`, which then takes its place in one step. If anything
 // fails, `path` is as it was. A device or a pipe is written in place.

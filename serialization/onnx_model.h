@@ -1,6 +1,7 @@
 // An ONNX model as plain structs, so that only the reader and the writer see protobuf.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -9,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "fuseline/tensor.h"
+#include "graph/type.h"
 
 namespace fuseline {
 
@@ -18,6 +19,7 @@ struct OnnxGraph;
 // In a function's body: the attribute of the call that has this name.
 struct AttributeReference {
   std::string name;
+  int type = 0;  // As AttributeProto numbers it.
 };
 
 using OnnxAttribute =
@@ -34,6 +36,11 @@ struct OnnxNode {
   std::string name;
   std::string domain;  // Empty for the standard ops.
   std::string overload;
+
+  // What messages call the node: its name, or else that of an output.
+  [[nodiscard]] std::string label() const {
+    return name.empty() && !outputs.empty() ? outputs[0] : name;
+  }
 };
 
 // A fixed size, or a name, which may be empty.
@@ -53,25 +60,30 @@ struct OnnxGraph {
   std::vector<OnnxNode> nodes;
 };
 
+// The version of each domain.
+using Opsets = std::map<std::string, std::int64_t>;
+
 struct OnnxFunction {
-  std::string domain;
-  std::string name;
-  std::string overload;
   OnnxGraph body;
-  std::vector<std::string> required_attributes;
-  OnnxAttributes default_attributes;
-  std::map<std::string, std::int64_t> opsets;  // By domain.
+  std::vector<std::string> attributes;  // Those without a default.
+  OnnxAttributes defaults;
+  Opsets opsets;
 };
 
 struct OnnxModel {
   OnnxGraph graph;
-  std::vector<OnnxFunction> functions;
-  std::map<std::string, std::int64_t> opsets;  // By domain.
+  std::map<std::array<std::string, 3>, OnnxFunction> functions;  // By domain, name and overload.
+  Opsets opsets;
   std::map<std::string, std::string> metadata;
+
+  // Null unless the node calls one of the model's own functions.
+  [[nodiscard]] const OnnxFunction* function_called_by(const OnnxNode& node) const;
 };
 
 // The element type that ONNX gives this number; throws, naming the type, if there is none.
 ElementType element_type_from_onnx(std::int64_t code);
 int onnx_code_of(ElementType type);
+
+OnnxPort port_of(std::string name, const Type& type);
 
 }  // namespace fuseline

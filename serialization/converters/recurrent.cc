@@ -84,8 +84,6 @@ Recurrent read_recurrent(const Conversion& node) {
   return op;
 }
 
-}  // namespace
-
 Values convert_recurrent(Conversion& node) {
   const Recurrent op = read_recurrent(node);
   const std::int64_t layout = node.integer("layout", 0);
@@ -129,6 +127,21 @@ Values convert_recurrent(Conversion& node) {
                               layout == 1 ? std::vector{1, 0, 2, 3} : std::vector{0, 2, 1, 3});
   for (Value*& state : std::span(outputs).subspan(1)) state = swap_layout(state);
   return outputs;
+}
+
+}  // namespace
+
+OpFamily recurrent_ops() {
+  return {
+      {"GRU", convert_recurrent, 6,
+       "activation_alpha activation_beta activations clip direction hidden_size layout "
+       "linear_before_reset"},
+      {"LSTM", convert_recurrent, 8,
+       "activation_alpha activation_beta activations clip direction hidden_size input_forget "
+       "layout"},
+      {"RNN", convert_recurrent, 6,
+       "activation_alpha activation_beta activations clip direction hidden_size layout"},
+  };
 }
 
 }  // namespace fuseline

@@ -1,0 +1,99 @@
+#include "serialization/arrays.h"
+
+#include <cmath>
+
+#include "absl/strings/strip.h"
+#include "graph/host_tensor.h"
+#include "graph/interpret.h"
+#include "ops/pointwise.h"
+#include "serialization/files.h"
+#include "serialization/npy.h"
+#include "serialization/onnx_format.h"
+#include "serialization/zip_archive.h"
+
+namespace fuseline {
+namespace {
+
+[[noreturn]] void fail_expecting(const char* expected, std::string_view contents) {
+  const std::string kind = contents.empty() ? "empty" : recognize_file(contents);
+  invalid("expected ", expected, ", but this is ", kind.empty() ? "something else" : kind);
+}
+
+bool is_npz(std::string_view contents) {
+  return contents.starts_with("PK") &&
+         recognize_file(contents).find("PyTorch") == std::string::npos;
+}
+
+Tensors parse_npz(std::string_view contents) {
+  Tensors tensors;
+  for (auto& entry : unzip(contents)) {
+    tensors[std::string(absl::StripSuffix(entry.first, ".npy"))] =
+        naming_file(entry.first, [&] { return parse_npy(std::exchange(entry.second, {})); });
+  }
+  return tensors;
+}
+
+std::string as_npy(const Tensor& tensor) {
+  const bool widens = tensor.type() == ElementType::kBFloat16;
+  return serialize_npy(widens ? converted(tensor, ElementType::kFloat32) : tensor);
+}
+
+bool survives_conversion(const Tensor& from, const Tensor& to, std::int64_t index) {
+  const double before = real_at(from, index);
+  const double after = real_at(to, index);
+  if (is_real(from.type()) && is_real(to.type())) return std::isinf(before) == std::isinf(after);
+  // Doubles miss the low bits of large integers, and the bits miss a change of sign.
+  return before == after &&
+         (is_real(from.type()) || integer_at(from, index) == integer_at(to, index));
+}
+
+}  // namespace
+
+Tensor read_array(const std::filesystem::path& path) {
+  return naming_file(path, [&] {
+    const std::string contents = read_file(path);
+    if (contents.starts_with(kNpyMagic)) return parse_npy(contents);
+    if (is_npz(contents)) {
+      const Tensors tensors = parse_npz(contents);
+      if (tensors.size() != 1) invalid("expected one array, but this holds ", tensors.size());
+      return tensors.begin()->second;
+    }
+    const auto tensor = parse_tensor(contents, std::filesystem::absolute(path).parent_path());
+    if (!tensor) fail_expecting("a whole .npy, .npz or .pb array", contents);
+    return *tensor;
+  });
+}
+
+Tensors read_arrays(const std::filesystem::path& path) {
+  return naming_file(path, [&] {
+    const std::string contents = read_file(path);
+    if (!is_npz(contents)) fail_expecting("a .npz archive", contents);
+    return parse_npz(contents);
+  });
+}
+
+void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
+  replace_file(path, as_npy(tensor));
+}
+
+void write_npz(const std::filesystem::path& path, const Tensors& tensors) {
+  ZipEntries entries;
+  for (const auto& [name, tensor] : tensors) entries[name + ".npy"] = as_npy(tensor);
+  replace_file(path, zipped(entries));
+}
+
+Tensor converted(const Tensor& tensor, ElementType type) {
+  Tensor result = host_tensor(type, tensor.shape());
+  if (type == tensor.type()) {
+    copy_tensors({&tensor, 1}, {&result, 1});
+    return result;
+  }
+  Cast::evaluate({{&tensor, 1}, {&result, 1}, {}});
+  for (std::int64_t i = 0, count = tensor.size(); i < count; ++i) {
+    if (survives_conversion(tensor, result, i)) continue;
+    invalid("element ", i, " is ", real_at(tensor, i), ", which does not fit ", name_of(type));
+  }
+  return result;
+}
+
+}  // namespace fuseline

@@ -1,0 +1,268 @@
+// If, Loop and Scan. What is known at import is resolved there, so that it fuses like any graph.
+#include "ops/control_flow.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "ops/indexing.h"
+#include "ops/source.h"
+#include "serialization/converters/converters.h"
+#include "serialization/scope.h"
+
+namespace fuseline {
+namespace {
+
+constexpr std::int64_t kNoTripLimit = std::numeric_limits<std::int64_t>::max();
+
+const OnnxGraph& subgraph_of(const Conversion& node, const char* attribute) {
+  return *node.required<std::shared_ptr<const OnnxGraph>>(attribute);
+}
+
+Value* as_scalar(Builder builder, Value* x, ElementType type) {
+  if (x->element() != type)
+    invalid("expected one ", name_of(type), ", got ", x->type().to_string());
+  return builder.reshape(x, {});
+}
+
+std::shared_ptr<const Graph> finish_region(Region& region, const Values& outputs) {
+  for (Value* output : outputs) {
+    region.graph().add_output(absl::StrCat("result", region.graph().outputs().size()), output);
+  }
+  return std::make_shared<const Graph>(region.finish());
+}
+
+// Runs `attempt`. Gives nothing if it meets something that only more knowledge can get past.
+template <class Attempt>
+std::optional<Values> unless_unsupported(Attempt attempt) {
+  try {
+    return attempt();
+  } catch (const Error& error) {
+    if (error.code() != absl::StatusCode::kUnimplemented) throw;
+    return std::nullopt;
+  }
+}
+
+// Both branches must take the same inputs, so each captures all that either does.
+std::optional<Values> branch_at_run_time(Conversion& node, Value* condition) {
+  Region& outer = node.scope().region();
+  Region then_region(&outer);
+  Region else_region(&outer);
+  const Values then_outputs =
+      node.scope().import_subgraph(subgraph_of(node, "then_branch"), {}, then_region);
+  for (Value* value : then_region.captured()) else_region.capture(value, outer);
+  const Values else_outputs =
+      node.scope().import_subgraph(subgraph_of(node, "else_branch"), {}, else_region);
+  for (Value* value : else_region.captured()) then_region.capture(value, outer);
+  if (types_of(then_outputs) != types_of(else_outputs)) return std::nullopt;
+
+  Values operands = then_region.captured();
+  operands.insert(operands.begin(), condition);
+  return node.emit_all(
+      If{finish_region(then_region, then_outputs), finish_region(else_region, else_outputs)},
+      operands);
+}
+
+Values convert_if(Conversion& node) {
+  Region& region = node.scope().region();
+  Value* condition = as_scalar(node, node.input(0), ElementType::kBool);
+  if (!region.is_setting(condition)) {
+    if (auto results = branch_at_run_time(node, condition)) return *results;
+  }
+  const char* branch = node.known_scalar(condition) != 0 ? "then_branch" : "else_branch";
+  return node.scope().import_subgraph(subgraph_of(node, branch), {}, region);
+}
+
+// One trip of a Loop or a Scan.
+struct Trip {
+  Value* go;
+  Values carried;
+  Values rows;
+};
+
+// A Loop or a Scan. Its results are the carried values, then the stacked rows.
+struct Iteration {
+  Value* limit;
+  Value* go;
+  Values carried;
+  std::function<Trip(Region& region, Value* number, const Values& carried)> add_trip;
+};
+
+// Splits the outputs of a body that follow its condition.
+Trip trip_of(Value* go, std::span<Value* const> outputs, std::size_t carried) {
+  if (outputs.size() < carried) invalid("the body has fewer outputs than it has carried values");
+  const auto rows = outputs.subspan(carried);
+  return {go, {outputs.begin(), rows.begin()}, {rows.begin(), rows.end()}};
+}
+
+Values empty_stacks(Conversion& node, const Iteration& loop) {
+  Values stacks;
+  for (const Value* row : loop.add_trip(node.scope().region(), node.size(0), loop.carried).rows) {
+    Shape shape = row->shape();
+    shape.insert(shape.begin(), 0);
+    stacks.push_back(node.filled(row->element(), shape, 0));
+  }
+  return stacks;
+}
+
+// Repeats the body in place. Gives nothing if `goes_on`, which reads a condition, cannot tell.
+std::optional<Values> unrolled(Conversion& node, const Iteration& loop, std::int64_t limit,
+                               const std::function<std::optional<double>(Value*)>& goes_on) {
+  Trip trip = {loop.go, loop.carried};
+  std::vector<Values> stacks;
+  std::int64_t number = 0;
+  for (; number < limit; ++number) {
+    const std::optional<double> go = goes_on(trip.go);
+    if (!go) return std::nullopt;
+    if (*go == 0) break;
+    trip = loop.add_trip(node.scope().region(), node.size(number), trip.carried);
+    stacks.resize(trip.rows.size());
+    for (std::size_t i = 0; i < stacks.size(); ++i)
+      stacks[i].push_back(node.insert_axis(trip.rows[i], 0));
+  }
+  Values results = trip.carried;
+  for (const Values& rows : stacks) results.push_back(node.concat(rows, 0));
+  if (number == 0 && node.output_count() > std::ssize(results)) {
+    std::ranges::copy(empty_stacks(node, loop), std::back_inserter(results));
+  }
+  return results;
+}
+
+// One Loop op. Gives nothing if the carried values change shape, or the rows cannot be counted.
+std::optional<Values> rolled(Conversion& node, const Iteration& loop) {
+  Region region(&node.scope().region());
+  Value* number = region.graph().add_input("trip", {ElementType::kInt64, {}});
+  Values carried;
+  for (const Value* value : loop.carried) {
+    carried.push_back(
+        region.graph().add_input(absl::StrCat("carried", carried.size()), value->type()));
+  }
+  const Trip trip = loop.add_trip(region, number, carried);
+  if (types_of(trip.carried) != types_of(carried)) return std::nullopt;
+  Dim trips = 0;
+  if (!trip.rows.empty()) {
+    if (scalar_of(trip.go) != 1 || node.known_scalar(loop.go) == 0) return std::nullopt;
+    trips = node.known_size(loop.limit);
+    if (trips.is_constant() && trips.constant() < 0) return std::nullopt;
+    node.graph().assume_nonnegative(trips);
+  }
+  const auto joined = [](Values first, const Values& second, const Values& third) {
+    first.insert(first.end(), second.begin(), second.end());
+    first.insert(first.end(), third.begin(), third.end());
+    return first;
+  };
+  const Loop op = {finish_region(region, joined({trip.go}, trip.carried, trip.rows)),
+                   static_cast<int>(carried.size()), trips};
+  return node.emit_all(op, joined({loop.limit, loop.go}, loop.carried, region.captured()));
+}
+
+// A short loop is unrolled and a longer one is not, unless nothing else can serve it.
+Values lower_iteration(Conversion& node, const Iteration& loop) {
+  constexpr double kShort = 16;
+  constexpr std::int64_t kMostUnrolled = 4096;
+  if (const std::optional<double> limit = scalar_of(loop.limit); limit && *limit <= kShort) {
+    if (auto results = unrolled(node, loop, static_cast<std::int64_t>(*limit), scalar_of))
+      return *results;
+  }
+  if (auto results = unless_unsupported([&] { return rolled(node, loop); })) return *results;
+  std::int64_t trips = 0;
+  const auto results = unrolled(node, loop, node.known_integers(loop.limit)[0], [&](Value* go) {
+    return ++trips <= kMostUnrolled ? std::optional(node.known_scalar(go)) : std::nullopt;
+  });
+  if (!results) unsupported("it must be unrolled, but runs more than ", kMostUnrolled, " times");
+  return *results;
+}
+
+// Without a condition among the inputs, the body's own is ignored.
+Values convert_loop(Conversion& node) {
+  Value* limit = node.optional_input(0);
+  Value* go = node.optional_input(1);
+  if (limit == nullptr && go == nullptr) invalid("the loop never ends");
+  const auto add_trip = [&](Region& region, Value* number, Values arguments) {
+    Builder builder(region.graph());
+    Value* yes = builder.scalar(ElementType::kBool, 1);
+    const std::size_t carried = arguments.size();
+    arguments.insert(arguments.begin(), {number, yes});
+    const Values outputs =
+        node.scope().import_subgraph(subgraph_of(node, "body"), arguments, region);
+    if (outputs.empty()) invalid("the body has no outputs");
+    return trip_of(go != nullptr ? as_scalar(builder, outputs[0], ElementType::kBool) : yes,
+                   std::span(outputs).subspan(1), carried);
+  };
+  return lower_iteration(
+      node,
+      {limit != nullptr ? as_scalar(node, limit, ElementType::kInt64) : node.size(kNoTripLimit),
+       go != nullptr ? as_scalar(node, go, ElementType::kBool) : node.scalar(ElementType::kBool, 1),
+       node.inputs_from(2), add_trip});
+}
+
+std::int64_t scan_setting(const Conversion& node, const char* attribute, std::size_t index) {
+  const Extents values = node.find<Extents>(attribute).value_or(Extents());
+  return index < values.size() ? values[index] : 0;
+}
+
+Value* row_at(Builder builder, Value* sequence, Value* number) {
+  const std::optional<double> known = scalar_of(number);
+  Value* row =
+      known && sequence->shape()[0] != 0
+          ? builder.slice(sequence, 0, static_cast<std::int64_t>(*known), 1)
+          : builder.emit(Gather{0}, {sequence, builder.with_rank(number, sequence->rank())});
+  return builder.reshape(row, {row->shape().begin() + 1, row->shape().end()});
+}
+
+// The scanned inputs, each to be read forward along its first axis.
+Values scanned_sequences(Conversion& node, int first) {
+  Values sequences;
+  for (Value* x : node.inputs_from(first)) {
+    const int axis =
+        resolve_axis(scan_setting(node, "scan_input_axes", sequences.size()), x->rank());
+    x = node.move_axis(x, axis, 0);
+    const bool backward = scan_setting(node, "scan_input_directions", sequences.size()) != 0;
+    sequences.push_back(backward ? node.reverse(x, 0) : x);
+    require_equal(sequences[0]->shape()[0], x->shape()[0], "the lengths of the scanned inputs");
+  }
+  return sequences;
+}
+
+Values convert_scan(Conversion& node) {
+  if (node.opset() < 9) unsupported("the batched Scan of opset 8 is not supported");
+  const auto scanned = node.required<std::int64_t>("num_scan_inputs");
+  Values states = node.inputs_from(0);
+  if (scanned < 1 || scanned > std::ssize(states)) invalid("num_scan_inputs is not possible");
+  states.resize(states.size() - scanned);
+  const Values sequences = scanned_sequences(node, static_cast<int>(states.size()));
+  const auto add_trip = [&](Region& region, Value* number, Values arguments) {
+    Builder builder(region.graph());
+    for (Value* sequence : sequences) {
+      arguments.push_back(row_at(builder, region.capture(sequence, node.scope().region()), number));
+    }
+    return trip_of(builder.scalar(ElementType::kBool, 1),
+                   node.scope().import_subgraph(subgraph_of(node, "body"), arguments, region),
+                   states.size());
+  };
+  Values results = lower_iteration(node, {node.size(sequences[0]->shape()[0]),
+                                          node.scalar(ElementType::kBool, 1), states, add_trip});
+  for (std::size_t i = 0; states.size() + i < results.size(); ++i) {
+    Value*& stack = results[states.size() + i];
+    if (scan_setting(node, "scan_output_directions", i) != 0) stack = node.reverse(stack, 0);
+    stack = node.move_axis(stack, 0,
+                           resolve_axis(scan_setting(node, "scan_output_axes", i), stack->rank()));
+  }
+  return results;
+}
+
+}  // namespace
+
+OpFamily control_flow_ops() {
+  return {
+      {"If", convert_if, 1, "else_branch then_branch",
+       "if the data decides it, both branches have the same shapes"},
+      {"Loop", convert_loop, kAnyCount, "body",
+       "if the data decides when it ends, no scan outputs and no changing shapes"},
+      {"Scan", convert_scan, kAnyCount,
+       "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes "
+       "scan_output_directions",
+       "from opset 9"},
+  };
+}
+
+}  // namespace fuseline

@@ -1,0 +1,44 @@
+// The ONNX ops that import supports. Each file in this folder has one family of them.
+#pragma once
+
+#include <limits>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "serialization/conversion.h"
+
+namespace fuseline {
+
+constexpr int kAnyCount = std::numeric_limits<int>::max();
+
+struct OpSupport {
+  const char* op;
+  Converter convert;
+  int most_inputs = 1;
+  // Separated by spaces. A node with any other attribute is refused.
+  const char* attributes = "";
+  // For the manual: what the standard allows and the converter refuses.
+  const char* limits = "";
+};
+
+using OpFamily = std::vector<OpSupport>;
+
+OpFamily activation_ops();
+OpFamily arithmetic_ops();
+OpFamily control_flow_ops();
+OpFamily indexing_ops();
+OpFamily normalization_ops();
+OpFamily product_ops();
+OpFamily recurrent_ops();
+OpFamily reduction_ops();
+OpFamily shape_ops();
+OpFamily slicing_ops();
+OpFamily window_ops();
+
+// By name.
+const std::map<std::string, OpSupport>& supported_ops();
+// Null if the node's op is not supported.
+const OpSupport* find_support(const OnnxNode& node);
+
+}  // namespace fuseline

@@ -1,0 +1,23 @@
+// Lowerings that converters of several families share.
+#pragma once
+
+#include "serialization/conversion.h"
+
+namespace fuseline {
+
+// NumPy's matmul.
+Value* lower_matmul(Conversion& node, Value* a, Value* b);
+
+// ONNX's Gather: the indices' axes take the place of `axis`.
+Value* lower_take(Conversion& node, Value* x, Value* indices, int axis);
+
+// Adds copies of the scalar `fill` at both ends of an axis.
+Value* lower_constant_pad(Conversion& node, Value* x, int axis, const Dim& before, const Dim& after,
+                          Value* fill);
+
+Value* lower_softmax(Conversion& node, Value* x, int axis, bool logarithm);
+
+// The int64 index of the first largest or smallest element along an axis, which stays.
+Value* lower_arg_extreme(Conversion& node, Value* x, int axis, bool largest);
+
+}  // namespace fuseline

@@ -1,0 +1,33 @@
+#include "serialization/converters/converters.h"
+
+namespace fuseline {
+
+const std::map<std::string, OpSupport>& supported_ops() {
+  static const auto kOps = [] {
+    std::map<std::string, OpSupport> ops;
+    for (const OpFamily& family : {
+             activation_ops(),
+             arithmetic_ops(),
+             control_flow_ops(),
+             indexing_ops(),
+             normalization_ops(),
+             product_ops(),
+             recurrent_ops(),
+             reduction_ops(),
+             shape_ops(),
+             slicing_ops(),
+             window_ops(),
+         }) {
+      for (const OpSupport& support : family) ops.emplace(support.op, support);
+    }
+    return ops;
+  }();
+  return kOps;
+}
+
+const OpSupport* find_support(const OnnxNode& node) {
+  const auto found = supported_ops().find(node.op);
+  return node.domain.empty() && found != supported_ops().end() ? &found->second : nullptr;
+}
+
+}  // namespace fuseline

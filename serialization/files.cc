@@ -1,0 +1,116 @@
+#include "serialization/files.h"
+
+#include <array>
+#include <fstream>
+#include <random>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
+
+namespace fuseline {
+namespace {
+
+[[noreturn]] void fail_on_file(const std::string& action, std::error_code error) {
+  const bool is_missing = error == std::errc::no_such_file_or_directory;
+  throw Error(is_missing ? absl::StatusCode::kNotFound : absl::StatusCode::kInvalidArgument,
+              absl::StrCat("cannot ", action, ": ", error.message()));
+}
+
+std::error_code last_file_error() { return {errno, std::generic_category()}; }
+
+void write_in_place(const std::filesystem::path& path,
+                    const std::function<void(std::ostream&)>& write) {
+  std::ofstream file(path, std::ios::binary);
+  if (file) write(file);
+  if (file) file.close();
+  if (!file) fail_on_file("write the file", last_file_error());
+}
+
+}  // namespace
+
+std::string read_file(const std::filesystem::path& path, std::size_t most_bytes) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) fail_on_file("open the file", last_file_error());
+  const auto require_within = [&](std::size_t bytes) {
+    if (bytes > most_bytes) invalid("the file is larger than the limit of ", most_bytes, " bytes");
+  };
+  std::string contents;
+  std::error_code no_size;
+  if (const std::size_t bytes = std::filesystem::file_size(path, no_size); !no_size) {
+    require_within(bytes);
+    contents.reserve(bytes);
+  }
+  std::array<char, 1 << 16> block;
+  while (file.read(block.data(), block.size()) || file.gcount() > 0) {
+    contents.append(block.data(), file.gcount());
+    require_within(contents.size());
+  }
+  if (file.bad()) fail_on_file("read the file", last_file_error());
+  return contents;
+}
+
+std::string read_file_start(const std::filesystem::path& path, std::size_t bytes) {
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return {};
+  std::string start(bytes, '\0');
+  std::ifstream file(path, std::ios::binary);
+  start.resize(file.read(start.data(), std::ssize(start)).gcount());
+  return start;
+}
+
+void replace_file(const std::filesystem::path& path,
+                  const std::function<void(std::ostream&)>& write) {
+  namespace fs = std::filesystem;
+  naming_file(path, [&] {
+    std::error_code error;
+    const fs::file_status old = fs::status(path, error);
+    if (fs::exists(old) && !fs::is_regular_file(old)) {
+      write_in_place(path, write);
+      return;
+    }
+    // A link stays a link to the file that it names.
+    const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
+    const fs::path draft =
+        target.parent_path() / absl::StrCat(".fuseline-", absl::Hex(std::random_device()()));
+    const absl::Cleanup remove_draft = [&] { fs::remove(draft, error); };
+    write_in_place(draft, write);
+    if (fs::exists(old)) fs::permissions(draft, old.permissions(), error);
+    fs::rename(draft, target, error);
+    if (error) fail_on_file("write the file", error);
+  });
+}
+
+void replace_file(const std::filesystem::path& path, std::string_view contents) {
+  replace_file(path, [&](std::ostream& file) { file << contents; });
+}
+
+std::string recognize_file(std::string_view contents) {
+  using namespace std::string_view_literals;
+  const std::string_view start = contents.substr(0, 1024);
+  const auto has_at = [&](std::size_t offset, std::string_view text) {
+    return offset <= start.size() && start.substr(offset).starts_with(text);
+  };
+  if (start.starts_with("version https://git-lfs")) {
+    return "a Git LFS pointer (fetch the real file with 'git lfs pull')";
+  }
+  const std::string text =
+      absl::AsciiStrToLower(absl::StripLeadingAsciiWhitespace(std::string(start)));
+  if (text.starts_with("<!doctype html") || text.starts_with("<html")) return "an HTML page";
+  if (start.starts_with("PK\3\4")) {
+    const bool is_torch = start.find("data.pkl") != std::string_view::npos;
+    return is_torch ? "a PyTorch checkpoint" : "a ZIP archive";
+  }
+  if (start.starts_with("\x80\x02") || start.starts_with("\x80\x03") ||
+      start.starts_with("\x80\x04") || start.starts_with("\x80\x05")) {
+    return "a Python pickle, such as a PyTorch checkpoint";
+  }
+  if (has_at(4, "\0\0\0\0{\""sv)) return "a safetensors file";
+  if (has_at(4, "TFL3")) return "a TensorFlow Lite model";
+  if (has_at(4, "ORTM")) return "a model in ONNX Runtime's own format";
+  if (start.starts_with("GGUF")) return "a GGUF model";
+  if (start.starts_with("\x89HDF")) return "an HDF5 file, such as a Keras model";
+  if (start.starts_with("\x93NUMPY")) return "a NumPy array";
+  if (start.starts_with("\x1f\x8b")) return "a gzip archive";
+  return {};
+}
+
+}  // namespace fuseline
