@@ -1,1 +1,1 @@
-fuseline_layer(passes DEPENDS fuseline_ops)
+fuseline_layer(passes RECURSE DEPENDS fuseline_ops)

@@ -1,0 +1,70 @@
+#include <array>
+
+#include "ops/movement.h"
+#include "passes/match.h"
+#include "passes/simplify/simplify.h"
+
+namespace fuseline {
+namespace {
+
+Value* fold_constants(Value* root, Builder& builder, PassContext& /*context*/) {
+  const Node& node = *root->producer();
+  return is_foldable(node.op(), node.operands()) ? builder.emit(node.op(), node.operands())
+                                                 : nullptr;
+}
+
+Value* drop_identity_arithmetic(Value* root, Builder& /*builder*/, PassContext& /*context*/) {
+  using namespace match;
+  using enum PointwiseKind;
+  if (root->defined_by<Cast>() != nullptr) {
+    return root->source()->type() == root->type() ? root->source() : nullptr;
+  }
+  if (!is_pointwise(root, kMul) && !is_pointwise(root, kDiv)) return nullptr;
+  Value* x = nullptr;
+  matches(root, either({op(kMul, {bind(x), number(1)}), op(kDiv, {bind(x), number(1)})}));
+  return x;
+}
+
+Value* square_by_product(Value* root, Builder& builder, PassContext& /*context*/) {
+  if (!is_pointwise(root, PointwiseKind::kPow) ||
+      !match::matches(root->source(1), match::number(2))) {
+    return nullptr;
+  }
+  return builder.mul(root->source(), root->source());
+}
+
+// (p + b1) + b2 -> p + (b1 + b2), for the biases of a projection.
+Value* merge_biases(Value* root, Builder& builder, PassContext& /*context*/) {
+  using namespace match;
+  using enum PointwiseKind;
+  if (!is_pointwise(root, kAdd)) return nullptr;
+  Value* product = nullptr;
+  Value* first = nullptr;
+  Value* second = nullptr;
+  const Pattern biased =
+      op(kAdd, {bind(product, when(is_projection)), bind(first, when(is_channel_constant))});
+  if (!matches(root, op(kAdd, {biased, bind(second, when(is_channel_constant))}))) return nullptr;
+  return builder.add(product, builder.add(first, second));
+}
+
+// Elementwise ops broadcast by themselves, so an explicit Broadcast moves after them or vanishes.
+Value* defer_broadcast(Value* root, Builder& builder, PassContext& /*context*/) {
+  const Node& node = *root->producer();
+  if (!is_elementwise(node)) return nullptr;
+  Values operands = node.operands();
+  for (Value*& operand : operands) {
+    if (operand->defined_by<Broadcast>() != nullptr) operand = operand->source();
+  }
+  if (operands == node.operands()) return nullptr;
+  return builder.broadcast(builder.emit(node.op(), operands), root->shape());
+}
+
+}  // namespace
+
+std::span<const Rule> arithmetic_rules() {
+  static constexpr std::array<Rule, 5> kRules = {fold_constants, drop_identity_arithmetic,
+                                                 square_by_product, merge_biases, defer_broadcast};
+  return kRules;
+}
+
+}  // namespace fuseline

@@ -1,0 +1,30 @@
+#include "passes/simplify/simplify.h"
+
+#include "ops/contract.h"
+#include "ops/source.h"
+
+namespace fuseline {
+
+void simplify(Graph& graph, PassContext& context) {
+  std::vector<Rule> rules;
+  for (const std::span<const Rule> family :
+       {arithmetic_rules(), movement_rules(), raising_rules(), product_rules()}) {
+    rules.insert(rules.end(), family.begin(), family.end());
+  }
+  merge_duplicates(graph);
+  do {
+    apply_rules(rules, graph, context);
+  } while (merge_duplicates(graph));
+}
+
+bool is_projection(const Value* value) {
+  return value->producer() != nullptr && is_row_product(*value->producer()) &&
+         constant_of(value->source(1)) != nullptr;
+}
+
+bool is_channel_constant(const Value* value) {
+  const Tensor* tensor = constant_of(value);
+  return tensor != nullptr && value->rank() > 0 && tensor->size() == tensor->shape().back();
+}
+
+}  // namespace fuseline
