@@ -1,13 +1,24 @@
 #include "passes/pipeline.h"
 
 #include "graph/verify.h"
+#include "passes/projection/projection.h"
+#include "passes/simplify/simplify.h"
 
 namespace fuseline {
 namespace {
 
 std::vector<Pass> passes_for(const PassOptions& options) {
   if (!options.fusion) return {};
-  return {};
+  std::vector<Pass> passes = {{"simplify", simplify}};
+  if (options.target.hopper_kernels && options.precision == Precision::kFast) {
+    passes.push_back({"narrow_to_float16", narrow_to_float16});
+  }
+  if (options.target.hopper_kernels || options.target.device == Device::kCpu) {
+    passes.push_back({"contract_in_planes", contract_in_planes});
+    passes.push_back({"fuse_projections", fuse_projections});
+    passes.push_back({"expand_planes", expand_planes});
+  }
+  return passes;
 }
 
 }  // namespace

@@ -1,0 +1,24 @@
+// The passes that turn products with constant weights, and the ops around them, into fused kernels.
+// They run in this order on a simplified graph, and each leaves a graph of the same meaning.
+#pragma once
+
+#include "passes/pass.h"
+
+namespace fuseline {
+
+// Under `fast` on Hopper, gives projections and pairwise contractions float16 operands wherever
+// range analysis finds a scale that keeps them from overflow and underflow. The scales are ordinary
+// ops, so the reference back end can check the result.
+void narrow_to_float16(Graph& graph, PassContext& context);
+
+// Runs each pairwise contraction of projected values on channel-major planes, in as many groups of
+// channels as the options ask.
+void contract_in_planes(Graph& graph, PassContext& context);
+
+// Makes FusionKind::kProjection nodes; passes/projection_body.h describes their bodies.
+void fuse_projections(Graph& graph, PassContext& context);
+
+// Spells out each change to or from planes that no fusion took, so back ends need no kernel for it.
+void expand_planes(Graph& graph, PassContext& context);
+
+}  // namespace fuseline

@@ -1,0 +1,56 @@
+// What the projection passes agree on: which products a fused kernel can take, and which ops can
+// follow them in its epilogue.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "ops/contract.h"
+#include "passes/pass.h"
+
+namespace fuseline {
+
+// On a GPU, the widths of a fused product are multiples of this.
+constexpr std::int64_t kProjectionWidthStep = 32;
+// A row's operands stay in registers, so their widths together have a limit.
+constexpr std::int64_t kMostOperandWidth = 768;
+
+// Why the shape of this row product rules fusing it out on `target`, if it does.
+std::optional<std::string> projection_obstacle(const Node& product, const Target& target);
+
+// Whether a fused kernel can load, compute and store the values of this elementwise node.
+bool has_fusable_types(const Node& node);
+
+// Whether `node` contracts two [..., R, S, C] values to a third, with a matrix product for each
+// leading index and channel. The triangle update's contraction is one, in either direction.
+bool is_pairwise_contraction(const Node& node);
+
+// Numbers each value by the fused stages that must run before it exists. A projection's result
+// opens a stage, which has an odd number. The elementwise ops that can follow it in one kernel keep
+// that number, and any other op closes the stage, taking the next. Nodes of one odd number can
+// therefore be fused in any combination without making a cycle.
+class Stages {
+ public:
+  using Predicate = bool (*)(const Node& product, const Target& target);
+  // Only the row products for which `is_fused` holds open stages.
+  Stages(const Graph& graph, const Target& target, Predicate is_fused);
+
+  [[nodiscard]] int of(const Value* value) const;
+  [[nodiscard]] bool is_open(const Value* value) const { return of(value) % 2 == 1; }
+
+ private:
+  struct Place {
+    int stage = 0;
+    int depth = 0;  // Of elementwise ops since the product.
+  };
+
+  [[nodiscard]] bool continues_epilogue(const Node& node, int stage) const;
+
+  std::unordered_map<const Value*, Place> places_;
+};
+
+// Whether the target's projection kernel takes this row product as it stands.
+bool is_fusable_projection(const Node& product, const Target& target);
+
+}  // namespace fuseline

@@ -1,0 +1,85 @@
+#include "passes/projection_body.h"
+
+#include <algorithm>
+
+#include "ops/contract.h"
+#include "ops/planes.h"
+#include "ops/pointwise.h"
+#include "ops/reduction.h"
+#include "ops/source.h"
+
+namespace fuseline {
+namespace {
+
+void append_cone(Value* value, Values& cone) {
+  if (std::ranges::find(cone, value) != cone.end()) return;
+  if (value->producer() != nullptr && is_elementwise(*value->producer())) {
+    for (Value* operand : value->producer()->operands()) append_cone(operand, cone);
+  }
+  cone.push_back(value);
+}
+
+int find_or_add_branch(Value* operand, std::vector<ProjectionBody::Branch>& branches) {
+  const auto found = std::ranges::find(branches, operand, &ProjectionBody::Branch::operand);
+  if (found != branches.end()) return static_cast<int>(found - branches.begin());
+  const Node* normalize = nullptr;
+  for (const Value* value : elementwise_cone({operand})) {
+    if (value->defined_by<Normalize>() != nullptr) normalize = value->producer();
+  }
+  branches.push_back({operand, normalize});
+  return static_cast<int>(branches.size()) - 1;
+}
+
+bool has_product(const ProjectionBody::Section& section, const Value* result) {
+  return std::ranges::count(section.products, result, &ProjectionBody::Product::result) > 0;
+}
+
+// Adds `section`, taking in every earlier one that shares a product with it.
+void merge_section(ProjectionBody::Section section,
+                   std::vector<ProjectionBody::Section>& sections) {
+  std::erase_if(sections, [&](const ProjectionBody::Section& other) {
+    const auto is_shared = [&](const auto& product) {
+      return has_product(section, product.result);
+    };
+    if (std::ranges::none_of(other.products, is_shared)) return false;
+    for (const ProjectionBody::Product& product : other.products) {
+      if (!is_shared(product)) section.products.push_back(product);
+    }
+    section.outputs.insert(section.outputs.begin(), other.outputs.begin(), other.outputs.end());
+    return true;
+  });
+  sections.push_back(std::move(section));
+}
+
+}  // namespace
+
+Value* row_major_value(Value* output) {
+  return output->defined_by<ToPlanes>() != nullptr ? output->source() : output;
+}
+
+Values elementwise_cone(const Values& roots) {
+  Values cone;
+  for (Value* root : roots) append_cone(root, cone);
+  return cone;
+}
+
+ProjectionBody analyze_projection(const Graph& body) {
+  ProjectionBody parts;
+  for (int position = 0; Value * output : body.outputs()) {
+    Value* value = row_major_value(output);
+    parts.rows.assign(value->shape().begin(), value->shape().end() - 1);
+    ProjectionBody::Section section = {value->shape().back().constant(), {}, {position++}};
+    for (Value* leaf : elementwise_cone({value})) {
+      if (leaf->defined_by<Contract>() == nullptr) continue;
+      section.products.push_back({leaf, find_or_add_branch(leaf->source(0), parts.branches),
+                                  constant_of(leaf->source(1))});
+    }
+    merge_section(std::move(section), parts.sections);
+  }
+  parts.has_planes = std::ranges::any_of(body.nodes(), [](const Node* node) {
+    return node->as<ToPlanes>() != nullptr || node->as<FromPlanes>() != nullptr;
+  });
+  return parts;
+}
+
+}  // namespace fuseline
