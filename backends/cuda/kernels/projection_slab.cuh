@@ -1,0 +1,236 @@
+// The projection kernel's values in registers, and their way to and from row-major memory.
+//
+// A slab is a warp's 16 rows by 32 channels, in wgmma's register layout. Lane 4g + q holds rows g
+// and g + 8, and eight channels of each. Element i of its 16 is in row `row_of(i)` and is channel
+// `place_of(i)` of those eight.
+//
+// Which eight channels those are is free, because the packed weights can be permuted to match. A
+// lane takes them in runs of `kRun` neighbours, chosen so that a run is one 16-byte access.
+//
+// A source of slabs is anything with `slab(s)`, whose result gives element i by `[i]`.
+#pragma once
+
+#include "backends/cuda/kernels/element.cuh"
+#include "backends/cuda/kernels/ptx.cuh"
+
+#define FUSELINE_INLINE __device__ __forceinline__
+
+namespace fuseline::cuda::projection {
+
+constexpr int kSlabChannels = 32;
+constexpr int kWarpRows = 16;
+constexpr int kTileRows = 64;
+
+FUSELINE_INLINE int lane() { return threadIdx.x % 32; }
+FUSELINE_INLINE int warp_in_group() { return threadIdx.x / 32 % 4; }
+
+FUSELINE_INLINE constexpr int row_of(int i) { return i / 2 % 2; }
+FUSELINE_INLINE constexpr int place_of(int i) { return i / 4 * 2 + i % 2; }
+FUSELINE_INLINE constexpr int element_at(int row, int place) {
+  return place / 2 * 4 + row * 2 + place % 2;
+}
+
+template <int kRun>
+FUSELINE_INLINE constexpr int channel_of(int quad_lane, int place) {
+  return place / kRun * 4 * kRun + quad_lane * kRun + place % kRun;
+}
+
+struct Slab {
+  float values[16];
+
+  FUSELINE_INLINE float operator[](int i) const { return values[i]; }
+};
+
+template <class Element>
+FUSELINE_INLINE Slab make_slab(Element element) {
+  Slab slab;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) slab.values[i] = element(i);
+  return slab;
+}
+
+// A slab as it is stored: each row's eight channels in order.
+template <class T>
+struct StoredSlab {
+  static constexpr int kRowWords = 2 * sizeof(T);
+  unsigned words[2][kRowWords];
+
+  FUSELINE_INLINE static StoredSlab of(const Slab& slab) {
+    StoredSlab stored;
+#pragma unroll
+    for (int i = 0; i < 16; i += 4 / sizeof(T)) {
+      unsigned& word = stored.words[row_of(i)][place_of(i) * sizeof(T) / 4];
+      if constexpr (kIsSame<T, float>) word = __float_as_uint(slab[i]);
+      if constexpr (kIsSame<T, Half>) word = ptx::pack_half(slab[i], slab[i + 1]);
+      if constexpr (kIsSame<T, BFloat16>) word = ptx::pack_bfloat16(slab[i], slab[i + 1]);
+    }
+    return stored;
+  }
+
+  FUSELINE_INLINE float operator[](int i) const {
+    const unsigned word = words[row_of(i)][place_of(i) * sizeof(T) / 4];
+    if constexpr (kIsSame<T, Half>) {
+      return i % 2 == 0 ? ptx::unpack_half(word).x : ptx::unpack_half(word).y;
+    } else if constexpr (kIsSame<T, BFloat16>) {
+      return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+    } else {
+      return __uint_as_float(word);
+    }
+  }
+};
+
+// A lane's two rows of a row-major tensor of `kWidth` channels, from some channel on.
+template <class T, int kRun, int kWidth>
+class RowMajor {
+ public:
+  FUSELINE_INLINE RowMajor(T* data, uint2 rows, int first_channel)
+      : rows_{data + uint64_t{rows.x} * kWidth + first_channel + lane() % 4 * kRun,
+              data + uint64_t{rows.y} * kWidth + first_channel + lane() % 4 * kRun} {}
+
+  FUSELINE_INLINE StoredSlab<T> slab(int s) const {
+    StoredSlab<T> stored;
+#pragma unroll
+    for (int run = 0; run < 16 / kRun; ++run) {
+      ptx::load_words<kRunWords>(&stored.words[run % 2][run / 2 * kRunWords], address(s, run));
+    }
+    return stored;
+  }
+
+  // Stores `kSlabs` slabs, leaving out the rows that do not exist.
+  template <int kSlabs, class Slabs>
+  FUSELINE_INLINE void store(const bool (&exists)[2], Slabs slabs) const {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      const auto stored = StoredSlab<T>::of(slabs(s));
+#pragma unroll
+      for (int run = 0; run < 16 / kRun; ++run) {
+        const unsigned* words = &stored.words[run % 2][run / 2 * kRunWords];
+        if (exists[run % 2]) ptx::store_words<kRunWords>(address(s, run), words);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRunWords = kRun * sizeof(T) / 4;
+
+  // Runs alternate between the two rows.
+  FUSELINE_INLINE T* address(int s, int run) const {
+    return rows_[run % 2] + s * kSlabChannels + run / 2 * 4 * kRun;
+  }
+
+  T* rows_[2];
+};
+
+// The first `kSlabs` slabs of a source, read at once and kept in registers.
+template <int kSlabs, class Source>
+FUSELINE_INLINE auto hold(const Source& source) {
+  using Stored = decltype(source.slab(0));
+  struct {
+    Stored slabs[kSlabs];
+    FUSELINE_INLINE const Stored& slab(int s) const { return slabs[s]; }
+  } held;
+#pragma unroll
+  for (int s = 0; s < kSlabs; ++s) held.slabs[s] = source.slab(s);
+  return held;
+}
+
+// A source that computes each slab whenever it is asked for.
+template <class Slabs>
+struct Computed {
+  Slabs slabs;
+
+  FUSELINE_INLINE Slab slab(int s) const { return slabs(s); }
+};
+
+// A number for each channel, packed on the host so that a lane's eight lie together.
+struct Channels {
+  const float* data;
+
+  FUSELINE_INLINE Slab slab(int s) const {
+    const auto* mine = reinterpret_cast<const float4*>(data + s * kSlabChannels + lane() % 4 * 8);
+    const float4 low = mine[0];
+    const float4 high = mine[1];
+    const float places[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    return make_slab([&](int i) { return places[place_of(i)]; });
+  }
+};
+
+// The rows of a source, normalised. The variance is taken about the mean, in a second sweep, so a
+// large mean costs no accuracy. A source that is not held is read three times.
+template <int kSlabs, bool kCentered, class Source>
+class Normalized {
+ public:
+  FUSELINE_INLINE Normalized(const Source& source, float epsilon) : source_(source) {
+    if constexpr (kCentered) row_means(mean_, [](float x, int /*row*/) { return x; });
+    row_means(scale_, [&](float x, int row) { return (x - mean_[row]) * (x - mean_[row]); });
+    for (float& scale : scale_) scale = rsqrtf(scale + epsilon);
+  }
+
+  FUSELINE_INLINE Slab slab(int s) const {
+    const auto x = source_.slab(s);
+    return make_slab([&](int i) { return (x[i] - mean_[row_of(i)]) * scale_[row_of(i)]; });
+  }
+
+ private:
+  template <class Term>
+  FUSELINE_INLINE void row_means(float (&means)[2], Term term) const {
+    float sums[4] = {};  // Two for each row, to shorten the chain of additions.
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      const auto x = source_.slab(s);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) sums[i % 4] += term(x[i], row_of(i));
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float sum = sums[2 * row] + sums[2 * row + 1];
+      sum += __shfl_xor_sync(~0U, sum, 1);
+      sum += __shfl_xor_sync(~0U, sum, 2);
+      means[row] = sum * (1.0F / (kSlabs * kSlabChannels));
+    }
+  }
+
+  const Source& source_;
+  float mean_[2] = {};
+  float scale_[2];
+};
+
+template <int kSlabs, bool kCentered, class Source>
+FUSELINE_INLINE auto normalize(const Source& source, float epsilon) {
+  return Normalized<kSlabs, kCentered, Source>(source, epsilon);
+}
+
+// The left operand of products: four words for each step of 16 channels.
+template <class T, int kSlabs>
+struct Operand {
+  unsigned words[8 * kSlabs];
+
+  template <class Slabs>
+  FUSELINE_INLINE explicit Operand(Slabs slabs) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      const auto stored = StoredSlab<T>::of(slabs(s));
+#pragma unroll
+      for (int w = 0; w < 8; ++w) words[8 * s + w] = stored.words[w % 2][w / 2];
+    }
+  }
+};
+
+template <int kSlabs>
+struct Accumulator {
+  float sums[16 * kSlabs];
+
+  FUSELINE_INLINE Slab slab(int s) const {
+    return make_slab([&](int i) { return sums[16 * s + i]; });
+  }
+};
+
+// What `fast` precision puts in place of the exact functions: one hardware tanh each.
+namespace approximate {
+
+FUSELINE_INLINE float hyp_tangent(float x) { return ptx::approximate_tanh(x); }
+FUSELINE_INLINE float sigmoid(float x) { return 0.5F * hyp_tangent(0.5F * x) + 0.5F; }
+FUSELINE_INLINE float silu(float x) { return 0.5F * x * hyp_tangent(0.5F * x) + 0.5F * x; }
+
+}  // namespace approximate
+}  // namespace fuseline::cuda::projection

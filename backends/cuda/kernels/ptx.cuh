@@ -1,0 +1,277 @@
+// All of the project's inline PTX, behind named functions. Shared memory is addressed by its 32-bit
+// offset, which `shared_address` gives. What needs sm_90 says so; the rest needs sm_80.
+#pragma once
+
+namespace fuseline::ptx {
+
+#define FUSELINE_PTX __device__ __forceinline__
+
+using SharedAddress = unsigned;
+
+FUSELINE_PTX SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Arithmetic
+
+FUSELINE_PTX float approximate_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Rounds two floats into one word, `low` in its low half.
+FUSELINE_PTX unsigned pack_half(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+FUSELINE_PTX unsigned pack_bfloat16(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+FUSELINE_PTX float2 unpack_half(unsigned word) {
+  float2 pair;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(pair.x), "=f"(pair.y)
+      : "r"(word));
+  return pair;
+}
+
+// ---- Global memory
+
+// Loads 2 or 4 words. The compiler neither merges two such loads nor moves one past other PTX.
+template <int kWords>
+FUSELINE_PTX void load_words(unsigned* words, const void* from) {
+  if constexpr (kWords == 4) {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
+  } else {
+    static_assert(kWords == 2);
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+  }
+}
+
+template <int kWords>
+FUSELINE_PTX void store_words(void* to, const unsigned* words) {
+  if constexpr (kWords == 4) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3]));
+  } else {
+    static_assert(kWords == 2);
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+  }
+}
+
+// sm_90. Both arguments are multiples of 16.
+FUSELINE_PTX void prefetch_to_l2(const void* from, unsigned bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// ---- 8x8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
+
+FUSELINE_PTX void load_matrices_transposed(unsigned (&words)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+
+// sm_90.
+FUSELINE_PTX void store_matrices_transposed(SharedAddress row, const unsigned (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// ---- Barriers
+
+// Waits until `threads` threads have reached barrier `id`. __syncthreads uses barrier 0.
+FUSELINE_PTX void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+FUSELINE_PTX void init_barrier(SharedAddress barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// sm_90. Makes new barriers visible to the copy engine and, after `sync_cluster`, to the cluster.
+FUSELINE_PTX void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+FUSELINE_PTX void arrive(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// sm_90. Arrives, and holds the phase open until `bytes` more have been delivered.
+FUSELINE_PTX void arrive_expecting(SharedAddress barrier, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// sm_90. Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended.
+FUSELINE_PTX void wait_phase(SharedAddress barrier, unsigned parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// ---- Clusters (sm_90)
+
+FUSELINE_PTX unsigned cluster_rank() {
+  unsigned rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+FUSELINE_PTX void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+FUSELINE_PTX SharedAddress in_block(SharedAddress address, unsigned rank) {
+  SharedAddress mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// Arrives at a barrier whose address comes from `in_block`.
+FUSELINE_PTX void arrive_in_cluster(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// ---- Dependent launch (sm_90); see KernelLaunch::starts_early
+
+FUSELINE_PTX void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+FUSELINE_PTX void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// ---- The copy engine (sm_90). A load counts its bytes on `barrier`.
+
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+FUSELINE_PTX void bulk_load(SharedAddress to, const void* from, unsigned bytes,
+                            SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// Delivers to the same addresses in each block of the cluster whose bit is set in `blocks`.
+FUSELINE_PTX void bulk_multicast(SharedAddress to, const void* from, unsigned bytes,
+                                 SharedAddress barrier, unsigned short blocks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
+FUSELINE_PTX void load_box(SharedAddress to, const TensorMap& map, int x, int y,
+                           SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(barrier)
+      : "memory");
+}
+
+// Starts a store, as a group of its own for `wait_for_stores`.
+FUSELINE_PTX void store_box(const TensorMap& map, int x, int y, SharedAddress from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(x), "r"(y), "r"(from)
+      : "memory");
+}
+
+// Waits until at most `kPending` of this thread's stores have yet to read their shared memory.
+template <int kPending>
+FUSELINE_PTX void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Orders this thread's writes to shared memory before later reads by the copy engine or by wgmma.
+FUSELINE_PTX void fence_for_async_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- Warpgroups (sm_90a)
+
+template <int kRegisters>
+FUSELINE_PTX void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+FUSELINE_PTX void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+FUSELINE_PTX void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FUSELINE_PTX void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+FUSELINE_PTX void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a use of `value`, which wgmma writes, ahead of the wait for it.
+FUSELINE_PTX void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Describes a B operand whose columns are 128-byte lines of k, under the 128-byte swizzle.
+FUSELINE_PTX unsigned long long swizzled_operand(SharedAddress address) {
+  constexpr unsigned long long kEightLines = 1024 >> 4;
+  return 1ULL << 62 | kEightLines << 32 | 1U << 16 | (address & 0x3FFFF) >> 4;
+}
+
+// clang-format off
+#define FUSELINE_SUMS4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define FUSELINE_SUMS16(i) \
+  FUSELINE_SUMS4(i), FUSELINE_SUMS4(i + 4), FUSELINE_SUMS4(i + 8), FUSELINE_SUMS4(i + 12)
+#define FUSELINE_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate})
+#define FUSELINE_WGMMA_32(type)                                                            \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %21, 0;\n"                            \
+               "wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                 \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"  \
+               " {%16, %17, %18, %19}, %20, keep, 1, 1, 0; }"                              \
+               : FUSELINE_SUMS16(0) : FUSELINE_FACTORS)
+#define FUSELINE_WGMMA_64(type)                                                            \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %37, 0;\n"                            \
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                 \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"   \
+               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29,"    \
+               " %30, %31}, {%32, %33, %34, %35}, %36, keep, 1, 1, 0; }"                   \
+               : FUSELINE_SUMS16(0), FUSELINE_SUMS16(16) : FUSELINE_FACTORS)
+// clang-format on
+
+// Starts d (+)= a * b for 64 rows, 16 values of k, and 2 * kSums columns. `a` is in registers.
+template <bool kBFloat16, int kSums>
+FUSELINE_PTX void warpgroup_product(float (&d)[kSums], const unsigned* a, unsigned long long b,
+                                    bool accumulate) {
+  static_assert(kSums == 16 || kSums == 32);
+  if constexpr (kSums == 16 && kBFloat16) {
+    FUSELINE_WGMMA_32("bf16");
+  } else if constexpr (kSums == 16) {
+    FUSELINE_WGMMA_32("f16");
+  } else if constexpr (kBFloat16) {
+    FUSELINE_WGMMA_64("bf16");
+  } else {
+    FUSELINE_WGMMA_64("f16");
+  }
+}
+
+}  // namespace fuseline::ptx

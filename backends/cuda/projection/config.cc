@@ -1,0 +1,131 @@
+#include "backends/cuda/projection/config.h"
+
+#include <algorithm>
+
+namespace fuseline::cuda {
+namespace {
+
+// What a thread needs beside its slabs: addresses, per-row values and the slab being computed.
+constexpr int kOverheadRegisters = 36;
+constexpr int kMostRegisters = 240;
+constexpr int kBarrierBytes = 256;
+constexpr int kMostSlots = 13;  // Two barriers each.
+constexpr int kMostSharedChannels = 8192;
+
+int registers_for(int consumers, bool streams) {
+  constexpr int kPerLane = 512;  // Of one scheduler, which runs a warp of each warpgroup.
+  return std::min((kPerLane - (streams ? 24 : 0)) / consumers / 8 * 8, kMostRegisters);
+}
+
+// Chooses how branches and sections use registers, and returns the most that a thread then needs.
+int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
+  int operands = 0;
+  int peak = 0;
+  for (std::size_t b = 0; b < flow.branches.size(); ++b) {
+    const Traffic& branch = flow.branches[b];
+    const bool normalizes = flow.parts.branches[b].normalize != nullptr;
+    const int floats = normalizes ? branch.width / 2 : branch.width / 4;
+    const int inputs = branch.input_registers(branch.width);
+    // A lone input turns into the row in place.
+    const int held = operands + (branch.row_major_inputs.size() + branch.plane_inputs.size() > 1
+                                     ? floats + inputs
+                                     : std::max(floats, inputs));
+    config.holds_row.push_back(held + kOverheadRegisters <= kMostRegisters);
+    operands += branch.width / 4;
+    peak = std::max(peak, config.holds_row.back() ? held : operands);
+  }
+  for (std::size_t s = 0; s < flow.sections.size(); ++s) {
+    const auto needed = [&](int chunk) {
+      const auto products = static_cast<int>(flow.parts.sections[s].products.size());
+      return operands + products * chunk / 2 + flow.sections[s].input_registers(chunk);
+    };
+    const bool is_wide =
+        flow.sections[s].width % 64 == 0 && needed(64) + kOverheadRegisters <= kMostRegisters;
+    config.chunk.push_back(is_wide ? 64 : 32);
+    peak = std::max(peak, needed(config.chunk.back()));
+  }
+  return peak + kOverheadRegisters;
+}
+
+int total_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config) {
+  int bytes = 0;
+  for (std::size_t s = 0; s < flow.sections.size(); ++s) {
+    for (const ProjectionBody::Product& product : flow.parts.sections[s].products) {
+      bytes +=
+          flow.sections[s].width / config.chunk[s] *
+          packed_chunk_bytes(flow.branches[product.branch].width, config.chunk[s], config.streams);
+    }
+  }
+  return bytes;
+}
+
+void size_buffers(const ProjectionDataflow& flow, ProjectionConfig& config) {
+  for (const Value* planes : flow.plane_inputs) config.plane_channels += width_of(planes);
+  for (std::size_t s = 0; s < flow.sections.size(); ++s) {
+    if (flow.sections[s].plane_outputs.empty()) continue;
+    config.staging_buffers = 2;
+    config.staging_bytes = std::max(config.staging_bytes, config.chunk[s] * kLineBytes);
+  }
+  for (const auto* part : {&flow.branches, &flow.sections}) {
+    for (const Traffic& traffic : *part) {
+      config.shared_channels += traffic.width * static_cast<int>(traffic.channel_constants.size());
+    }
+  }
+  if (config.shared_channels > kMostSharedChannels) config.shared_channels = 0;
+}
+
+void lay_out(ProjectionConfig& config, int weight_area) {
+  config.planes_offset = weight_area;
+  config.staging_offset =
+      config.planes_offset + config.consumers * config.plane_channels * kLineBytes;
+  config.channels_offset =
+      config.staging_offset + config.consumers * config.staging_buffers * config.staging_bytes;
+  config.barriers_offset = config.channels_offset + config.shared_channels * 4;
+  config.shared_bytes = config.barriers_offset + kBarrierBytes;
+}
+
+// Whole tiles ahead for every consumer of the card must not crowd each other out of L2.
+int choose_prefetch_parts(const ProjectionDataflow& flow, const ProjectionConfig& config,
+                          const Target& target) {
+  std::int64_t bytes = 0;
+  for (const Value* input : flow.streamed_inputs)
+    bytes += std::int64_t{kTileRows} * width_of(input) * size_of(input->element());
+  if (bytes * config.consumers * target.processors <= target.cache_bytes / 3) return 0;
+  int chunks = 0;
+  for (std::size_t s = 0; s < flow.sections.size(); ++s)
+    chunks += flow.sections[s].width / config.chunk[s];
+  return chunks;
+}
+
+}  // namespace
+
+int packed_chunk_bytes(int depth, int columns, bool streams) {
+  const std::int64_t bytes = ceil_div(depth, kLineElements) * columns * kLineBytes;
+  return static_cast<int>(streams ? round_up(bytes, kSlotBytes) : bytes);
+}
+
+ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target) {
+  ProjectionConfig config;
+  const int needed = plan_registers(flow, config);
+  size_buffers(flow, config);
+  const auto most_consumers = [&] { return needed <= registers_for(3, config.streams) ? 3 : 2; };
+
+  config.consumers = most_consumers();
+  config.weight_bytes = total_weight_bytes(flow, config);
+  lay_out(config, config.weight_bytes);
+  if (config.shared_bytes > target.shared_memory_bytes) {
+    config.streams = true;
+    config.cluster = 2;
+    config.consumers = most_consumers();
+    config.weight_bytes = total_weight_bytes(flow, config);
+    lay_out(config, 0);
+    config.slots =
+        std::min((target.shared_memory_bytes - config.shared_bytes) / kSlotBytes, kMostSlots);
+    lay_out(config, config.slots * kSlotBytes);
+  }
+  config.registers = registers_for(config.consumers, config.streams);
+  config.prefetch_parts = choose_prefetch_parts(flow, config, target);
+  return config;
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,49 @@
+// The shape of one instance of kernels/projection.cuh: a pure function of the body and the card.
+#pragma once
+
+#include <vector>
+
+#include "backends/cuda/projection/dataflow.h"
+#include "passes/target.h"
+
+namespace fuseline::cuda {
+
+// A line of shared memory: 64 elements of 16 bits, the unit of the 128-byte swizzle.
+constexpr int kLineBytes = 128;
+constexpr int kLineElements = 64;
+constexpr int kSlotBytes = 16 << 10;
+
+struct ProjectionConfig {
+  int consumers = 0;     // Warpgroups.
+  int registers = 0;     // For each of their threads.
+  bool streams = false;  // The weights, through a ring of slots, rather than keeping them resident.
+  int slots = 1;
+  int cluster = 1;  // The blocks that share one stream.
+
+  std::vector<bool> holds_row;  // By branch: its inputs fit in registers, and are read only once.
+  std::vector<int> chunk;       // By section: the columns of one pass.
+  // The next tile is prefetched in this many parts, one before each chunk; 0 for all at the start.
+  int prefetch_parts = 0;
+
+  int weight_bytes = 0;
+  int plane_channels = 0;
+  int staging_buffers = 0;  // For each consumer.
+  int staging_bytes = 0;
+  int shared_channels = 0;  // The per-channel constants; 0 leaves them in global memory.
+
+  // Shared memory, in this order after the weights.
+  int planes_offset = 0;
+  int staging_offset = 0;
+  int channels_offset = 0;
+  int barriers_offset = 0;
+  int shared_bytes = 0;
+
+  [[nodiscard]] int threads() const { return (consumers + (streams ? 1 : 0)) * 128; }
+};
+
+ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target);
+
+// The packed size of `columns` columns of a weight of this depth. A stream pads it to whole slots.
+int packed_chunk_bytes(int depth, int columns, bool streams);
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,53 @@
+// What each part of a projection body reads and writes, in the terms that its kernel needs.
+#pragma once
+
+#include <vector>
+
+#include "passes/projection_body.h"
+
+namespace fuseline::cuda {
+
+constexpr int kSlabChannels = 32;
+constexpr int kTileRows = 64;
+
+// The full-width values that one branch or one section takes from memory or gives to it.
+struct Traffic {
+  int width = 0;
+  Values row_major_inputs;  // Inputs of the body, and constants that vary along the rows.
+  Values plane_inputs;      // Results of FromPlanes.
+  Values channel_constants;
+  Values row_major_outputs;
+  Values plane_outputs;  // Results of ToPlanes.
+
+  [[nodiscard]] int slabs() const { return width / kSlabChannels; }
+  // How many neighbouring channels a lane holds: as many as 16 bytes of the widest row-major type,
+  // or, with planes alone, the two that keep their transposition free of bank conflicts.
+  [[nodiscard]] int run() const;
+  // The registers that `channels` channels of all row-major inputs take in each thread.
+  [[nodiscard]] int input_registers(int channels) const;
+};
+
+struct ProjectionDataflow {
+  ProjectionBody parts;
+  std::vector<Traffic> branches;
+  std::vector<Traffic> sections;
+  Values plane_inputs;  // Of all branches, each once, in their order in shared memory.
+  // The row-major inputs that are not broadcast, each once: those worth prefetching.
+  Values streamed_inputs;
+
+  explicit ProjectionDataflow(const Graph& body);
+
+  // A bit for each row axis along which `value` is not broadcast.
+  [[nodiscard]] unsigned axes_of(const Value* value) const;
+};
+
+inline int width_of(const Value* value) {
+  return static_cast<int>(value->shape().back().constant());
+}
+
+// The channel that a slab's layout puts at `place` (0 to 7) of lane `quad_lane` (0 to 3).
+constexpr int slab_channel(int run, int quad_lane, int place) {
+  return place / run * 4 * run + quad_lane * run + place % run;
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "backends/cuda/lowering.h"
+
+namespace fuseline::cuda {
+
+// Runs a FusionKind::kProjection node as one launch of kernels/projection.cuh.
+std::unique_ptr<Lowering> lower_projection(const Node& node, const LoweringContext& context);
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,338 @@
+#include "backends/cuda/projection/source.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
+#include "backends/cuda/expression.h"
+#include "graph/host_tensor.h"
+#include "ops/planes.h"
+#include "ops/pointwise.h"
+#include "ops/reduction.h"
+#include "ops/source.h"
+
+namespace fuseline::cuda {
+namespace {
+
+using absl::Substitute;
+
+std::string config_source(const ProjectionConfig& config) {
+  const std::vector<std::pair<const char*, int>> constants = {
+      {"kConsumers", config.consumers},
+      {"kRegisters", config.registers},
+      {"kStreams", config.streams},
+      {"kSlots", config.slots},
+      {"kSlotBytes", kSlotBytes},
+      {"kCluster", config.cluster},
+      {"kWeightBytes", config.weight_bytes},
+      {"kPlaneChannels", config.plane_channels},
+      {"kStagingBuffers", config.staging_buffers},
+      {"kStagingBytes", config.staging_bytes},
+      {"kSharedChannels", config.shared_channels},
+      {"kPlanesOffset", config.planes_offset},
+      {"kStagingOffset", config.staging_offset},
+      {"kChannelsOffset", config.channels_offset},
+      {"kBarriersOffset", config.barriers_offset}};
+  std::string text = "struct Config {\n";
+  for (const auto& [name, value] : constants) {
+    absl::StrAppend(&text, "  static constexpr int ", name, " = ", value, ";\n");
+  }
+  return text + "};\n";
+}
+
+bool is_computed(const Value* value) {
+  return value->producer() != nullptr && is_elementwise(*value->producer());
+}
+
+// Storing or packing `value` rounds it, so a Cast that only does that rounding is left out.
+Value* before_rounding(Value* value) {
+  return value->defined_by<Cast>() != nullptr && !is_per_row(value->source()) ? value->source()
+                                                                              : value;
+}
+
+// In the generated text, value N is vN: a pair for a lane's two rows if it is per row, and
+// otherwise a source of slabs or, within a slab, one element. Its parameter, if it has one, is pN.
+class ProjectionWriter {
+ public:
+  ProjectionWriter(const Graph& body, const ProjectionDataflow& flow,
+                   const ProjectionConfig& config, Precision precision)
+      : flow_(flow), config_(config), precision_(precision) {
+    for (const Value* input : body.inputs()) numbers_.emplace(input, numbers_.size());
+    for (const Node* node : body.nodes()) numbers_.emplace(node->result(), numbers_.size());
+    for (const Traffic& branch : flow.branches) place_channel_constants(branch);
+    for (const Traffic& section : flow.sections) place_channel_constants(section);
+    write_tile(body);
+  }
+
+  ProjectionSource finish() && {
+    const std::string fetch = fetch_source();
+    std::string signature = "const char* packed_weights, const float* packed_channels, int tiles";
+    std::vector<std::string> sizes;
+    for (std::size_t axis = 0; axis < flow_.parts.rows.size(); ++axis) {
+      absl::StrAppend(&signature, ", unsigned ", sizes.emplace_back(absl::StrCat("size", axis)));
+    }
+    for (const Value* value : parameters_)
+      absl::StrAppend(&signature, ",\n    ", declaration(value));
+    std::string source =
+        Substitute(R"(#include "backends/cuda/kernels/projection.cuh"
+#include "ops/scalar_functions.h"
+
+namespace fuseline::cuda::projection {
+
+$0
+extern "C" __global__ __launch_bounds__($1, 1) void fused_projection(
+    $2) {
+  const RowSpace<$3, $4> space = {$5};
+  const auto fetch = [&](const Consumer<Config>& consumer, int tile) {
+$6  };
+  run<Config>(packed_weights, packed_channels, tiles, fetch, [&](Consumer<Config>& consumer) {
+$7  });
+}
+
+}
+)",
+                   config_source(config_), config_.threads(), signature, sizes.size(),
+                   flow_.parts.has_planes, absl::StrJoin(sizes, ", "), fetch, tile_);
+    return {{"fused_projection", std::move(source)}, std::move(parameters_)};
+  }
+
+ private:
+  template <class... Arguments>
+  void line(int depth, const char* format, const Arguments&... arguments) {
+    absl::StrAppend(&tile_, std::string(4 + 2 * depth, ' '), Substitute(format, arguments...),
+                    "\n");
+  }
+
+  [[nodiscard]] std::string name(const Value* value) const {
+    return absl::StrCat("v", numbers_.at(value));
+  }
+
+  std::string parameter(Value* value) {
+    if (std::ranges::count(parameters_, value) == 0) parameters_.push_back(value);
+    return absl::StrCat("p", numbers_.at(value));
+  }
+
+  [[nodiscard]] std::string declaration(const Value* value) const {
+    const bool is_map =
+        value->defined_by<ToPlanes>() != nullptr || value->defined_by<FromPlanes>() != nullptr;
+    const std::string type = is_map ? "const __grid_constant__ ptx::TensorMap"
+                             : value->defined_by<SizeValue>() != nullptr
+                                 ? "int64_t"
+                                 : absl::StrCat(storage_type_name(value->element()), "*");
+    return absl::StrCat(type, " p", numbers_.at(value));
+  }
+
+  void place_channel_constants(const Traffic& traffic) {
+    channel_offsets_[&traffic] = channel_count_;
+    channel_count_ += traffic.width * static_cast<int>(traffic.channel_constants.size());
+  }
+
+  [[nodiscard]] int first_line_of(const Value* planes) const {
+    int first = 0;
+    for (const Value* other : flow_.plane_inputs) {
+      if (other == planes) break;
+      first += width_of(other);
+    }
+    return first;
+  }
+
+  std::string fetch_source() {
+    std::string text;
+    for (Value* planes : flow_.plane_inputs) {
+      text += Substitute("    consumer.fetch_planes($0, tile, $1, $2);\n", parameter(planes),
+                         first_line_of(planes), width_of(planes));
+    }
+    return text;
+  }
+
+  // `value` as an operand, for a row if it is per row, and else for element i of the slab.
+  [[nodiscard]] std::string use(const Value* value, const std::string& row) const {
+    if (scalar_of(value)) return literal(*constant_of(value));
+    if (is_per_row(value)) return Substitute("$0[$1]", name(value), row);
+    return is_computed(value) ? name(value) : name(value) + "_slab[i]";
+  }
+
+  [[nodiscard]] std::string expression(const Value* value, const std::string& row) const {
+    using enum PointwiseKind;
+    std::vector<std::string> operands;
+    for (const Value* operand : value->producer()->operands())
+      operands.push_back(use(operand, row));
+    for (const PointwiseKind kind : {kSigmoid, kSilu, kTanh}) {
+      if (precision_ == Precision::kFast && !is_per_row(value) && is_pointwise(value, kind)) {
+        return Substitute("approximate::$0($1)", scalar_function_name(kind), operands[0]);
+      }
+    }
+    return elementwise_expression(*value->producer(), operands);
+  }
+
+  void write_per_row(Value* value) {
+    if (!is_per_row(value) || scalar_of(value) || !written_.insert(value).second) return;
+    const char* type = compute_type_name(value->element());
+    if (is_computed(value)) {
+      line(0, "const $0 $1[] = {$2, $3};", type, name(value), expression(value, "0"),
+           expression(value, "1"));
+    } else if (value->producer() != nullptr && constant_of(value) == nullptr) {
+      line(0, "const $0 $1[] = {$2, $2};", type, name(value), parameter(value->source()));
+    } else {
+      line(
+          0,
+          "const $0 $1[] = {widen($2[rows.in_tensor<$3>().x]), widen($2[rows.in_tensor<$3>().y])};",
+          type, name(value), parameter(value), flow_.axes_of(value));
+    }
+  }
+
+  void write_per_row_values(Value* root) {
+    for (Value* value : elementwise_cone({root})) {
+      if (value->defined_by<Normalize>() != nullptr) write_per_row_values(value->source());
+      write_per_row(value);
+    }
+  }
+
+  // Writes a function called `function` from the number of a slab to that slab of `root`.
+  void write_slabs(int depth, const std::string& function, Value* root) {
+    Values cone = elementwise_cone({root});
+    std::erase_if(cone, is_per_row);
+    line(depth, "const auto $0 = [&](int s) {", function);
+    for (const Value* leaf : cone) {
+      if (!is_computed(leaf)) line(depth + 1, "const auto $0_slab = $0.slab(s);", name(leaf));
+    }
+    line(depth + 1, "return make_slab([&](int i) {");
+    for (const Value* value : cone) {
+      if (is_computed(value))
+        line(depth + 2, "const float $0 = $1;", name(value), expression(value, "row_of(i)"));
+    }
+    line(depth + 2, "return $0;", use(root, "row_of(i)"));
+    line(depth + 1, "});");
+    line(depth, "};");
+  }
+
+  std::string row_major(Value* value, const Traffic& traffic, const std::string& column) {
+    return Substitute("RowMajor<$0, $1, $2>($3, rows.in_tensor<$4>(), $5)",
+                      storage_type_name(value->element()), traffic.run(), traffic.width,
+                      parameter(value), flow_.axes_of(value), column);
+  }
+
+  // With `held_slabs`, loads start here; without, each slab is read when it is used.
+  void write_sources(const Traffic& traffic, const std::string& column, int held_slabs) {
+    for (Value* input : traffic.row_major_inputs) {
+      const std::string source = row_major(input, traffic, column);
+      line(1, "const auto $0 = $1;", name(input),
+           held_slabs > 0 ? Substitute("hold<$0>($1)", held_slabs, source) : source);
+    }
+    for (const Value* planes : traffic.plane_inputs) {
+      line(1, "const auto $0 = consumer.planes<$1, $2>($3);", name(planes),
+           storage_type_name(planes->element()), traffic.run(), first_line_of(planes));
+    }
+    for (int offset = channel_offsets_.at(&traffic);
+         const Value* constant : traffic.channel_constants) {
+      line(1, "const auto $0 = consumer.channels($1 + $2);", name(constant), offset, column);
+      offset += traffic.width;
+    }
+  }
+
+  void write_prefetch(int depth, const std::string& part) {
+    for (Value* input : flow_.streamed_inputs) {
+      line(depth, "next_rows.prefetch<$0>($1, $2, $3);", std::max(config_.prefetch_parts, 1), part,
+           parameter(input), width_of(input) * size_of(input->element()));
+    }
+  }
+
+  void write_branch(std::size_t index) {
+    const auto& [operand, normalize] = flow_.parts.branches[index];
+    const Traffic& traffic = flow_.branches[index];
+    const bool holds = config_.holds_row[index];
+    write_per_row_values(operand);
+    line(0, "const auto operand$0 = [&] {", index);
+    write_sources(traffic, "0", holds ? traffic.slabs() : 0);
+    if (normalize != nullptr) {
+      const Normalize& op = *normalize->as<Normalize>();
+      const double epsilon = op.epsilon;
+      write_slabs(1, "raw", normalize->operand(0));
+      line(1,
+           holds ? "const auto row = hold<$0>(Computed{raw});" : "const auto row = Computed{raw};",
+           traffic.slabs());
+      line(1, "const auto $0 = normalize<$1, $2>(row, $3);", name(normalize->result()),
+           traffic.slabs(), op.centered,
+           literal(tensor_of_reals(ElementType::kFloat32, {}, {&epsilon, 1})));
+    }
+    write_slabs(1, "slabs", before_rounding(operand));
+    line(1, "return Operand<$0, $1>(slabs);", storage_type_name(operand->element()),
+         traffic.slabs());
+    line(0, "}();");
+  }
+
+  void write_section(std::size_t index, int first_chunk) {
+    const Traffic& traffic = flow_.sections[index];
+    const int chunk = config_.chunk[index];
+    const int slabs = chunk / kSlabChannels;
+    for (const Values* outputs : {&traffic.row_major_outputs, &traffic.plane_outputs}) {
+      for (Value* output : *outputs) write_per_row_values(row_major_value(output));
+    }
+    line(0, "#pragma unroll 1");
+    line(0, "for (int column = 0; column < $0; column += $1) {", traffic.width, chunk);
+    write_sources(traffic, "column", slabs);
+    if (config_.prefetch_parts > 0)
+      write_prefetch(1, Substitute("$0 + column / $1", first_chunk, chunk));
+    std::vector<std::string> products;
+    for (const ProjectionBody::Product& product : flow_.parts.sections[index].products) {
+      line(1, "Accumulator<$0> $1;", slabs, products.emplace_back(name(product.result)));
+      line(1, "consumer.weights.multiply($0, operand$1);", products.back(), product.branch);
+    }
+    line(1, "consumer.weights.finish($0);", absl::StrJoin(products, ", "));
+    for (Value* output : traffic.row_major_outputs) {
+      write_slabs(1, name(output) + "_slabs", before_rounding(output));
+      line(1, "$0.store<$1>(rows.exists, $2_slabs);", row_major(output, traffic, "column"), slabs,
+           name(output));
+    }
+    for (Value* output : traffic.plane_outputs) {
+      write_slabs(1, name(output) + "_slabs", before_rounding(output->source()));
+      line(1, "consumer.store_planes<$0, $1, $2>($3, column, rows.exists, $4_slabs);",
+           storage_type_name(output->element()), traffic.run(), slabs, parameter(output),
+           name(output));
+    }
+    line(0, "}");
+  }
+
+  void write_tile(const Graph& body) {
+    line(0, "const Rows rows(space, consumer.tile);");
+    if (!flow_.streamed_inputs.empty())
+      line(0, "const Rows next_rows(space, consumer.next_tile());");
+    if (config_.prefetch_parts == 0) write_prefetch(0, "0");
+    // Per-row inputs are asked for first, so that they arrive during the prologues.
+    for (Value* input : body.inputs()) write_per_row(input);
+    // Branches on planes go first, so that the next tile's planes have the longest time to arrive.
+    for (const bool on_planes : {true, false}) {
+      for (std::size_t index = 0; index < flow_.branches.size(); ++index) {
+        if (flow_.branches[index].plane_inputs.empty() != on_planes) write_branch(index);
+      }
+      if (on_planes && !flow_.plane_inputs.empty()) line(0, "consumer.refill_planes(fetch);");
+    }
+    line(0, "consumer.weights.rewind();");
+    int chunks = 0;
+    for (std::size_t index = 0; index < flow_.sections.size(); ++index) {
+      write_section(index, chunks);
+      chunks += flow_.sections[index].width / config_.chunk[index];
+    }
+  }
+
+  const ProjectionDataflow& flow_;
+  const ProjectionConfig& config_;
+  Precision precision_;
+  std::unordered_map<const Value*, std::size_t> numbers_;
+  std::unordered_map<const Traffic*, int> channel_offsets_;
+  int channel_count_ = 0;
+  std::unordered_set<const Value*> written_;  // Per-row values.
+  Values parameters_;
+  std::string tile_;
+};
+
+}  // namespace
+
+ProjectionSource write_projection(const Graph& body, const ProjectionDataflow& flow,
+                                  const ProjectionConfig& config, Precision precision) {
+  return ProjectionWriter(body, flow, config, precision).finish();
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,23 @@
+// The generated part of a projection kernel: its parameters, and the elementwise work of a tile.
+#pragma once
+
+#include "backends/cuda/plan.h"
+#include "backends/cuda/projection/config.h"
+#include "fuseline/options.h"
+
+namespace fuseline::cuda {
+
+// The kernel's parameters are the packed weights, the packed channel constants, the number of
+// tiles, the size of each row axis, and then one for each of `parameters`:
+//   - an int64 for a SizeValue;
+//   - a tensor map for a result of FromPlanes or ToPlanes;
+//   - a pointer for any other input, constant or output of the body.
+struct ProjectionSource {
+  Kernel kernel;
+  Values parameters;
+};
+
+ProjectionSource write_projection(const Graph& body, const ProjectionDataflow& flow,
+                                  const ProjectionConfig& config, Precision precision);
+
+}  // namespace fuseline::cuda
