@@ -1,0 +1,82 @@
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/compiler.h"
+#include "passes/pipeline.h"
+#include "tests/support/conformance.h"
+#include "tests/support/pair_blocks.h"
+
+namespace fuseline {
+namespace {
+
+struct KernelCase {
+  const char* name;
+  TriangleForm form;
+  bool is_transition = false;
+
+  [[nodiscard]] Graph graph() const {
+    return is_transition ? transition_graph(form, PointwiseKind::kSilu) : triangle_graph(form);
+  }
+  friend void PrintTo(const KernelCase& self, std::ostream* out) { *out << self.name; }
+};
+
+class ProjectionKernel : public testing::TestWithParam<KernelCase> {};
+
+TEST_P(ProjectionKernel, CompilesWithoutSpillsOrSerializedProducts) {
+  const PassOptions options = {.target = Target::h100()};
+  Graph graph = GetParam().graph();
+  optimize(graph, options);
+  int compiled = 0;
+  for (const auto& kernel : cuda::kernels_of(graph, options)) {
+    if (kernel->entry != "fused_projection") continue;
+    const cuda::CompiledKernel result = cuda::compile(*kernel, options.target);
+    EXPECT_EQ(result.spilled_bytes(), 0) << result.log;
+    EXPECT_EQ(result.log.find("Performance Loss"), std::string::npos) << result.log;
+    EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log;
+    ++compiled;
+  }
+  EXPECT_EQ(compiled, 2);
+}
+
+TEST_P(ProjectionKernel, ConformsOnGpu) {
+  REQUIRE_GPU();
+  expect_conforms(GetParam().graph(),
+                  {{.sizes = {{"batch", 2}, {"n", 19}}}, {.sizes = {{"batch", 1}, {"n", 1}}}});
+}
+
+// Too large for the reference back end, and enough for several rounds of tiles in every block.
+TEST_P(ProjectionKernel, AgreesWithUnfusedOverManyTilesOnGpu) {
+  REQUIRE_GPU();
+  const Graph graph = GetParam().graph();
+  const Target gpu = value_or_throw(cuda::probe());
+  const GraphSource source = source_of(graph);
+  const std::vector<DataSet> data = {
+      {.inputs = make_inputs(source, {.sizes = {{"batch", 2}, {"n", 173}}})}};
+  const std::vector<Configuration> fused = {
+      configuration_of({.backend = {.passes = {.target = gpu}}})};
+  const EngineOptions unfused = {
+      .backend = {.passes = {.target = gpu, .precision = Precision::kStrict, .fusion = false}}};
+  expect_passed(check_case(source, data, fused, {.baseline = unfused}));
+}
+
+constexpr ElementType kBFloat16 = ElementType::kBFloat16;
+
+INSTANTIATE_TEST_SUITE_P(
+    Forms, ProjectionKernel,
+    testing::Values(
+        KernelCase{"Resident", {.width = 128, .hidden = 128}},
+        KernelCase{"Streamed", {.width = 384, .hidden = 128, .mask = ElementType::kInt64}},
+        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}},
+        KernelCase{"GateRecomputed",
+                   {.width = 128, .hidden = 128, .biases = true, .gate_last = true}},
+        KernelCase{"WidestPlanes",
+                   {.width = 256, .hidden = 256, .incoming = true, .gate_last = true}},
+        KernelCase{
+            "BFloat16",
+            {.type = kBFloat16, .width = 128, .hidden = 128, .mask = kBFloat16, .gate_last = true}},
+        KernelCase{"Transition",
+                   {.type = kBFloat16, .width = 128, .hidden = 512, .mask = std::nullopt},
+                   true}),
+    testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace fuseline

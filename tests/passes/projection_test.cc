@@ -1,0 +1,211 @@
+#include <algorithm>
+
+#include "graph/host_tensor.h"
+#include "graph/print.h"
+#include "ops/contract.h"
+#include "ops/fusion.h"
+#include "passes/memory_plan.h"
+#include "passes/pipeline.h"
+#include "tests/support/conformance.h"
+#include "tests/support/pair_blocks.h"
+
+namespace fuseline {
+namespace {
+
+using enum ElementType;
+using enum TriangleForm::Projections;
+
+const std::vector<TriangleForm> kTriangleForms = {
+    {.mask = kInt64},
+    {.width = 64, .hidden = 96, .mask = kBool, .incoming = true, .by_matmul = true},
+    {.width = 96,
+     .hidden = 64,
+     .mask = std::nullopt,
+     .by_matmul = true,
+     .biases = true,
+     .gate_last = true},
+    {.projections = kHalves, .incoming = true, .gate_last = true},
+    {.projections = kInterleaved, .biases = true, .gate_last = true},
+    {.type = kFloat16, .mask = kFloat16, .projections = kHalves, .gate_last = true},
+    {.type = kBFloat16, .width = 64, .mask = kBFloat16, .incoming = true, .gate_last = true}};
+
+Graph optimized_for_h100(const Graph& graph, int channel_groups = 1) {
+  Graph copy = graph.clone();
+  optimize(copy, {.target = Target::h100(), .channel_groups = channel_groups});
+  return copy;
+}
+
+std::int64_t running_nodes(const Graph& graph) {
+  return std::ranges::count_if(graph.nodes(), [](const Node* node) { return !is_free(*node); });
+}
+
+std::int64_t projection_fusions(const Graph& graph) {
+  return std::ranges::count_if(graph.nodes(), [](const Node* node) {
+    return fusion_body(*node, FusionKind::kProjection) != nullptr;
+  });
+}
+
+std::int64_t arena_bytes_at(const Graph& graph, std::int64_t n) {
+  return plan_memory(
+             graph, {{"batch", 1}, {"n", n}},
+             [](const Value&) { return Location{Space::kConstant}; }, [](const Node&) { return 0; })
+      .arena_bytes;
+}
+
+InputSpec pairs_of(std::int64_t batch, std::int64_t n) {
+  return {.sizes = {{"batch", batch}, {"n", n}}};
+}
+
+std::string remarks_for_h100(Graph graph, Precision precision = Precision::kFast) {
+  std::string text;
+  for (const Remark& remark : optimize(graph, {.target = Target::h100(), .precision = precision}))
+    text += remark.text + "\n";
+  return text;
+}
+
+TEST(Projection, EveryTriangleFormIsTwoFusionsAroundAContraction) {
+  for (const TriangleForm& form : kTriangleForms) {
+    const Graph graph = optimized_for_h100(triangle_graph(form));
+    const bool scales_by_mask = form.mask && form.mask != kBool && form.type != kBFloat16;
+    EXPECT_EQ(projection_fusions(graph), 2) << to_string(graph);
+    EXPECT_EQ(running_nodes(graph), scales_by_mask ? 4 : 3) << to_string(graph);
+  }
+}
+
+CONFORMANCE_TEST(Projection, TriangleForms) {
+  for (const TriangleForm& form : kTriangleForms) {
+    expect_conforms(triangle_graph(form), {pairs_of(2, 5), pairs_of(1, 1)});
+  }
+}
+
+CONFORMANCE_TEST(Projection, PlanesSpanSeveralTiles) {
+  expect_conforms(triangle_graph({.incoming = true}),
+                  {pairs_of(1, 17), pairs_of(0, 3), pairs_of(1, 0)});
+}
+
+CONFORMANCE_TEST(Projection, Transitions) {
+  for (const PointwiseKind gate :
+       {PointwiseKind::kSilu, PointwiseKind::kGelu, PointwiseKind::kRelu}) {
+    const Graph graph =
+        transition_graph({.hidden = 128, .mask = std::nullopt, .biases = true}, gate);
+    const Graph fused = optimized_for_h100(graph);
+    EXPECT_EQ(projection_fusions(fused), 2);
+    EXPECT_EQ(running_nodes(fused), 2);
+    expect_conforms(graph, {pairs_of(2, 6)});
+  }
+}
+
+CONFORMANCE_TEST(Projection, ScalesKeepHugeAndTinyWeightsInRange) {
+  for (const double scale : {3e4, 1e-3}) {
+    const Graph graph = triangle_graph({.weight_scale = scale});
+    EXPECT_EQ(running_nodes(optimized_for_h100(graph)), 4);
+    expect_conforms(graph, {pairs_of(1, 6)});
+  }
+}
+
+// One scale for the whole mask would flush every line but the heavy one to zero.
+CONFORMANCE_TEST(Projection, OneHeavyMaskEntryDoesNotDrownTheOtherLines) {
+  constexpr std::int64_t kSide = 6;
+  std::vector<double> mask(kSide * kSide, 1);
+  mask[1] = 1e8;
+  std::fill_n(mask.end() - kSide, kSide, 0);
+  for (const bool incoming : {false, true}) {
+    expect_conforms(triangle_graph({.incoming = incoming}),
+                    {{.values = {{"mask", tensor_of_reals(kFloat32, {1, kSide, kSide}, mask)}}}});
+  }
+}
+
+CONFORMANCE_TEST(Projection, ValuesInsideTheFusionMayAlsoBeOutputs) {
+  PairBlocks blocks({.mask = std::nullopt});
+  Builder& builder = blocks.builder();
+  Value* z = blocks.layer_norm(blocks.x());
+  Value* product = blocks.linear(z, 32);
+  builder.graph().add_output("z", z);
+  builder.graph().add_output("product", product);
+  Value* gated =
+      builder.mul(product, builder.pointwise(PointwiseKind::kTanh, {blocks.linear(z, 32)}));
+  expect_conforms(blocks.finish(builder.add(gated, z)), {pairs_of(2, 5)});
+}
+
+CONFORMANCE_TEST(Projection, TakesInputsThatAreBroadcastAlongRows) {
+  PairBlocks blocks({.mask = std::nullopt});
+  Builder& builder = blocks.builder();
+  const Dim n = Dim::symbol("n");
+  Value* by_column = builder.graph().add_input("by_column", {kFloat32, {1, 1, n, 64}});
+  Value* by_line =
+      builder.graph().add_input("by_line", {kFloat32, {Dim::symbol("batch"), n, 1, 1}});
+  Value* product = blocks.linear(builder.emit(Normalize{1e-6F, false}, {blocks.x()}), 64);
+  const Graph graph = blocks.finish(builder.mul(builder.add(product, by_column), by_line));
+  EXPECT_EQ(running_nodes(optimized_for_h100(graph)), 1);
+  expect_conforms(graph, {pairs_of(3, 5)});
+}
+
+CONFORMANCE_TEST(Projection, ContractionMayAlsoBeAnOutput) {
+  PairBlocks blocks({.mask = std::nullopt});
+  Value* z = blocks.layer_norm(blocks.x());
+  Value* t = blocks.builder().emit(Contract{"bikc", "bkjc", "bjic"},
+                                   {blocks.linear(z, 32), blocks.linear(z, 32)});
+  expect_conforms(blocks.finish(t), {pairs_of(2, 5)});
+}
+
+CONFORMANCE_TEST(Projection, ChannelGroupsGiveTheSameResult) {
+  const Graph graph = triangle_graph({.hidden = 64, .projections = kHalves});
+  const GraphSource source = source_of(graph);
+  const std::vector<DataSet> data = {{.inputs = make_inputs(source, pairs_of(2, 5))}};
+  std::vector<Configuration> configurations = configurations_of_test();
+  for (Configuration& configuration : configurations)
+    configuration.options.backend.passes.channel_groups = 2;
+  expect_passed(check_case(source, data, configurations));
+}
+
+TEST(Projection, WorkspaceIsEightBytesAChannelAndShrinksInGroups) {
+  constexpr std::int64_t kSide = 1024;
+  constexpr std::int64_t kPlanes = kSide * kSide * 128 * 2;
+  constexpr std::int64_t kSmall = 1 << 20;
+  const Graph graph = triangle_graph({.width = 128, .hidden = 128});
+  EXPECT_LE(arena_bytes_at(optimized_for_h100(graph), kSide), 4 * kPlanes + kSmall);
+  EXPECT_LE(arena_bytes_at(optimized_for_h100(graph, 4), kSide),
+            2 * kPlanes + kPlanes / 2 + kSmall);
+}
+
+TEST(Projection, EightBlocksNeedOneWorkspaceAndTwoPairTensors) {
+  constexpr std::int64_t kSide = 256;
+  const TriangleForm form = {.gate_last = true};
+  PairBlocks blocks(form);
+  Value* x = blocks.x();
+  for (int block = 0; block < 8; ++block) x = blocks.triangle(x);
+  const Graph stack = optimized_for_h100(blocks.finish(x));
+  EXPECT_EQ(projection_fusions(stack), 16);
+  EXPECT_LE(arena_bytes_at(stack, kSide),
+            arena_bytes_at(optimized_for_h100(triangle_graph(form)), kSide) +
+                2 * kSide * kSide * form.width * 4);
+}
+
+TEST(Projection, SaysWhyANearMissIsNotFused) {
+  const auto contains = [](const std::string& text, const char* part) {
+    return text.find(part) != std::string::npos;
+  };
+  EXPECT_PRED2(contains, remarks_for_h100(triangle_graph({.width = 40})),
+               "is not in multiples of 32");
+  EXPECT_PRED2(contains, remarks_for_h100(triangle_graph({}), Precision::kStrict),
+               "strict precision");
+  EXPECT_EQ(remarks_for_h100(triangle_graph({})), "");
+
+  PairBlocks variable({});
+  Value* weight = variable.builder().graph().add_input("weight", {kFloat32, {32, 32}});
+  EXPECT_PRED2(contains,
+               remarks_for_h100(variable.finish(
+                   variable.builder().project(variable.layer_norm(variable.x()), weight))),
+               "the weight is not constant");
+
+  PairBlocks unbounded({});
+  EXPECT_PRED2(contains, remarks_for_h100(unbounded.finish(unbounded.linear(unbounded.x(), 32))),
+               "float16's range");
+}
+
+CONFORMANCE_TEST(Projection, OddWidthsTakeTheGeneralPath) {
+  expect_conforms(triangle_graph({.width = 20, .hidden = 12, .gate_last = true}), {pairs_of(2, 5)});
+}
+
+}  // namespace
+}  // namespace fuseline

@@ -1,0 +1,102 @@
+#include "tests/support/pair_blocks.h"
+
+#include "ops/contract.h"
+#include "tools/conformance/inputs.h"
+
+namespace fuseline {
+
+PairBlocks::PairBlocks(const TriangleForm& form) : form_(form) {
+  const Dim batch = Dim::symbol("batch");
+  const Dim n = Dim::symbol("n");
+  graph_.add_input("x", {form.type, {batch, n, n, form.width}});
+  if (form.mask) graph_.add_input("mask", {*form.mask, {batch, n, n}});
+}
+
+Value* PairBlocks::random(Extents shape, double scale) {
+  return builder_.constant(random_tensor(form_.type, std::move(shape), ++seed_, scale));
+}
+
+Value* PairBlocks::layer_norm(Value* x) {
+  const std::int64_t width = x->shape().back().constant();
+  Value* scaled = builder_.mul(builder_.emit(Normalize{1e-5F}, {x}), random({width}, 1));
+  return builder_.add(scaled, random({width}, 1));
+}
+
+Value* PairBlocks::linear(Value* x, std::int64_t width, double scale) {
+  const std::int64_t depth = x->shape().back().constant();
+  Value* product = builder_.project(x, random({depth, width}, scale / std::sqrt(depth)));
+  return form_.biases ? builder_.add(product, random({width}, scale)) : product;
+}
+
+Value* PairBlocks::gated_projection(Value* z, std::int64_t width) {
+  Value* gate = builder_.pointwise(PointwiseKind::kSigmoid, {linear(z, width)});
+  Value* gated = builder_.mul(linear(z, width, form_.weight_scale), gate);
+  if (!form_.mask) return gated;
+  Value* mask = graph_.inputs()[1];
+  Shape shape = mask->shape();
+  shape.emplace_back(1);
+  return builder_.mul(gated, builder_.cast(builder_.reshape(mask, shape), form_.type));
+}
+
+Value* PairBlocks::contract(Value* a, Value* b) {
+  if (!form_.by_matmul) {
+    return builder_.emit(
+        form_.incoming ? Contract{"bkic", "bkjc", "bijc"} : Contract{"bikc", "bjkc", "bijc"},
+        {a, b});
+  }
+  const std::vector<int> straight = {0, 3, 1, 2};
+  const std::vector<int> crossed = {0, 3, 2, 1};
+  Value* product = builder_.emit(Contract{"bcik", "bckj", "bcij"},
+                                 {builder_.transpose(a, form_.incoming ? crossed : straight),
+                                  builder_.transpose(b, form_.incoming ? straight : crossed)});
+  return builder_.transpose(product, {0, 2, 3, 1});
+}
+
+Value* PairBlocks::triangle(Value* x) {
+  using enum TriangleForm::Projections;
+  const std::int64_t hidden = form_.hidden;
+  Value* z = layer_norm(x);
+  Value* a = gated_projection(z, form_.projections == kSeparate ? hidden : 2 * hidden);
+  Value* b = nullptr;
+  if (form_.projections == kSeparate) {
+    b = gated_projection(z, hidden);
+  } else if (form_.projections == kHalves) {
+    b = builder_.slice(a, 3, hidden, hidden);
+    a = builder_.slice(a, 3, 0, hidden);
+  } else {
+    const Shape rows(x->shape().begin(), x->shape().end() - 1);
+    Value* pairs = builder_.reshape(a, {rows[0], rows[1], rows[2], hidden, 2});
+    a = builder_.reshape(builder_.slice(pairs, 4, 0, 1), {rows[0], rows[1], rows[2], hidden});
+    b = builder_.reshape(builder_.slice(pairs, 4, 1, 1), a->shape());
+  }
+  Value* t = layer_norm(contract(a, b));
+  Value* gate = builder_.pointwise(PointwiseKind::kSigmoid,
+                                   {linear(z, form_.gate_last ? form_.width : hidden)});
+  return form_.gate_last ? builder_.add(x, builder_.mul(linear(t, form_.width), gate))
+                         : linear(builder_.mul(t, gate), form_.width);
+}
+
+Value* PairBlocks::transition(Value* x, PointwiseKind gate, std::int64_t hidden) {
+  Value* z = layer_norm(x);
+  Value* activation = builder_.pointwise(gate, {linear(z, hidden)});
+  if (gate != PointwiseKind::kRelu) activation = builder_.mul(activation, linear(z, hidden));
+  return builder_.add(x, linear(activation, form_.width));
+}
+
+Graph PairBlocks::finish(Value* y) {
+  graph_.add_output("y", y);
+  graph_.tidy();
+  return std::move(graph_);
+}
+
+Graph triangle_graph(const TriangleForm& form) {
+  PairBlocks blocks(form);
+  return blocks.finish(blocks.triangle(blocks.x()));
+}
+
+Graph transition_graph(const TriangleForm& form, PointwiseKind gate) {
+  PairBlocks blocks(form);
+  return blocks.finish(blocks.transition(blocks.x(), gate, form.hidden));
+}
+
+}  // namespace fuseline
