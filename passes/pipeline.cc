@@ -1,6 +1,8 @@
 #include "passes/pipeline.h"
 
 #include "graph/verify.h"
+#include "passes/channel_folding.h"
+#include "passes/loop_fusion.h"
 #include "passes/projection/projection.h"
 #include "passes/simplify/simplify.h"
 
@@ -10,6 +12,7 @@ namespace {
 std::vector<Pass> passes_for(const PassOptions& options) {
   if (!options.fusion) return {};
   std::vector<Pass> passes = {{"simplify", simplify}};
+  passes.push_back({"fold_channel_scales", fold_channel_scales});
   if (options.target.hopper_kernels && options.precision == Precision::kFast) {
     passes.push_back({"narrow_to_float16", narrow_to_float16});
   }
@@ -18,6 +21,7 @@ std::vector<Pass> passes_for(const PassOptions& options) {
     passes.push_back({"fuse_projections", fuse_projections});
     passes.push_back({"expand_planes", expand_planes});
   }
+  passes.push_back({"fuse_loops", fuse_loops});
   return passes;
 }
 

@@ -26,6 +26,7 @@ using OpFamily = std::vector<OpSupport>;
 
 OpFamily activation_ops();
 OpFamily arithmetic_ops();
+OpFamily batch_norm_ops();
 OpFamily control_flow_ops();
 OpFamily indexing_ops();
 OpFamily normalization_ops();

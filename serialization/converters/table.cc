@@ -8,6 +8,7 @@ const std::map<std::string, OpSupport>& supported_ops() {
     for (const OpFamily& family : {
              activation_ops(),
              arithmetic_ops(),
+             batch_norm_ops(),
              control_flow_ops(),
              indexing_ops(),
              normalization_ops(),

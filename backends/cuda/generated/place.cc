@@ -52,6 +52,11 @@ Place IndexSpace::reshape(const Place& place, const Shape& from, const Shape& to
   return result;
 }
 
+bool IndexSpace::is_affine(const Affine& index) const {
+  return std::ranges::none_of(
+      index.strides, [&](const auto& term) { return variables[term.first].number.has_value(); });
+}
+
 // `number / unit % extent`. It is affine if each term lies wholly above, within or below the digit,
 // and no sum carries into the next.
 Affine IndexSpace::digit(const Affine& number, const Dim& unit, const Dim& extent,

@@ -33,6 +33,8 @@ struct IndexSpace {
 
   // The same element under another shape. Adds digits where its coordinates are not affine.
   Place reshape(const Place& place, const Shape& from, const Shape& to);
+  // Whether `index` is free of digits.
+  [[nodiscard]] bool is_affine(const Affine& index) const;
 
  private:
   Affine digit(const Affine& number, const Dim& unit, const Dim& extent, bool is_outermost);

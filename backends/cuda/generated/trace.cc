@@ -118,7 +118,9 @@ class NestTracer {
     if (node.as<Concat>() != nullptr) {
       demand_parts(node, use);
     } else if (node.as<Reduce>() != nullptr) {
-      if (use.place.offset != row_.offset) internal_error("a total is needed outside its row");
+      if (use.place.offset != row_.offset && space_.is_affine(use.place.offset)) {
+        internal_error("a total is needed outside its row");
+      }
       use.operands.push_back(demand_whole(node.operand(0)));
     } else {
       for (const Value* operand : node.operands()) {
@@ -129,7 +131,13 @@ class NestTracer {
 
   Place operand_place(const Node& node, const Value& operand, const Place& place) {
     const Shape& shape = node.result()->shape();
-    if (node.as<Reshape>() != nullptr) return space_.reshape(place, shape, operand.shape());
+    if (node.as<Reshape>() != nullptr) {
+      // Starting again from the axes undoes any digits that earlier reshapes needed.
+      const bool is_whole = place.offset == element_.offset && place.tests.empty() &&
+                            element_count(shape) == element_count(domain_);
+      return is_whole ? space_.reshape(element_, domain_, operand.shape())
+                      : space_.reshape(place, shape, operand.shape());
+    }
     std::vector<Affine> coordinates = place.coordinates;
     if (const auto* transpose = node.as<Transpose>()) {
       coordinates = permuted(coordinates, inverse_permutation(transpose->permutation));
@@ -207,10 +215,17 @@ class NestTracer {
   LoopNest nest_;
 };
 
-// A stack is an output like any other where it is as large as one that is not a stack.
+// A place is a record if the outputs are stacks of as many records. Beside an output of its own
+// size, a stack is a Concat like any other.
 Shape loop_domain(const Graph& body) {
-  const auto plain = std::ranges::find_if_not(body.outputs(), is_stacked);
-  return (plain != body.outputs().end() ? *plain : body.outputs()[0]->source())->shape();
+  const Values& outputs = body.outputs();
+  const auto plain = std::ranges::find_if_not(outputs, is_stacked);
+  if (plain != outputs.end()) return (*plain)->shape();
+  const Shape& records = outputs[0]->source()->shape();
+  const bool agree = std::ranges::all_of(outputs, [&](const Value* stack) {
+    return element_count(stack->source()->shape()) == element_count(records);
+  });
+  return agree ? records : outputs[0]->shape();
 }
 
 }  // namespace

@@ -1,0 +1,149 @@
+#include "passes/channel_folding.h"
+
+#include <algorithm>
+
+#include "graph/host_tensor.h"
+#include "ops/contract.h"
+#include "ops/source.h"
+#include "ops/window.h"
+#include "passes/rewrite.h"
+
+namespace fuseline {
+namespace {
+
+// A bias, BatchNorm's three ops, and the casts around them, with room to spare.
+constexpr int kLongestChannelChain = 8;
+
+// Ops with constant operands, from a product down to the root.
+struct ChannelChain {
+  const Node* product;
+  std::vector<const Node*> steps;
+
+  [[nodiscard]] int axis() const {
+    return product->as<Convolution>() != nullptr ? 1 : product->result()->rank() - 1;
+  }
+};
+
+// The operand that a step of a chain passes on, or null if `node` is no such step.
+Value* chain_operand(const Node& node, int least_bytes) {
+  const Value* result = node.result();
+  if (!is_real(result->element()) || size_of(result->element()) < least_bytes) return nullptr;
+  if (node.as<Cast>() != nullptr) return node.operand(0);
+  const bool commutes =
+      is_pointwise(result, PointwiseKind::kAdd) || is_pointwise(result, PointwiseKind::kMul);
+  if (!commutes && !is_pointwise(result, PointwiseKind::kSub)) return nullptr;
+  if (constant_of(node.operand(1)) != nullptr) return node.operand(0);
+  return commutes && constant_of(node.operand(0)) != nullptr ? node.operand(1) : nullptr;
+}
+
+const Tensor* step_constant(const Node& step) {
+  const Tensor* last = constant_of(step.operands().back());
+  return last != nullptr ? last : constant_of(step.operand(0));
+}
+
+std::optional<ChannelChain> match_channel_chain(const Value* root) {
+  ChannelChain chain = {root->producer()};
+  while (const Value* operand = chain_operand(*chain.product, size_of(root->element()))) {
+    chain.steps.insert(chain.steps.begin(), chain.product);
+    chain.product = operand->producer();
+    if (chain.product == nullptr || !operand->has_one_use() ||
+        chain.steps.size() > kLongestChannelChain) {
+      return std::nullopt;
+    }
+  }
+  const Node& product = *chain.product;
+  if ((product.as<Convolution>() == nullptr && !is_row_product(product)) ||
+      constant_of(product.operand(1)) == nullptr || product.result()->type() != root->type()) {
+    return std::nullopt;
+  }
+  const bool is_per_channel = std::ranges::all_of(chain.steps, [&](const Node* step) {
+    const Tensor* constant = step_constant(*step);
+    return constant == nullptr || constant->size() == constant->shape()[chain.axis()];
+  });
+  return is_per_channel ? std::optional(chain) : std::nullopt;
+}
+
+// scale * y + shift.
+struct ChannelMap {
+  std::vector<double> scale;
+  std::vector<double> shift;
+};
+
+ChannelMap compose_steps(const ChannelChain& chain, std::int64_t channels) {
+  ChannelMap map = {std::vector(channels, 1.0), std::vector(channels, 0.0)};
+  for (const Node* step : chain.steps) {
+    const Tensor* constant = step_constant(*step);
+    for (std::int64_t c = 0; constant != nullptr && c < channels; ++c) {
+      const double value = real_at(*constant, c % constant->size());
+      if (is_pointwise(step->result(), PointwiseKind::kMul)) {
+        map.scale[c] *= value;
+        map.shift[c] *= value;
+      } else {
+        map.shift[c] += is_pointwise(step->result(), PointwiseKind::kSub) ? -value : value;
+      }
+    }
+  }
+  return map;
+}
+
+// The channel of the result that an element of the weights feeds.
+std::int64_t channel_of_weight(const Convolution* convolution, const Tensor& weights,
+                               std::int64_t count, std::int64_t index) {
+  const Extents& shape = weights.shape();
+  if (convolution == nullptr) return index % shape[1];
+  const std::int64_t per_row = count / shape[0];
+  if (!convolution->transposed) return index / per_row;
+  return index / (count / convolution->groups) * shape[1] + index % per_row / (per_row / shape[1]);
+}
+
+// Unset if the type cannot hold them, to within its precision of the largest in each channel.
+std::optional<Tensor> scaled_weights(const Node& product, const std::vector<double>& scale) {
+  const Tensor& weights = *constant_of(product.operand(1));
+  if (std::ranges::all_of(scale, [](double factor) { return factor == 1; })) return weights;
+  const Tensor scaled = host_tensor(weights.type(), weights.shape());
+  const auto* convolution = product.as<Convolution>();
+  std::vector<double> largest(scale.size());
+  for (std::int64_t i = 0, count = weights.size(); i < count; ++i) {
+    const std::int64_t channel = channel_of_weight(convolution, weights, count, i);
+    const double value = real_at(weights, i) * scale[channel];
+    set_real(scaled, i, value);
+    if (!std::isfinite(real_at(scaled, i))) return std::nullopt;
+    largest[channel] = std::max(largest[channel], std::abs(value));
+  }
+  const double least_normal = weights.type() == ElementType::kFloat16 ? 0x1p-14 : 0x1p-126;
+  const bool underflows =
+      std::ranges::any_of(largest, [&](double x) { return x > 0 && x < least_normal; });
+  return underflows ? std::nullopt : std::optional(scaled);
+}
+
+Value* fold_channel_chain(Value* root, Builder& builder, PassContext& context) {
+  const std::optional<ChannelChain> chain = match_channel_chain(root);
+  if (!chain || chain->steps.empty() ||
+      (chain->steps.size() == 1 && is_pointwise(root, PointwiseKind::kAdd))) {
+    return nullptr;
+  }
+  Extents shape(root->rank(), 1);
+  shape[chain->axis()] = root->shape()[chain->axis()].constant();
+  const ChannelMap map = compose_steps(*chain, shape[chain->axis()]);
+  const Tensor shift = tensor_of_reals(root->element(), shape, map.shift);
+  const std::optional<Tensor> weights = scaled_weights(*chain->product, map.scale);
+  if (!weights ||
+      !std::ranges::all_of(reals_of(shift), [](double x) { return std::isfinite(x); })) {
+    context.remark(*root->producer(), "not folded: the scaled weights do not fit their type");
+    return nullptr;
+  }
+  Value* product =
+      Builder(builder.graph(), chain->product->name())
+          .emit(chain->product->op(), {chain->product->operand(0), builder.constant(*weights)});
+  const bool shifts = std::ranges::any_of(map.shift, [](double x) { return x != 0; });
+  return shifts ? builder.add(product, builder.constant(shift)) : product;
+}
+
+}  // namespace
+
+void fold_channel_scales(Graph& graph, PassContext& context) {
+  constexpr std::array<Rule, 1> kRules = {fold_channel_chain};
+  apply_rules(kRules, graph, context);
+}
+
+}  // namespace fuseline

@@ -1,0 +1,44 @@
+// The first half of loop fusion: each node joins its users, where all of them are in one tree.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "graph/graph.h"
+#include "passes/target.h"
+
+namespace fuseline {
+
+// The most nodes in one fusion. It bounds a kernel's compile time and parameters.
+constexpr int kMostLoopNodes = 8192;
+
+// A value that a tree takes from outside.
+struct TreeRead {
+  const Value* value;
+  // Whether each place of the tree's domain needs only the element at its own offset.
+  bool is_aligned;
+  // If it is a broadcast away from being aligned, the shapes before and after that.
+  std::optional<std::pair<Shape, Shape>> broadcast;
+};
+
+// Nodes that feed only their root. No other member is a reduction or is used outside.
+struct LoopTree {
+  Node* root;
+  Shape domain;
+  std::optional<std::vector<int>> reduced_axes;
+  bool excludes_reductions = false;
+  int size = 0;
+  std::vector<TreeRead> reads;
+};
+
+struct LoopForest {
+  std::deque<LoopTree> trees;
+  std::unordered_map<const Node*, int> tree_of;  // Lacks the nodes that stay alone.
+};
+
+LoopForest grow_loop_trees(const Graph& graph, const Target& target);
+
+}  // namespace fuseline

@@ -1,0 +1,191 @@
+// Pointwise, movement and reduction ops, alone and fused.
+#include <cmath>
+#include <limits>
+
+#include "graph/host_tensor.h"
+#include "ops/builder.h"
+#include "ops/source.h"
+#include "tests/support/conformance.h"
+
+namespace fuseline {
+namespace {
+
+using enum ElementType;
+using enum PointwiseKind;
+
+// A graph under construction, with open sizes `n` and `m`.
+class Sketch : public Builder {
+ public:
+  Sketch() : Sketch(std::make_unique<Graph>()) {}
+
+  Value* input(ElementType type, Shape shape) {
+    return graph().add_input(absl::StrCat("x", graph().inputs().size()), {type, std::move(shape)});
+  }
+  void output(Value* value) {
+    graph().add_output(absl::StrCat("y", graph().outputs().size()), value);
+  }
+  Value* apply(PointwiseKind kind, Value* x) { return pointwise(kind, {x}); }
+
+  // Checks it at each pair of `n` and `m`.
+  void check(const std::vector<std::pair<int, int>>& sizes,
+             std::source_location where = std::source_location::current()) {
+    std::vector<InputSpec> specs;
+    for (const auto& [rows, columns] : sizes)
+      specs.push_back({.sizes = {{"n", rows}, {"m", columns}}});
+    check_on(std::move(specs), where);
+  }
+  void check_on(std::vector<InputSpec> specs,
+                std::source_location where = std::source_location::current()) {
+    graph().tidy();
+    expect_conforms(graph(), std::move(specs), {.allow_nan = allow_nan}, where);
+  }
+
+  const Dim n = Dim::symbol("n");
+  const Dim m = Dim::symbol("m");
+  bool allow_nan = false;
+
+ private:
+  explicit Sketch(std::unique_ptr<Graph> graph) : Builder(*graph), owned_(std::move(graph)) {}
+
+  std::unique_ptr<Graph> owned_;
+};
+
+CONFORMANCE_TEST(Loops, ChainWithBroadcastsAndSeveralOutputs) {
+  for (const ElementType type : {kFloat32, kFloat16, kBFloat16, kFloat64}) {
+    Sketch g;
+    Value* sum = g.add(g.input(type, {g.n, g.m}), g.input(type, {g.m}));
+    Value* gated = g.mul(g.apply(kSigmoid, sum), g.input(type, {g.n, 1}));
+    g.output(sum);
+    g.output(g.cast(g.apply(kSilu, gated), kBFloat16));
+    g.check({{1, 1}, {3, 7}, {40, 64}, {0, 8}});
+  }
+}
+
+CONFORMANCE_TEST(Loops, CastsSaturateAndWrap) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  const std::vector<double> values = {0,   -0.9, 2.5,  127.5, -129,       300,
+                                      7e4, -3e9, 1e19, 1e30,  -kInfinity, NAN};
+  Sketch g;
+  Value* x = g.input(kFloat32, {12});
+  for (const ElementType type : {kBool, kInt8, kUInt8, kInt16, kUInt32, kInt64, kUInt64}) {
+    g.output(g.cast(x, type));
+    g.output(g.cast(g.cast(x, kInt32), type));
+  }
+  g.check_on({{.values = {{"x0", tensor_of_reals(kFloat32, {12}, values)}}}});
+}
+
+CONFORMANCE_TEST(Loops, Transposes) {
+  for (const ElementType type : {kFloat32, kUInt8}) {
+    Sketch g;
+    Value* x = g.input(type, {2, g.n, 3, g.m});
+    g.output(g.transpose(x, {0, 3, 2, 1}));
+    g.output(g.apply(kNeg, g.transpose(x, {2, 1, 0, 3})));
+    g.check({{5, 3}, {64, 32}, {67, 45}});
+  }
+}
+
+CONFORMANCE_TEST(Loops, ReshapesThatCutAndCrossAxes) {
+  Sketch g;
+  Value* heads = g.transpose(g.input(kFloat32, {g.n, 4, g.m, 8}), {0, 2, 1, 3});
+  g.output(g.add(g.reshape(heads, {g.n, g.m, 32}), g.input(kFloat32, {32})));
+  Value* crossed = g.reshape(g.transpose(g.input(kFloat32, {g.n, g.m}), {1, 0}), {g.n, g.m});
+  g.output(g.add(crossed, g.input(kFloat32, {g.m})));
+  g.check({{3, 5}, {6, 4}});
+}
+
+CONFORMANCE_TEST(Loops, RotaryEmbedding) {
+  Sketch g;
+  Value* pairs = g.reshape(g.input(kFloat32, {g.n, 2, g.m}), {g.n, g.m * 2});
+  Value* x = g.apply(kTanh, pairs);
+  Value* turned = g.concat({g.apply(kNeg, g.slice(x, 1, g.m, g.m)), g.slice(x, 1, 0, g.m)}, 1);
+  Value* angle = g.cast(g.emit(Iota{g.m * 2}, {}), kFloat32);
+  Value* sum = g.add(g.mul(x, g.apply(kCos, angle)), g.mul(turned, g.apply(kSin, angle)));
+  g.output(g.div(sum, g.cast(g.size(g.m), kFloat32)));
+  g.output(g.slice(pairs, 1, g.m * 2 - 1, g.m, -2));
+  g.check({{3, 1}, {5, 6}, {9, 16}});
+}
+
+CONFORMANCE_TEST(Loops, ConcatsOfEmptyAndOfManyParts) {
+  Sketch g;
+  Value* x = g.input(kFloat32, {2, g.n, 4});
+  Value* y = g.input(kFloat32, {2, g.m, 4});
+  g.output(g.apply(kAbs, g.concat({x, y, g.input(kFloat32, {2, 0, 4}), x}, 1)));
+  Values parts;
+  for (int i = 0; i < 40; ++i) parts.push_back(i % 3 == 0 ? x : y);
+  g.output(g.concat(parts, 1));
+  g.check({{3, 2}, {0, 5}, {1, 0}});
+}
+
+CONFORMANCE_TEST(Loops, RecordsOfColumnsAndStacks) {
+  Sketch g;
+  Value* text = g.input(kUInt8, {g.n, 32});
+  Value* key = g.input(kUInt16, {g.n, 3});
+  Values sums;
+  for (int i = 0; i < 32; ++i) {
+    sums.push_back(g.add(g.cast(g.slice(text, 1, 31 - i, 1), kUInt16), g.slice(key, 1, i % 3, 1)));
+  }
+  g.output(g.concat(sums, 1));
+  g.output(g.concat({sums[4], sums[9], sums[4]}, 1));
+  g.output(g.pointwise(kLess, {sums[0], sums[1]}));
+  g.check({{1, 0}, {300, 0}});
+}
+
+CONFORMANCE_TEST(Reductions, EveryKindOverEveryAxis) {
+  using enum ReduceKind;
+  for (const std::vector<int>& axes : {std::vector{0}, {1}, {2}, {0, 2}, {0, 1, 2}}) {
+    Sketch g;
+    Value* x = g.input(kFloat32, {g.n, 3, g.m});
+    for (const ReduceKind kind : {kSum, kMean, kVariance, kProduct, kMin, kMax}) {
+      g.output(g.reduce(kind, x, axes));
+    }
+    g.check({{2, 1}, {5, 7}, {37, 68}});
+  }
+}
+
+CONFORMANCE_TEST(Reductions, OfEveryTypeAndOfNothing) {
+  using enum ReduceKind;
+  for (const ElementType type : {kBool, kInt8, kUInt64, kBFloat16, kFloat64}) {
+    Sketch g;
+    g.allow_nan = true;
+    Value* x = g.input(type, {g.n, g.m});
+    for (const ReduceKind kind : {kSum, kMean, kMin, kMax}) g.output(g.reduce(kind, x, {1}));
+    g.check({{3, 0}, {4, 5}, {2, 304}});
+  }
+}
+
+// Long enough for the GPU to split them among blocks.
+CONFORMANCE_TEST(Reductions, OfFewLongRowsAndColumns) {
+  for (const int axis : {0, 1}) {
+    Sketch g;
+    Value* x = g.apply(kAbs, g.input(kFloat32, axis == 0 ? Shape{g.m, g.n} : Shape{g.n, g.m}));
+    g.output(x);
+    g.output(g.reduce(ReduceKind::kMean, x, {axis}));
+    g.output(g.apply(kSqrt, g.reduce(ReduceKind::kVariance, x, {axis})));
+    g.check({{3, 17001}});
+  }
+}
+
+CONFORMANCE_TEST(Reductions, RowOpsWithProducersAndConsumers) {
+  for (const Op& op :
+       {Op(Normalize{1e-5F}), Op(Normalize{1e-5F, false}), Op(Softmax{}), Op(Softmax{true})}) {
+    Sketch g;
+    Value* sum = g.add(g.input(kFloat32, {g.n, g.m}), g.input(kFloat32, {g.n, g.m}));
+    g.output(sum);
+    g.output(g.mul(g.emit(op, {sum}), g.input(kFloat32, {g.m})));
+    g.output(g.emit(op, {g.input(kFloat16, {g.n, 96})}));
+    g.check({{3, 1}, {9, 33}, {5, 768}, {1, 2501}});
+  }
+}
+
+CONFORMANCE_TEST(Reductions, OfValuesWhoseMeanDwarfsTheirSpread) {
+  std::vector<double> values = reals_of(random_tensor(kFloat32, {4, 1000}, 1));
+  for (double& value : values) value += 1e5;
+  Sketch g;
+  Value* x = g.input(kFloat32, {4, 1000});
+  g.output(g.emit(Normalize{1e-5F}, {x}));
+  g.output(g.reduce(ReduceKind::kVariance, x, {0, 1}));
+  g.check_on({{.values = {{"x0", tensor_of_reals(kFloat32, {4, 1000}, values)}}}});
+}
+
+}  // namespace
+}  // namespace fuseline
