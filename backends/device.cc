@@ -44,7 +44,7 @@ Target find_target(std::optional<Device> wanted, int threads) {
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options) {
   if (options.passes.target.device == Device::kCuda) {
-    unsupported("the CUDA back end cannot run graphs yet");
+    return cuda::make_executable(std::move(graph), options);
   }
 #ifdef FUSELINE_HAS_CPU
   return cpu::make_executable(std::move(graph), options);

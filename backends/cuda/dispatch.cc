@@ -1,14 +1,44 @@
 #include "backends/cuda/dispatch.h"
 
+#include "backends/cuda/control_flow.h"
 #include "backends/cuda/generated/lower.h"
+#include "backends/cuda/indexing.h"
+#include "backends/cuda/product/contract.h"
 #include "backends/cuda/projection/lowering.h"
+#include "backends/cuda/window/window.h"
+#include "ops/contract.h"
+#include "ops/control_flow.h"
 #include "ops/fusion.h"
+#include "ops/indexing.h"
 
 namespace fuseline::cuda {
+namespace {
 
+std::unique_ptr<Lowering> lower_with_epilogue(const EpilogueFusion& fusion,
+                                              const LoweringContext& context) {
+  return fusion.anchor->as<Contract>() != nullptr ? lower_contract(fusion, context)
+                                                  : lower_convolution(fusion, context);
+}
+
+}  // namespace
+
+// One line for each op or kind of fusion.
 std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context) {
   if (has_generated_kernel(node)) return lower_generated(node, context);
   if (fusion_body(node, FusionKind::kProjection) != nullptr) return lower_projection(node, context);
+  if (node.as<Contract>() != nullptr || node.as<Convolution>() != nullptr) {
+    return lower_with_epilogue(EpilogueFusion::bare(node), context);
+  }
+  if (const Graph* body = fusion_body(node, FusionKind::kEpilogue)) {
+    return lower_with_epilogue(EpilogueFusion::of_body(*body), context);
+  }
+  if (node.as<Pool>() != nullptr) return lower_pool(node);
+  if (node.as<Gather>() != nullptr) return lower_gather(node);
+  if (node.as<Scatter>() != nullptr) return lower_scatter(node);
+  if (node.as<TopK>() != nullptr) return lower_top_k(node);
+  if (node.as<CumSum>() != nullptr) return lower_cumulative_sum(node);
+  if (node.as<If>() != nullptr) return lower_if(node, context);
+  if (node.as<Loop>() != nullptr) return lower_host_loop(node, context);
   unsupported(node.op().name(), " cannot run on the GPU");
 }
 

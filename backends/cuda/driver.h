@@ -55,12 +55,13 @@ struct Driver {
   FUSELINE_IMPORT(cuModuleGetFunction);
   FUSELINE_IMPORT(cuModuleLoadData);
   FUSELINE_IMPORT(cuModuleUnload);
+  FUSELINE_IMPORT(cuPointerGetAttribute);
   FUSELINE_IMPORT(cuStreamBeginCapture);
   FUSELINE_IMPORT(cuStreamCreate);
   FUSELINE_IMPORT(cuStreamDestroy);
   FUSELINE_IMPORT(cuStreamEndCapture);
+  FUSELINE_IMPORT(cuStreamGetCaptureInfo);
   FUSELINE_IMPORT(cuStreamGetId);
-  FUSELINE_IMPORT(cuStreamIsCapturing);
   FUSELINE_IMPORT(cuStreamSynchronize);
   FUSELINE_IMPORT(cuTensorMapEncodeTiled);
   FUSELINE_IMPORT(cuThreadExchangeStreamCaptureMode);

@@ -43,6 +43,8 @@ class Lowering {
 
   // Every kernel that `plan` may launch, so that new sizes compile nothing.
   [[nodiscard]] virtual std::vector<std::shared_ptr<const Kernel>> kernels() const { return {}; }
+  // Loads the libraries that `plan` may call, so that new sizes do not wait for that either.
+  virtual void load_libraries() const {}
   [[nodiscard]] virtual std::int64_t scratch_bytes(const Sizes& /*sizes*/) const { return 0; }
   // Whether the result may be the very buffer of the operand, as a state updated in place is.
   [[nodiscard]] virtual bool may_overwrite(int /*operand*/, int /*result*/) const { return false; }

@@ -5,10 +5,12 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "ops/window.h"
 #include "passes/memory_plan.h"
 
 namespace fuseline::cuda {
@@ -32,8 +34,9 @@ struct TensorMap {
   int swizzle_bytes = 0;  // 0, 32, 64 or 128.
 };
 
-// One kernel parameter. A Location arrives as a pointer.
-using Argument = std::variant<Location, std::int32_t, std::int64_t, float, TensorMap>;
+// One kernel parameter. A Location arrives as a pointer, and Extents as a struct of int64s.
+using Argument =
+    std::variant<Location, std::int32_t, std::int64_t, float, double, Extents, TensorMap>;
 
 struct KernelLaunch {
   std::shared_ptr<const Kernel> kernel;
@@ -53,7 +56,75 @@ struct MemoryFill {
   std::uint8_t value = 0;
 };
 
-using Action = std::variant<KernelLaunch, MemoryFill, MemoryCopy>;
+// A batch of matrices. Strides are in elements.
+struct Matrices {
+  Location data;
+  bool transposed = false;  // Whether a column is contiguous, rather than a row.
+  std::int64_t leading_stride = 0;
+  std::int64_t batch_stride = 0;
+};
+
+// What a product or a convolution does to its sums before it stores them.
+struct Epilogue {
+  std::optional<Location> bias;  // One for each column or channel, in the result's type.
+  bool relu = false;
+};
+
+// result = epilogue(factor * lhs x rhs), on cuBLASLt.
+struct MatrixProduct {
+  ElementType operand_type;
+  ElementType result_type;
+  std::int64_t batch;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t depth;
+  Matrices lhs;
+  Matrices rhs;
+  Matrices result;  // Never transposed.
+  double factor = 1;
+  bool tf32 = false;
+  Epilogue epilogue;
+  Location workspace;
+  std::int64_t workspace_bytes = 0;
+};
+
+// A convolution on cuDNN, over two or three spatial axes. Each is padded by its `pad_before`.
+struct LibraryConvolution {
+  Convolution op;
+  ElementType type;
+  Extents input_shape;
+  Extents weight_shape;
+  Extents result_shape;
+  bool tf32 = false;
+  Location input;
+  Location weights;
+  Location result;
+  Location workspace;
+  std::int64_t workspace_bytes = 0;
+};
+
+struct Step;
+
+// Waits for the bool at `condition`, and takes one of two ways on the host.
+struct HostBranch {
+  Location condition;
+  std::vector<Step> if_true;
+  std::vector<Step> if_false;
+};
+
+// Repeats `body` from the host while the bool at `go` holds, at most the int64 at `limit` times.
+struct HostLoop {
+  Location limit;
+  Location go;
+  bool body_may_stop;  // If not, `go` is read only once.
+  Location trip;       // Receives the trip's number before each.
+  std::vector<Step> body;
+  std::vector<MemoryCopy> rows;  // After trip t, each goes to `to + t * bytes`.
+  std::int64_t row_count;
+};
+
+using Action = std::variant<KernelLaunch, MemoryFill, MemoryCopy, MatrixProduct, LibraryConvolution,
+                            HostBranch, HostLoop>;
 
 struct Step {
   const Node* node;  // Null for a final copy.

@@ -1,0 +1,147 @@
+#include "backends/cuda/indexing.h"
+
+#include "backends/cuda/simple_kernel.h"
+#include "graph/host_tensor.h"
+#include "ops/indexing.h"
+#include "ops/pointwise.h"
+
+namespace fuseline::cuda {
+namespace {
+
+std::string declare_indexed_elements(const Node& node) {
+  return declare_type("Element", node.operand(0)->element()) +
+         declare_type("Index", node.operand(1)->element()) +
+         declare_axis_capacity(axis_capacity(node.operand(0)->rank()));
+}
+
+// The argument for IndexedElements in kernels/indexed_elements.cuh.
+Extents pack_indexed_elements(const NodePlanner& planner, int axis, const Extents& elements) {
+  const Extents data = extents_of(planner.node.operand(0), planner.sizes);
+  const Extents data_strides = dense_strides(data);
+  const Extents index_strides =
+      broadcast_strides(extents_of(planner.node.operand(1), planner.sizes));
+  const int rank = static_cast<int>(data.size());
+  std::vector<PairedAxis> axes(rank);
+  for (int i = 0; i < rank; ++i) {
+    axes[i] = {elements[i], i == axis ? 0 : data_strides[i], index_strides[i]};
+  }
+  Extents packed = pack_paired_axes(axes, axis_capacity(rank));
+  packed.insert(packed.begin(), {element_count(elements), data[axis], data_strides[axis]});
+  return packed;
+}
+
+class GatherLowering final : public OneKernelLowering {
+ public:
+  using OneKernelLowering::OneKernelLowering;
+
+  void plan(const NodePlanner& planner) const override {
+    const Extents result = extents_of(planner.node.result(), planner.sizes);
+    planner.add(launch_of_threads(
+        kernel(), element_count(result),
+        {planner.operand(0), planner.operand(1), planner.result(0),
+         pack_indexed_elements(planner, planner.node.as<Gather>()->axis, result)}));
+  }
+};
+
+class ScatterLowering final : public OneKernelLowering {
+ public:
+  using OneKernelLowering::OneKernelLowering;
+
+  void plan(const NodePlanner& planner) const override {
+    const Node& node = planner.node;
+    planner.add(MemoryCopy{planner.operand(0), planner.result(0),
+                           node.result()->type().bytes().evaluate(planner.sizes)});
+    const Extents updates = extents_of(node.operand(2), planner.sizes);
+    if (element_count(updates) == 0) return;
+    planner.add(
+        launch_of_threads(kernel(), element_count(updates),
+                          {planner.operand(2), planner.operand(1), planner.result(0),
+                           pack_indexed_elements(planner, node.as<Scatter>()->axis, updates)}));
+  }
+};
+
+std::string declare_combine(ScatterKind kind) {
+  const PointwiseKind function = kind == ScatterKind::kMul   ? PointwiseKind::kMul
+                                 : kind == ScatterKind::kMin ? PointwiseKind::kMin
+                                 : kind == ScatterKind::kMax ? PointwiseKind::kMax
+                                                             : PointwiseKind::kAdd;
+  return absl::StrCat(declare_flag("kReplaces", kind == ScatterKind::kReplace),
+                      "template <class T> T combine(T a, T b) { return scalar::",
+                      scalar_function_name(function), "(a, b); }\n");
+}
+
+struct RowExtents {
+  std::int64_t count;
+  std::int64_t length;
+};
+
+RowExtents row_extents(const Value* value, const Sizes& sizes) {
+  const Extents shape = extents_of(value, sizes);
+  return {element_count(std::span(shape).first(shape.size() - 1)), shape.back()};
+}
+
+class TopKLowering final : public OneKernelLowering {
+ public:
+  TopKLowering(const Node& node, std::shared_ptr<const Kernel> kernel)
+      : OneKernelLowering(std::move(kernel)), node_(node) {}
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    if (!sorts(sizes)) return 0;
+    return element_count(extents_of(node_.operand(0), sizes)) * size_of(ElementType::kInt64);
+  }
+
+  void plan(const NodePlanner& planner) const override {
+    const auto [rows, length] = row_extents(node_.operand(0), planner.sizes);
+    const bool sorted = sorts(planner.sizes);
+    planner.add(launch_of_rows(kernel(), rows, length,
+                               {planner.operand(0), planner.result(0), planner.result(1),
+                                sorted ? planner.scratch() : Location(), rows, length,
+                                count(planner.sizes), std::int32_t{sorted}}));
+  }
+
+ private:
+  static constexpr std::int64_t kMostSelected = 64;
+
+  [[nodiscard]] std::int64_t count(const Sizes& sizes) const {
+    return node_.as<TopK>()->count.evaluate(sizes);
+  }
+  [[nodiscard]] bool sorts(const Sizes& sizes) const { return count(sizes) > kMostSelected; }
+
+  const Node& node_;
+};
+
+class CumulativeSumLowering final : public OneKernelLowering {
+ public:
+  using OneKernelLowering::OneKernelLowering;
+
+  void plan(const NodePlanner& planner) const override {
+    const auto [rows, length] = row_extents(planner.node.result(), planner.sizes);
+    planner.add(launch_of_rows(kernel(), rows, length,
+                               {planner.operand(0), planner.result(0), rows, length}));
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Lowering> lower_gather(const Node& node) {
+  return std::make_unique<GatherLowering>(
+      configured_kernel("gather", declare_indexed_elements(node)));
+}
+
+std::unique_ptr<Lowering> lower_scatter(const Node& node) {
+  return std::make_unique<ScatterLowering>(configured_kernel(
+      "scatter", declare_indexed_elements(node) + declare_combine(node.as<Scatter>()->kind)));
+}
+
+std::unique_ptr<Lowering> lower_top_k(const Node& node) {
+  return std::make_unique<TopKLowering>(
+      node, configured_kernel("top_k", declare_type("Element", node.operand(0)->element()) +
+                                           declare_flag("kLargest", node.as<TopK>()->largest)));
+}
+
+std::unique_ptr<Lowering> lower_cumulative_sum(const Node& node) {
+  return std::make_unique<CumulativeSumLowering>(
+      configured_kernel("cumulative_sum", declare_type("Element", node.result()->element())));
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,48 @@
+// A convolution straight from its definition: for those that are tiny or depthwise, or that cuDNN
+// does not take. `lanes` neighbouring threads share the channels and taps of each result.
+//
+// Left open: Element, kTransposed, kBias, kRelu, and what window.cuh leaves open.
+#pragma once
+
+#include "backends/cuda/kernels/window.cuh"
+
+namespace fuseline::cuda {
+
+extern "C" __global__ void direct_convolution(const Element* input, const Element* weights,
+                                              const Element* bias, Element* result, int64_t count,
+                                              int64_t groups, int64_t group_inputs,
+                                              int64_t group_outputs, int lanes, Spatial input_size,
+                                              Spatial result_size) {
+  const int64_t index = thread_in_grid() >> (__ffs(lanes) - 1);
+  const int lane = threadIdx.x & (lanes - 1);
+  int64_t plane = index;
+  const Spatial place = split_off_place(plane, result_size);
+  const int64_t channel = plane % (groups * group_outputs);
+  const int64_t area = input_size.area();
+  input += plane / group_outputs * group_inputs * area;
+  if (kTransposed) {
+    const int64_t group = channel / group_outputs;
+    weights += (group * group_inputs * group_outputs + channel % group_outputs) * kTaps;
+  } else {
+    weights += channel * group_inputs * kTaps;
+  }
+  const int64_t weight_stride = kTransposed ? group_outputs * kTaps : kTaps;
+  const unsigned terms = index < count ? group_inputs * kTaps : 0;
+  take_turn();
+
+  Compute<Element> sum = 0;
+#pragma unroll 8
+  for (unsigned term = lane; term < terms; term += lanes) {
+    const unsigned source = term / unsigned{kTaps};
+    const unsigned tap = term % unsigned{kTaps};
+    const int64_t offset = tap_offset<kTransposed>(place, tap, input_size);
+    // Selecting, rather than branching, keeps the loads of all unrolled terms in flight together.
+    const auto value = offset >= 0 ? widen(input[source * area + offset]) : 0;
+    const auto weight = offset >= 0 ? widen(weights[source * weight_stride + tap]) : 0;
+    sum += value * weight;
+  }
+  sum = sum_over_lanes(sum, lanes);
+  if (index < count && lane == 0) result[index] = finish_sum<kBias, kRelu>(sum, bias, channel);
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,19 @@
+// Gather: a thread for each result. An index out of range reads zero.
+//
+// Left open: Element, and what indexed_elements.cuh leaves open.
+#pragma once
+
+#include "backends/cuda/kernels/indexed_elements.cuh"
+
+namespace fuseline::cuda {
+
+extern "C" __global__ void gather(const Element* data, const Index* indices, Element* result,
+                                  const __grid_constant__ IndexedElements elements) {
+  const int64_t element = thread_in_grid();
+  take_turn();
+  if (element >= elements.count) return;
+  const int64_t offset = elements.data_offset(element, indices);
+  result[element] = offset >= 0 ? data[offset] : Element{};
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,269 @@
+#include "backends/cuda/product/contract.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+#include "backends/cuda/epilogue.h"
+#include "backends/cuda/product/cublas.h"
+#include "backends/cuda/product/matrix_layout.h"
+#include "backends/cuda/program.h"
+#include "backends/cuda/simple_kernel.h"
+#include "ops/builder.h"
+#include "ops/contract.h"
+
+namespace fuseline::cuda {
+namespace {
+
+// In multiply-adds. Below the first, a library call is all latency; below the second, tensor cores
+// gain nothing over float32.
+constexpr double kLeastLibraryWork = 1 << 19;
+constexpr double kLeastTf32Work = 1 << 24;
+
+// The size of each letter of a contraction.
+class LetterSizes {
+ public:
+  explicit LetterSizes(const Node& node) {
+    const Contract& op = *node.as<Contract>();
+    for (std::size_t i = 0; i < op.lhs.size(); ++i) sizes_[op.lhs[i]] = node.operand(0)->shape()[i];
+    for (std::size_t i = 0; i < op.rhs.size(); ++i) sizes_[op.rhs[i]] = node.operand(1)->shape()[i];
+  }
+
+  [[nodiscard]] Shape shape(const std::string& letters) const {
+    Shape shape;
+    for (const char letter : letters) shape.push_back(sizes_.at(letter));
+    return shape;
+  }
+
+  [[nodiscard]] std::string without_ones(std::string letters) const {
+    std::erase_if(letters, [&](char letter) { return sizes_.at(letter) == 1; });
+    return letters;
+  }
+
+  [[nodiscard]] std::int64_t extent(const std::string& letters, const Sizes& sizes) const {
+    return element_count(evaluate(shape(letters), sizes));
+  }
+
+  // Of a run of letters in a tensor; 0 if the run is empty or not there.
+  [[nodiscard]] std::int64_t stride(const std::string& tensor, const std::string& run,
+                                    const Sizes& sizes) const {
+    const std::size_t at = run.empty() ? std::string::npos : tensor.find(run.back());
+    return at == std::string::npos ? 0 : extent(tensor.substr(at + 1), sizes);
+  }
+
+ private:
+  std::map<char, Dim> sizes_;
+};
+
+Subscripts subscripts_of(const Node& node) {
+  const Contract& op = *node.as<Contract>();
+  const LetterSizes letters(node);
+  return {letters.without_ones(op.lhs), letters.without_ones(op.rhs),
+          letters.without_ones(op.result)};
+}
+
+bool is_small_product(std::int64_t results, std::int64_t depth) {
+  constexpr std::int64_t kLongestSumForOneWarp = 4096;
+  return depth == 0 || (depth <= kLongestSumForOneWarp &&
+                        static_cast<double>(results) * depth < kLeastLibraryWork);
+}
+
+bool is_always_direct(const Node& node) {
+  const Shape& result = node.result()->shape();
+  const Shape summed = LetterSizes(node).shape(node.as<Contract>()->summed());
+  return !is_real(node.operand(0)->element()) ||
+         (is_static(result) && is_static(summed) &&
+          is_small_product(element_count(result).constant(), element_count(summed).constant()));
+}
+
+// The result type nearest to the node's own that cuBLASLt can give.
+ElementType library_result_type(const Node& node) {
+  const ElementType operand = node.operand(0)->element();
+  return is_half(operand) && node.result()->element() != operand ? ElementType::kFloat32 : operand;
+}
+
+// Room for the library to split the sums of a product that has too few results to fill the GPU.
+std::int64_t library_workspace_bytes(const MatrixProduct& product) {
+  constexpr std::int64_t kLeast = 64 << 10;
+  constexpr std::int64_t kFewResults = 1 << 19;
+  constexpr std::int64_t kMostSplits = 16;
+  const std::int64_t results = product.batch * product.rows * product.columns;
+  const std::int64_t splits = std::min(product.depth / 128, kMostSplits);
+  return kLeast + (results <= kFewResults && splits > 1 ? splits * results * 4 : 0);
+}
+
+std::shared_ptr<const Kernel> direct_product_kernel(const EpilogueFusion& fusion, int capacity) {
+  return configured_kernel(
+      "direct_product", absl::StrCat(declare_type("Operand", fusion.anchor->operand(0)->element()),
+                                     declare_type("Result", fusion.anchor->result()->element()),
+                                     declare_axis_capacity(capacity), declare_epilogue(fusion)));
+}
+
+int axis_capacity_of(const Node& node) {
+  return axis_capacity(std::max(node.result()->rank(), node.operand(0)->rank()));
+}
+
+class ContractLowering final : public OneKernelLowering {
+ public:
+  // Without a layout, it never calls the library.
+  ContractLowering(const EpilogueFusion& fusion, std::optional<MatrixLayout> layout,
+                   Precision precision)
+      : OneKernelLowering(direct_product_kernel(fusion, axis_capacity_of(*fusion.anchor))),
+        fusion_(fusion),
+        node_(*fusion.anchor),
+        op_(*node_.as<Contract>()),
+        letters_(node_),
+        subscripts_(subscripts_of(node_)),
+        layout_(std::move(layout)),
+        precision_(precision) {}
+
+  void load_libraries() const override {
+    if (layout_) load_cublas();
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    const std::optional<MatrixProduct> product = library_product(sizes);
+    return product ? product->workspace_bytes : 0;
+  }
+
+  void plan(const NodePlanner& planner) const override {
+    std::optional<MatrixProduct> product = library_product(planner.sizes);
+    if (!product) {
+      planner.add(direct_launch(planner));
+      return;
+    }
+    product->lhs.data = planner.operand(fusion_.operands[layout_->swapped ? 1 : 0]);
+    product->rhs.data = planner.operand(fusion_.operands[layout_->swapped ? 0 : 1]);
+    product->result.data = planner.result(0);
+    product->epilogue = plan_epilogue(fusion_, planner);
+    product->workspace = planner.scratch();
+    planner.add(*product);
+  }
+
+ private:
+  [[nodiscard]] Matrices matrices(const std::string& tensor, const std::string& rows,
+                                  const std::string& columns, bool transposed,
+                                  const Sizes& sizes) const {
+    const std::string& outer = transposed ? columns : rows;
+    const std::string& inner = transposed ? rows : columns;
+    return {.transposed = transposed,
+            .leading_stride = outer.empty() ? letters_.extent(inner, sizes)
+                                            : letters_.stride(tensor, outer, sizes),
+            .batch_stride = letters_.stride(tensor, layout_->batch, sizes)};
+  }
+
+  // Without its locations. Empty if these sizes are for the plain kernel.
+  [[nodiscard]] std::optional<MatrixProduct> library_product(const Sizes& sizes) const {
+    if (!layout_) return std::nullopt;
+    const auto& [batch, rows, columns, depth, swapped] = *layout_;
+    const std::string& lhs = swapped ? subscripts_.rhs : subscripts_.lhs;
+    const std::string& rhs = swapped ? subscripts_.lhs : subscripts_.rhs;
+    MatrixProduct p = {
+        .operand_type = node_.operand(0)->element(),
+        .result_type = node_.result()->element(),
+        .batch = letters_.extent(batch, sizes),
+        .rows = letters_.extent(rows, sizes),
+        .columns = letters_.extent(columns, sizes),
+        .depth = letters_.extent(depth, sizes),
+        .lhs = matrices(lhs, rows, depth, is_transposed(lhs, rows, depth), sizes),
+        .rhs = matrices(rhs, depth, columns, is_transposed(rhs, depth, columns), sizes),
+        .result = matrices(subscripts_.result, rows, columns, false, sizes),
+        .factor = op_.factor(sizes)};
+
+    constexpr double kLeastMatrixWork = 512;
+    const double matrix_work = static_cast<double>(p.rows * p.columns) * p.depth;
+    const std::int64_t largest =
+        std::max({p.batch, p.rows, p.columns, p.depth, p.lhs.leading_stride, p.rhs.leading_stride,
+                  p.result.leading_stride});
+    if (is_small_product(p.batch * p.rows * p.columns, p.depth) || matrix_work < kLeastMatrixWork ||
+        largest > std::numeric_limits<std::int32_t>::max()) {
+      return std::nullopt;
+    }
+    p.tf32 = precision_ == Precision::kFast && p.operand_type == ElementType::kFloat32 &&
+             matrix_work * p.batch >= kLeastTf32Work && std::min({p.rows, p.columns, p.depth}) >= 8;
+    p.workspace_bytes = library_workspace_bytes(p);
+    return p;
+  }
+
+  [[nodiscard]] Extents paired_axes(const std::string& letters, const Sizes& sizes) const {
+    std::vector<PairedAxis> axes;
+    for (const char letter : letters) {
+      const std::string run = {letter};
+      axes.push_back({letters_.extent(run, sizes), letters_.stride(op_.lhs, run, sizes),
+                      letters_.stride(op_.rhs, run, sizes)});
+    }
+    return pack_paired_axes(axes, axis_capacity_of(node_));
+  }
+
+  [[nodiscard]] KernelLaunch direct_launch(const NodePlanner& planner) const {
+    const Sizes& sizes = planner.sizes;
+    const Extents result = extents_of(node_.result(), sizes);
+    const std::int64_t count = element_count(result);
+    const std::int64_t depth = letters_.extent(op_.summed(), sizes);
+    const std::int32_t lanes = lanes_for_sums(count, depth);
+    return launch_of_threads(
+        kernel(), count * lanes,
+        {planner.operand(fusion_.operands[0]), planner.operand(fusion_.operands[1]),
+         bias_argument(fusion_, planner), planner.result(0), count, depth,
+         result.empty() ? 1 : result.back(), lanes, op_.factor(sizes),
+         paired_axes(op_.result, sizes), paired_axes(op_.summed(), sizes)});
+  }
+
+  EpilogueFusion fusion_;
+  const Node& node_;
+  const Contract& op_;
+  LetterSizes letters_;
+  Subscripts subscripts_;
+  std::optional<MatrixLayout> layout_;
+  Precision precision_;
+};
+
+Value* reorder_letters(Builder& builder, Value* x, const std::string& from, const std::string& to) {
+  std::vector<int> permutation;
+  for (const char letter : to) permutation.push_back(static_cast<int>(from.find(letter)));
+  return builder.transpose(x, std::move(permutation));
+}
+
+// The contraction as one that the library takes, between transposes and a cast.
+std::shared_ptr<const Graph> spelled_for_library(const Node& node) {
+  const LetterSizes letters(node);
+  const Subscripts given = subscripts_of(node);
+  const Subscripts wanted = nearest_with_layout(given);
+  auto graph = std::make_shared<Graph>();
+  Builder builder(*graph, node.name());
+  const auto operand = [&](int index, const std::string& from, const std::string& to) {
+    Value* input = graph->add_input(absl::StrCat("in", index), node.operand(index)->type());
+    return reorder_letters(builder, builder.reshape(input, letters.shape(from)), from, to);
+  };
+
+  Contract op = *node.as<Contract>();
+  op.lhs = wanted.lhs;
+  op.rhs = wanted.rhs;
+  op.result = wanted.result;
+  op.result_type = library_result_type(node);
+  Value* result =
+      builder.emit(op, {operand(0, given.lhs, wanted.lhs), operand(1, given.rhs, wanted.rhs)});
+  result = builder.cast(result, node.result()->element());
+  result = reorder_letters(builder, result, wanted.result, given.result);
+  graph->add_output("out", builder.reshape(result, node.result()->shape()));
+  graph->tidy();
+  return graph;
+}
+
+}  // namespace
+
+std::unique_ptr<Lowering> lower_contract(const EpilogueFusion& fusion,
+                                         const LoweringContext& context) {
+  const Node& node = *fusion.anchor;
+  std::optional<MatrixLayout> layout;
+  if (!is_always_direct(node)) {
+    layout = find_matrix_layout(subscripts_of(node));
+    if (!layout || library_result_type(node) != node.result()->element()) {
+      if (fusion.bias || fusion.relu) internal_error("this product cannot have an epilogue");
+      return lower_as(spelled_for_library(node), context);
+    }
+  }
+  return std::make_unique<ContractLowering>(fusion, std::move(layout), context.options.precision);
+}
+
+}  // namespace fuseline::cuda

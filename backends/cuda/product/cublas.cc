@@ -1,0 +1,170 @@
+#include "backends/cuda/product/cublas.h"
+
+#include <cublasLt.h>
+
+#include "backends/cuda/runtime/command.h"
+
+namespace fuseline::cuda {
+namespace {
+
+struct CublasLt {
+  SharedLibrary library{absl::StrCat("libcublasLt.so.", CUBLAS_VER_MAJOR)};
+  FUSELINE_IMPORT(cublasLtCreate);
+  FUSELINE_IMPORT(cublasLtGetStatusString);
+  FUSELINE_IMPORT(cublasLtMatmul);
+  FUSELINE_IMPORT(cublasLtMatmulAlgoGetHeuristic);
+  FUSELINE_IMPORT(cublasLtMatmulDescInit_internal);
+  FUSELINE_IMPORT(cublasLtMatmulDescSetAttribute);
+  FUSELINE_IMPORT(cublasLtMatmulPreferenceInit_internal);
+  FUSELINE_IMPORT(cublasLtMatmulPreferenceSetAttribute);
+  FUSELINE_IMPORT(cublasLtMatrixLayoutInit_internal);
+  FUSELINE_IMPORT(cublasLtMatrixLayoutSetAttribute);
+};
+
+const CublasLt& cublas() {
+  static const CublasLt api;
+  return api;
+}
+
+void check(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) exhausted("cuBLASLt ran out of memory");
+  internal_error("cuBLASLt: ", cublas().cublasLtGetStatusString(status));
+}
+
+// Threads may share it, and it lasts as long as the context.
+cublasLtHandle_t cublas_handle() {
+  static auto* const handle = [] {
+    cublasLtHandle_t created = nullptr;
+    check(cublas().cublasLtCreate(&created));
+    return created;
+  }();
+  return handle;
+}
+
+cudaDataType cublas_type(ElementType type) {
+  if (type == ElementType::kFloat16) return CUDA_R_16F;
+  if (type == ElementType::kBFloat16) return CUDA_R_16BF;
+  return type == ElementType::kFloat32 ? CUDA_R_32F : CUDA_R_64F;
+}
+
+template <class T>
+void set_attribute(cublasLtMatrixLayoutOpaque_t& layout, cublasLtMatrixLayoutAttribute_t name,
+                   T value) {
+  check(cublas().cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof(T)));
+}
+
+template <class T>
+void set_attribute(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t name,
+                   T value) {
+  check(cublas().cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof(T)));
+}
+
+template <class T>
+void set_attribute(cublasLtMatmulPreferenceOpaque_t& preference,
+                   cublasLtMatmulPreferenceAttributes_t name, T value) {
+  check(cublas().cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(T)));
+}
+
+// cuBLAS is column-major, so it sees each matrix transposed, and is asked for rhs' x lhs'.
+cublasLtMatrixLayoutOpaque_t cublas_layout(const Matrices& matrices, ElementType type,
+                                           std::int64_t batch, std::int64_t rows,
+                                           std::int64_t columns) {
+  if (matrices.transposed) std::swap(rows, columns);
+  cublasLtMatrixLayoutOpaque_t layout;
+  check(cublas().cublasLtMatrixLayoutInit_internal(&layout, sizeof(layout), cublas_type(type),
+                                                   columns, rows, matrices.leading_stride));
+  set_attribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(batch));
+  set_attribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.batch_stride);
+  return layout;
+}
+
+cublasLtEpilogue_t cublas_epilogue(const Epilogue& epilogue) {
+  if (epilogue.bias) return epilogue.relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS;
+  return epilogue.relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT;
+}
+
+// A product as cuBLASLt's descriptors, which are plain values.
+class CublasProduct {
+ public:
+  explicit CublasProduct(const MatrixProduct& p)
+      : product_(p),
+        lhs_(cublas_layout(p.lhs, p.operand_type, p.batch, p.rows, p.depth)),
+        rhs_(cublas_layout(p.rhs, p.operand_type, p.batch, p.depth, p.columns)),
+        result_(cublas_layout(p.result, p.result_type, p.batch, p.rows, p.columns)) {
+    const cublasComputeType_t single = p.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    check(cublas().cublasLtMatmulDescInit_internal(&operation_, sizeof(operation_),
+                                                   is_double() ? CUBLAS_COMPUTE_64F : single,
+                                                   is_double() ? CUDA_R_64F : CUDA_R_32F));
+    set_attribute(operation_, CUBLASLT_MATMUL_DESC_TRANSA,
+                  p.rhs.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set_attribute(operation_, CUBLASLT_MATMUL_DESC_TRANSB,
+                  p.lhs.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set_attribute(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, cublas_epilogue(p.epilogue));
+    // The heuristic looks only at the bias's alignment.
+    if (p.epilogue.bias) set_bias(pointer_to(kValueAlignment));
+  }
+
+  cublasLtMatmulAlgo_t choose_algorithm() {
+    cublasLtMatmulPreferenceOpaque_t preference;
+    check(cublas().cublasLtMatmulPreferenceInit_internal(&preference, sizeof(preference)));
+    set_attribute<std::uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                 product_.workspace_bytes);
+    // The other schemes would add up a split sum in the result's type.
+    set_attribute<std::uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                                 CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    for (const auto matrix :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+      set_attribute<std::uint32_t>(preference, matrix, kValueAlignment);
+    }
+    cublasLtMatmulHeuristicResult_t best = {};
+    int found = 0;
+    check(cublas().cublasLtMatmulAlgoGetHeuristic(cublas_handle(), &operation_, &rhs_, &lhs_,
+                                                  &result_, &result_, &preference, 1, &best,
+                                                  &found));
+    if (found == 0) {
+      unsupported("cuBLASLt has no kernel for ", product_.batch, " products of ", product_.rows,
+                  "x", product_.depth, " by ", product_.depth, "x", product_.columns);
+    }
+    return best.algo;
+  }
+
+  void enqueue(const cublasLtMatmulAlgo_t& algorithm, const Queue& queue) {
+    const Addresses& at = queue.addresses;
+    if (product_.epilogue.bias) set_bias(at.pointer(*product_.epilogue.bias));
+    const auto single_factor = static_cast<float>(product_.factor);
+    const void* alpha = is_double() ? static_cast<const void*>(&product_.factor) : &single_factor;
+    const double beta = 0;  // Its first four bytes are a float's zero too.
+    void* result = at.pointer(product_.result.data);
+    check(cublas().cublasLtMatmul(
+        cublas_handle(), &operation_, alpha, at.pointer(product_.rhs.data), &rhs_,
+        at.pointer(product_.lhs.data), &lhs_, &beta, result, &result_, result, &result_, &algorithm,
+        at.pointer(product_.workspace), product_.workspace_bytes, queue.stream));
+  }
+
+ private:
+  [[nodiscard]] bool is_double() const { return product_.operand_type == ElementType::kFloat64; }
+  void set_bias(const void* bias) {
+    set_attribute(operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+
+  const MatrixProduct& product_;
+  cublasLtMatrixLayoutOpaque_t lhs_;
+  cublasLtMatrixLayoutOpaque_t rhs_;
+  cublasLtMatrixLayoutOpaque_t result_;
+  cublasLtMatmulDescOpaque_t operation_ = {};
+};
+
+}  // namespace
+
+void load_cublas() { cublas_handle(); }
+
+// The descriptors hold the bias's address, so each call makes its own.
+Command prepare(const MatrixProduct& product, const Preparation& /*preparation*/) {
+  return [&product, algorithm = CublasProduct(product).choose_algorithm()](const Queue& queue) {
+    CublasProduct(product).enqueue(algorithm, queue);
+  };
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,37 @@
+// Actions, made ready to run. A new kind of action needs a `prepare` here, and a line in
+// summary.cc.
+#pragma once
+
+#include <functional>
+
+#include "backends/cuda/plan.h"
+#include "backends/cuda/runtime/graph_cache.h"
+#include "backends/cuda/runtime/modules.h"
+
+namespace fuseline::cuda {
+
+// Where a command puts its work.
+struct Queue {
+  const Addresses& addresses;
+  CUstream stream;
+  GraphCache* graphs = nullptr;  // Null inside a capture.
+};
+
+// Enqueues one step. Threads share it. It may be captured, unless its action waits on the host.
+using Command = std::function<void(const Queue&)>;
+
+struct Preparation {
+  const Modules& modules;
+  bool follows_kernel;  // Whether the step ahead ends in a kernel, as a dependent launch needs.
+};
+
+// These run once for each set of sizes, and touch no buffer. The action outlives the command.
+Command prepare(const KernelLaunch& launch, const Preparation& preparation);
+Command prepare(const MemoryFill& fill, const Preparation& preparation);
+Command prepare(const MemoryCopy& copy, const Preparation& preparation);
+Command prepare(const MatrixProduct& product, const Preparation& preparation);
+Command prepare(const LibraryConvolution& convolution, const Preparation& preparation);
+Command prepare(const HostBranch& branch, const Preparation& preparation);
+Command prepare(const HostLoop& loop, const Preparation& preparation);
+
+}  // namespace fuseline::cuda

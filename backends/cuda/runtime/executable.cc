@@ -1,0 +1,156 @@
+#include <atomic>
+#include <future>
+#include <mutex>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/program.h"
+#include "backends/cuda/runtime/invocation.h"
+#include "backends/cuda/summary.h"
+#include "backends/lru_cache.h"
+
+namespace fuseline::cuda {
+namespace {
+
+constexpr std::size_t kCachedPlans = 256;
+
+// A plan, and what has been learnt about it.
+class CachedPlan {
+ public:
+  CachedPlan(const Program& program, const Call& call, const Modules& modules)
+      : program_(program),
+        prepared_(program.plan(call.sizes), modules),
+        outputs_(call.outputs.size()),
+        sharing_(call.inputs.size() * outputs_) {}
+
+  [[nodiscard]] const PreparedPlan& prepared() const { return prepared_; }
+
+  bool may_share_buffer(int input, int output) {
+    std::atomic<Sharing>& known = sharing_[input * outputs_ + output];
+    if (known == Sharing::kUnknown) {
+      known = program_.may_share_buffer(prepared_.plan, input, output) ? Sharing::kSafe
+                                                                       : Sharing::kUnsafe;
+    }
+    return known == Sharing::kSafe;
+  }
+
+ private:
+  enum class Sharing : std::uint8_t { kUnknown, kSafe, kUnsafe };
+
+  const Program& program_;
+  const PreparedPlan prepared_;
+  const std::size_t outputs_;
+  std::vector<std::atomic<Sharing>> sharing_;
+};
+
+std::string key_of_sizes(const Sizes& sizes) {
+  std::string key;
+  for (const auto& [symbol, size] : sizes) absl::StrAppend(&key, symbol, "=", size, ",");
+  return key;
+}
+
+// A kernel that touched such a pointer would leave the whole process without its GPU.
+void require_device_memory(std::span<const Tensor> tensors, const std::vector<std::string>& names) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].device() != Device::kCuda || tensors[i].size() == 0) continue;
+    CUdeviceptr reachable = 0;
+    if (driver().cuPointerGetAttribute(&reachable, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                                       address_of(tensors[i].data())) != CUDA_SUCCESS) {
+      invalid("tensor '", names[i], "' is marked as on the GPU, but the GPU cannot reach its data");
+    }
+  }
+}
+
+class GpuExecutable final : public Executable {
+ public:
+  GpuExecutable(std::shared_ptr<const Graph> graph, BackendOptions options)
+      : graph_(std::move(graph)),
+        options_(std::move(options)),
+        program_(*graph_, {options_.passes, constants_}),
+        device_constants_(constants_) {}
+
+  [[nodiscard]] PlanSummary describe(const Sizes& sizes) const override {
+    return summarize(program_.plan(sizes));
+  }
+
+  void run(const Call& call) override {
+    const GpuScope scope;
+    require_device_memory(call.inputs, graph_->input_names());
+    require_device_memory(call.outputs, graph_->output_names());
+    const std::shared_ptr<CachedPlan> cached = plan_for(call);
+    const PreparedPlan& prepared = cached->prepared();
+    require_within_limit(prepared.plan);
+    Staging staging = plan_staging(
+        call, [&](int input, int output) { return cached->may_share_buffer(input, output); });
+
+    // The thread's own stream runs beside those of other threads, yet after the default stream.
+    const Lane lane = Lane::of(call.stream ? call.stream->handle() : CU_STREAM_PER_THREAD);
+    if (lane.is_captured) {
+      if (staging.uses_host) invalid("a call in a stream capture needs every tensor on the GPU");
+      if (prepared.routine.waits_on_host()) {
+        unsupported("a model that branches on its data cannot be part of a stream capture");
+      }
+      is_pinned_ = true;
+    }
+    Invocation(call, prepared, std::move(staging), lane, workspaces_, device_constants_,
+               options_.checked_memory)
+        .run();
+  }
+
+  [[nodiscard]] bool is_pinned() const override { return is_pinned_; }
+
+ private:
+  void require_within_limit(const Plan& plan) const {
+    if (options_.memory_limit > 0 && plan.memory.arena_bytes > options_.memory_limit) {
+      exhausted("the call needs ", plan.memory.arena_bytes,
+                " bytes of workspace, and the memory limit is ", options_.memory_limit);
+    }
+  }
+
+  // Compiles the kernels, while the libraries load on another thread.
+  const Modules& modules() {
+    const std::scoped_lock lock(modules_mutex_);
+    if (modules_ == nullptr) {
+      std::future<void> libraries = std::async(std::launch::async, [&] {
+        const GpuScope scope;
+        program_.load_libraries();
+      });
+      auto loaded = std::make_unique<Modules>(program_.kernels());
+      libraries.wait();  // A library that is missing is reported by the plan that calls it.
+      modules_ = std::move(loaded);
+    }
+    return *modules_;
+  }
+
+  std::shared_ptr<CachedPlan> plan_for(const Call& call) {
+    std::string key = key_of_sizes(call.sizes);
+    std::unique_lock lock(plans_mutex_);
+    if (const auto* found = plans_.find(key)) return *found;
+    lock.unlock();
+    auto plan = std::make_shared<CachedPlan>(program_, call, modules());
+    lock.lock();
+    if (const auto* found = plans_.find(key)) return *found;
+    plans_.insert(std::move(key), plan);
+    return plan;
+  }
+
+  const std::shared_ptr<const Graph> graph_;
+  const BackendOptions options_;
+  std::vector<Tensor> constants_;
+  const Program program_;
+  DeviceConstants device_constants_;
+  std::mutex modules_mutex_;
+  std::unique_ptr<Modules> modules_;
+  std::mutex plans_mutex_;
+  LruCache<std::shared_ptr<CachedPlan>> plans_{kCachedPlans};
+  std::atomic<bool> is_pinned_ = false;
+  WorkspacePool workspaces_;  // Last, so that it waits for work in flight before the rest goes.
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
+                                            const BackendOptions& options) {
+  return std::make_unique<GpuExecutable>(std::move(graph), options);
+}
+
+}  // namespace fuseline::cuda

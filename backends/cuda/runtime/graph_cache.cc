@@ -1,0 +1,69 @@
+#include "backends/cuda/runtime/graph_cache.h"
+
+namespace fuseline::cuda {
+namespace {
+
+// Null if the capture was broken.
+Owned<CUgraph> end_capture(CUstream stream) {
+  CUgraph graph = nullptr;
+  return Owned<CUgraph>(driver().cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS ? graph
+                                                                                    : nullptr);
+}
+
+template <class Words>
+void append_words(std::string& key, const Words& words) {
+  key.append(reinterpret_cast<const char*>(std::data(words)),
+             words.size() * sizeof(*words.begin()));
+}
+
+}  // namespace
+
+GraphCache::Key GraphCache::key(std::initializer_list<std::int64_t> work,
+                                const Addresses& addresses) {
+  Key key;
+  key.reserve(sizeof(CUdeviceptr) *
+              (work.size() + addresses.inputs.size() + addresses.outputs.size()));
+  append_words(key, work);
+  append_words(key, addresses.inputs);
+  append_words(key, addresses.outputs);
+  return key;
+}
+
+void GraphCache::launch(const Key& key, CUstream stream, const Enqueue& enqueue) {
+  const auto* entry = graphs_.find(key);
+  if (entry == nullptr) {
+    enqueue(stream);
+    graphs_.insert(key, std::make_unique<Owned<CUgraphExec>>());
+    return;
+  }
+  Owned<CUgraphExec>& graph = **entry;
+  if (graph == nullptr) graph = capture(enqueue);
+  if (graph == nullptr) {
+    enqueue(stream);
+  } else {
+    check(driver().cuGraphLaunch(graph.get(), stream), "launching a graph");
+  }
+}
+
+// Null if there is no room for the graph, or if another thread broke the capture by waiting for the
+// whole device. The direct launch that follows reports any fault of the work itself.
+Owned<CUgraphExec> GraphCache::capture(const Enqueue& enqueue) {
+  if (capture_stream_ == nullptr) capture_stream_ = create_stream();
+  CUstream stream = capture_stream_.get();
+  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "capturing a graph");
+  try {
+    enqueue(stream);
+  } catch (const std::exception&) {
+    end_capture(stream);
+    return nullptr;
+  }
+  const Owned<CUgraph> graph = end_capture(stream);
+  if (graph == nullptr) return nullptr;
+  CUgraphExec executable = nullptr;
+  const CUresult result = driver().cuGraphInstantiateWithFlags(&executable, graph.get(), 0);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  check(result, "instantiating a graph");
+  return Owned<CUgraphExec>(executable);
+}
+
+}  // namespace fuseline::cuda

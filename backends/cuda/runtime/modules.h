@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "backends/cuda/driver.h"
+#include "backends/cuda/plan.h"
+
+namespace fuseline::cuda {
+
+// Kernels, compiled for the GPU and loaded onto it.
+class Modules {
+ public:
+  explicit Modules(std::vector<std::shared_ptr<const Kernel>> kernels);
+
+  // Throws unless a kernel with the same source was loaded.
+  [[nodiscard]] CUfunction function(const Kernel& kernel) const;
+
+ private:
+  std::vector<std::shared_ptr<const Kernel>> kernels_;
+  std::vector<Owned<CUmodule>> modules_;
+  std::unordered_map<std::string_view, CUfunction> by_source_;
+};
+
+}  // namespace fuseline::cuda

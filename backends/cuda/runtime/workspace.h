@@ -1,0 +1,86 @@
+// The memory of calls in flight.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "backends/cuda/runtime/arena.h"
+#include "backends/cuda/runtime/graph_cache.h"
+
+namespace fuseline::cuda {
+
+// A sequence of work that CUDA runs in order: a stream, or a stream's part in a caller's capture.
+struct Lane {
+  CUstream stream = nullptr;
+  std::uint64_t id = 0;  // Of the stream, or of the capture. Handles are reused; these are not.
+  bool is_captured = false;
+
+  static Lane of(CUstream stream);
+  bool operator==(const Lane&) const = default;
+};
+
+// What one call has to itself. Graphs belong here because they hold the arena's addresses.
+class Workspace {
+ public:
+  explicit Workspace(std::int64_t capacity) : arena_(capacity) {}
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  // Waits for its last call.
+  ~Workspace();
+
+  [[nodiscard]] CUdeviceptr arena() const { return arena_.base(); }
+  GraphCache& graphs() { return graphs_; }
+  // Page-locked host memory of kPinnedBytes, at a fixed address.
+  std::byte* pinned();
+
+  // Waits for the call that holds the workspace.
+  void finish();
+
+ private:
+  friend class WorkspacePool;
+
+  [[nodiscard]] bool is_idle() const;
+
+  Arena arena_;
+  GraphCache graphs_;
+  std::shared_ptr<void> pinned_;
+  Lane lane_;  // Of the last call.
+  bool is_finished_ = true;
+  Owned<CUevent> last_call_ = create_event(CU_EVENT_DISABLE_TIMING);  // Unless it is finished.
+};
+
+// A workspace is reused by the next call in its lane, or by any call once its work is complete. One
+// that a caller's capture has used is kept for that graph as long as the pool lives. Thread-safe.
+class WorkspacePool {
+ public:
+  // A workspace, held while one call enqueues its work.
+  class Lease {
+   public:
+    Lease(WorkspacePool& pool, const Lane& lane, std::int64_t bytes);
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease() { pool_.give_back(held_); }
+
+    Workspace* operator->() { return &held_.front(); }
+
+   private:
+    WorkspacePool& pool_;
+    std::list<Workspace> held_;
+  };
+
+ private:
+  using Workspaces = std::list<Workspace>;
+
+  // Throws kResourceExhausted.
+  Workspaces take(const Lane& lane, std::int64_t bytes);
+  Workspaces take_reusable(const Lane& lane, std::int64_t bytes);
+  void give_back(Workspaces& held);
+  void free_unpinned();
+
+  std::mutex mutex_;
+  Workspaces returned_;  // Most recent first.
+};
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,80 @@
+#include "passes/fuse_epilogues.h"
+
+#include <algorithm>
+
+#include "ops/contract.h"
+#include "ops/pointwise.h"
+#include "ops/source.h"
+#include "ops/window.h"
+#include "passes/outline.h"
+
+namespace fuseline {
+namespace {
+
+// [..., K] x [K, M] or [M, K] -> [..., M], in one type.
+bool is_product_with_matrix(const Node& node) {
+  const auto* op = node.as<Contract>();
+  return op != nullptr && op->rhs.size() == 2 && op->summed().size() == 1 && op->batch().empty() &&
+         op->lhs.back() == op->summed()[0] &&
+         op->result == op->lhs.substr(0, op->lhs.size() - 1) + op->rhs_free() &&
+         node.result()->shape().back() != 1 &&
+         node.result()->element() == node.operand(0)->element();
+}
+
+// The axis of the result that a bias may run along, if `node` can take an epilogue.
+std::optional<int> epilogue_axis(const Node& node) {
+  const bool is_convolution = node.as<Convolution>() != nullptr;
+  if (!is_convolution && !is_product_with_matrix(node)) return std::nullopt;
+  const ElementType type = node.result()->element();
+  if (!is_real(type) || type == ElementType::kFloat64) return std::nullopt;
+  return is_convolution ? 1 : node.result()->rank() - 1;
+}
+
+Node* sole_pointwise_user(const Value* value, PointwiseKind kind) {
+  if (!value->has_one_use() || value->is_output()) return nullptr;
+  Node* user = value->users()[0];
+  const auto* op = user->as<Pointwise>();
+  return op != nullptr && op->kind == kind ? user : nullptr;
+}
+
+bool adds_bias(const Node& add, const Value* sums, int axis) {
+  Shape expected(sums->rank(), 1);
+  expected[axis] = sums->shape()[axis];
+  return add.operand(add.operand(0) == sums ? 1 : 0)->shape() == expected;
+}
+
+std::vector<Node*> epilogue_chain(Node* anchor, int axis) {
+  std::vector<Node*> chain = {anchor};
+  Node* add = sole_pointwise_user(anchor->result(), PointwiseKind::kAdd);
+  if (add != nullptr && adds_bias(*add, anchor->result(), axis)) chain.push_back(add);
+  if (Node* relu = sole_pointwise_user(chain.back()->result(), PointwiseKind::kRelu)) {
+    chain.push_back(relu);
+  }
+  return chain;
+}
+
+// It would move into the fusion's body, and libraries take only operands.
+bool reads_a_scalar_constant(const Node* node) {
+  return std::ranges::any_of(node->operands(),
+                             [](const Value* operand) { return scalar_of(operand).has_value(); });
+}
+
+}  // namespace
+
+void fuse_epilogues(Graph& graph, PassContext& /*context*/) {
+  for (Node* node : std::vector(graph.nodes())) {
+    const std::optional<int> axis = epilogue_axis(*node);
+    if (!axis) continue;
+    const std::vector<Node*> chain = epilogue_chain(node, *axis);
+    Value* result = chain.back()->result();
+    const bool goes_on =
+        !result->is_output() && std::ranges::all_of(result->users(), [](const Node* user) {
+          return is_elementwise(*user);
+        });
+    if (chain.size() > 1 && !goes_on && std::ranges::none_of(chain, reads_a_scalar_constant)) {
+      outline(graph, FusionKind::kEpilogue, chain, {result}, Captures::kScalarConstants);
+    }
+  }
+}
+
+}  // namespace fuseline
