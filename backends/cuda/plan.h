@@ -47,6 +47,8 @@ struct KernelLaunch {
   // Programmatic dependent launch: the kernel may start before the step ahead of it has finished,
   // and waits for it (griddepcontrol.wait) before it touches anything but constants.
   bool starts_early = false;
+  // The kernel starts only once all of its blocks fit on the GPU, so they may wait for each other.
+  bool is_cooperative = false;
   std::vector<Argument> arguments;
 };
 

@@ -72,7 +72,32 @@ FUSELINE_PTX void prefetch_to_l2(const void* from, unsigned bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+FUSELINE_PTX void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+// These two go to L2, where the GPU's other blocks see them. Each word is atomic; nothing is
+// ordered.
+FUSELINE_PTX uint4 load_relaxed(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+FUSELINE_PTX void store_relaxed(unsigned* to, unsigned word) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word));
+}
+
 // ---- 8x8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
+
+FUSELINE_PTX void load_matrices(unsigned (&words)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
 
 FUSELINE_PTX void load_matrices_transposed(unsigned (&words)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -88,11 +113,25 @@ FUSELINE_PTX void store_matrices_transposed(SharedAddress row, const unsigned (&
                : "memory");
 }
 
+// d[16,8] += a[16,16] * b[16,8], in float16 with float sums. `b` is two words.
+FUSELINE_PTX void warp_product(float (&d)[4], uint4 a, const unsigned* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));
+}
+
 // ---- Barriers
 
 // Waits until `threads` threads have reached barrier `id`. __syncthreads uses barrier 0.
 FUSELINE_PTX void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Counts toward such a barrier without waiting.
+FUSELINE_PTX void signal_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 FUSELINE_PTX void init_barrier(SharedAddress barrier, int arrivals) {
@@ -146,6 +185,21 @@ FUSELINE_PTX SharedAddress in_block(SharedAddress address, unsigned rank) {
 // Arrives at a barrier whose address comes from `in_block`.
 FUSELINE_PTX void arrive_in_cluster(SharedAddress barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+FUSELINE_PTX unsigned load_in_cluster(SharedAddress from) {
+  unsigned word;
+  asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+// Stores in a block of the cluster, and counts the 16 bytes on a barrier of that block.
+FUSELINE_PTX void send_in_cluster(SharedAddress to, uint4 words, SharedAddress barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(to),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
+      : "memory");
 }
 
 // ---- Dependent launch (sm_90); see KernelLaunch::starts_early

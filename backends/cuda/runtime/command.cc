@@ -72,7 +72,7 @@ class PackedArguments {
 
 void launch_kernel(const KernelLaunch& launch, CUfunction function, bool starts_early,
                    const Queue& queue) {
-  std::array<CUlaunchAttribute, 2> attributes = {};
+  std::array<CUlaunchAttribute, 3> attributes = {};
   unsigned count = 0;
   if (launch.cluster > 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
@@ -81,6 +81,10 @@ void launch_kernel(const KernelLaunch& launch, CUfunction function, bool starts_
   if (starts_early) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.is_cooperative) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attributes[count++].value.cooperative = 1;
   }
   const CUlaunchConfig config = {.gridDimX = static_cast<unsigned>(launch.grid[0]),
                                  .gridDimY = static_cast<unsigned>(launch.grid[1]),
