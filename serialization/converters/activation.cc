@@ -98,6 +98,11 @@ Values convert_swish(Conversion& node) {
   return {node.unary(kSilu, node.input(0))};
 }
 
+template <Converter kGate>
+Values convert_gated(Conversion& node) {
+  return {node.mul(kGate(node)[0], node.input(1))};
+}
+
 // Before opset 7, a vector of slopes has one for each channel.
 Values convert_prelu(Conversion& node) {
   Value* x = node.input(0);
@@ -114,6 +119,7 @@ OpFamily activation_ops() {
   return {
       {"Celu", convert_formula<celu_formula>, 1, "alpha"},
       {"Elu", convert_formula<elu_formula>, 1, "alpha"},
+      {"GeGLU", convert_gated<convert_gelu>, 2, "approximate"},
       {"Gelu", convert_gelu, 1, "approximate"},
       {"HardSigmoid", convert_formula<hard_sigmoid_formula>, 1, "alpha beta"},
       {"HardSwish", convert_formula<hard_swish_formula>},
@@ -123,6 +129,7 @@ OpFamily activation_ops() {
       {"Selu", convert_formula<selu_formula>, 1, "alpha gamma"},
       {"Shrink", convert_formula<shrink_formula>, 1, "bias lambd"},
       {"Softsign", convert_formula<softsign_formula>},
+      {"SwiGLU", convert_gated<convert_swish>, 2, "alpha"},
       {"Swish", convert_swish, 1, "alpha"},
       {"ThresholdedRelu", convert_formula<thresholded_relu_formula>, 1, "alpha"},
   };

@@ -26,13 +26,17 @@ using OpFamily = std::vector<OpSupport>;
 
 OpFamily activation_ops();
 OpFamily arithmetic_ops();
+OpFamily attention_ops();
 OpFamily batch_norm_ops();
 OpFamily control_flow_ops();
 OpFamily indexing_ops();
+OpFamily loss_ops();
 OpFamily normalization_ops();
 OpFamily product_ops();
+OpFamily quantization_ops();
 OpFamily recurrent_ops();
 OpFamily reduction_ops();
+OpFamily resize_ops();
 OpFamily shape_ops();
 OpFamily slicing_ops();
 OpFamily window_ops();

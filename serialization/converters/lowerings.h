@@ -15,6 +15,9 @@ Value* lower_take(Conversion& node, Value* x, Value* indices, int axis);
 Value* lower_constant_pad(Conversion& node, Value* x, int axis, const Dim& before, const Dim& after,
                           Value* fill);
 
+// Repeats each element along an axis `count` times in a row.
+Value* lower_repeat(Conversion& node, Value* x, int axis, const Dim& count);
+
 Value* lower_softmax(Conversion& node, Value* x, int axis, bool logarithm);
 
 // The int64 index of the first largest or smallest element along an axis, which stays.

@@ -73,10 +73,11 @@ Values convert_group_normalization(Conversion& node) {
 
 Values convert_mean_variance_normalization(Conversion& node) {
   Value* x = node.widened(node.input(0));
-  const std::vector<int> axes = node.axes(1, x->rank()).value_or(std::vector{0, 2, 3});
+  std::vector<int> axes = node.axes(1, x->rank()).value_or(std::vector{0, 2, 3});
+  if (axes.empty()) axes = axes_between(0, x->rank());
   Value* deviation = node.unary(PointwiseKind::kSqrt, node.reduce(ReduceKind::kVariance, x, axes));
   Value* y = node.div(node.sub(x, node.reduce(ReduceKind::kMean, x, axes)),
-                      node.add(deviation, node.number(x, 1e-9)));
+                      node.add(deviation, node.number(x, node.real("epsilon", 1e-9F))));
   return {node.cast(y, node.input(0)->element())};
 }
 
@@ -141,7 +142,7 @@ OpFamily normalization_ops() {
       {"LogSoftmax", convert_softmax, 1, "axis"},
       {"LpNormalization", convert_lp_normalization, 1, "axis p"},
       {"LRN", convert_lrn, 1, "alpha beta bias size"},
-      {"MeanVarianceNormalization", convert_mean_variance_normalization, 1, "axes"},
+      {"MeanVarianceNormalization", convert_mean_variance_normalization, 1, "axes epsilon"},
       {"RMSNormalization", convert_rms_normalization, 2, "axis epsilon stash_type"},
       {"Softmax", convert_softmax, 1, "axis"},
   };

@@ -164,8 +164,9 @@ Values convert_matmul(Conversion& node) {
 
 Values convert_gemm(Conversion& node) {
   const auto matrix = [&](int input, const char* transposed) {
-    require_rank(node.input(input), 2, 2);
-    return node.flag(transposed) ? node.transpose(node.input(input), {1, 0}) : node.input(input);
+    Value* x = node.input(input);
+    const int last = x->rank() - 1;
+    return node.flag(transposed) && last > 0 ? node.move_axis(x, last, last - 1) : x;
   };
   const auto scaled = [&](Value* x, const char* attribute) {
     const float factor = node.real(attribute, 1);
@@ -176,7 +177,7 @@ Values convert_gemm(Conversion& node) {
   Value* product = scaled(node.project(matrix(0, "transA"), matrix(1, "transB")), "alpha");
   Value* bias = node.optional_input(2);
   if (bias == nullptr || node.real("beta", 1) == 0) return {product};
-  require_rank(bias, 0, 2);
+  require_rank(bias, 0, product->rank());
   return {node.add(product, scaled(bias, "beta"))};
 }
 
