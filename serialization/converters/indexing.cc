@@ -213,8 +213,8 @@ OpFamily indexing_ops() {
       {"OneHot", convert_one_hot, 3, "axis"},
       {"ReverseSequence", convert_reverse_sequence, 2, "batch_axis time_axis"},
       {"Scatter", convert_scatter_elements, 3, "axis"},
-      {"ScatterElements", convert_scatter_elements, 3, "axis reduction"},
-      {"ScatterND", convert_scatter_nd, 3, "reduction"},
+      {"ScatterElements", convert_scatter_elements, 3, "axis reduction", "no reduction mean"},
+      {"ScatterND", convert_scatter_nd, 3, "reduction", "no reduction mean"},
   };
 }
 

@@ -51,7 +51,7 @@ Values convert_dequantize_linear(Conversion& node) {
                     stated_type(node, "output_dtype", node.input(1)->element()))};
 }
 
-// The range always includes zero. One that holds nothing else counts as 1 wide.
+// The range always includes zero. One that holds nothing else has scale 1.
 Values convert_dynamic_quantize_linear(Conversion& node) {
   Value* x = node.input(0);
   Value* zero = node.number(x, 0);
@@ -62,7 +62,7 @@ Values convert_dynamic_quantize_linear(Conversion& node) {
   Value* lowest = bound(ReduceKind::kMin, PointwiseKind::kMin);
   Value* width = node.sub(bound(ReduceKind::kMax, PointwiseKind::kMax), lowest);
   Value* scale =
-      node.div(node.select(node.equal(width, zero), node.number(x, 1), width), node.number(x, 255));
+      node.select(node.equal(width, zero), node.number(x, 1), node.div(width, node.number(x, 255)));
   Value* zero_point = quantize(node, node.sub(zero, lowest), scale, nullptr, ElementType::kUInt8);
   return {quantize(node, x, scale, zero_point, ElementType::kUInt8), scale, zero_point};
 }
