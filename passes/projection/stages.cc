@@ -20,8 +20,9 @@ bool undoes_narrowing(const Node& node) {
 }  // namespace
 
 std::optional<std::string> projection_obstacle(const Node& product, const Target& target) {
-  // Each block reads all of the weights, so past this a library's tiling is faster.
-  constexpr std::int64_t kMostWeights = 256 * 1024;
+  // Each block reads all of the weights, which pays only over many rows. Past these sizes a
+  // library's tiling is faster: later for pair tensors, whose rows grow as a square.
+  const std::int64_t most_weights = product.operand(0)->rank() >= 4 ? 768 * 768 : 256 * 1024;
   constexpr std::int64_t kFewestRows = 16;
 
   const Tensor* weight = constant_of(product.operand(1));
@@ -40,7 +41,7 @@ std::optional<std::string> projection_obstacle(const Node& product, const Target
     return absl::StrCat("the weight ", to_string(weight->shape()), " is not in multiples of ",
                         kProjectionWidthStep);
   }
-  if (depth > kMostOperandWidth || weight->size() > kMostWeights) {
+  if (depth > kMostOperandWidth || weight->size() > most_weights) {
     return absl::StrCat("the weight ", to_string(weight->shape()),
                         " is too large to pass through every block");
   }

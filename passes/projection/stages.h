@@ -13,7 +13,7 @@ namespace fuseline {
 
 // On a GPU, the widths of a fused product are multiples of this.
 constexpr std::int64_t kProjectionWidthStep = 32;
-// A row's operands stay in registers, so their widths together have a limit.
+// A tile's operands stay on chip, so their widths together have a limit.
 constexpr std::int64_t kMostOperandWidth = 768;
 
 // Why the shape of this row product rules fusing it out on `target`, if it does.

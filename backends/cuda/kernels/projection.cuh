@@ -1,7 +1,8 @@
 // The fused projection kernel for sm_90a: prologues, products with constant weights, an epilogue.
 //
 // Tiles.     A tile is 64 rows. Its prologues run in registers and leave there the left operands of
-//            wgmma. Its columns then go by in chunks of 32 or 64: products, epilogue, store.
+//            wgmma; what does not fit is parked in shared memory. Its columns then go by in
+//            chunks of 32 or 64: products, epilogue, store.
 // Warps.     Blocks are persistent. Each of 2 to 4 consumer warpgroups works through its own tiles,
 //            so while one multiplies, the others load, normalise and store. Weights stay in shared
 //            memory if they fit. If not, a producer warpgroup streams them round a ring of slots,
@@ -11,136 +12,16 @@
 // Barriers.  full[slot]        the slot, or all resident weights, has arrived.
 //            empty[slot]       every consumer warp of the cluster is done with the slot.
 //            planes[consumer]  the consumer's next tile of input planes has arrived.
-//            bar 1 + consumer  a warpgroup has read its planes, or has staged a chunk of them.
+//            bar 1 + consumer  a warpgroup has read its planes, parked an operand, or staged a
+//            chunk.
 //
 // `Config` holds the constants of ProjectionConfig, from backends/cuda/projection/config.h.
 #pragma once
 
 #include "backends/cuda/kernels/projection_rows.cuh"
+#include "backends/cuda/kernels/projection_weights.cuh"
 
 namespace fuseline::cuda::projection {
-
-constexpr int kGroupThreads = 128;
-// A line of shared memory: one channel of a tile of planes, or 64 values of k of a weight's column.
-constexpr int kLineBytes = 128;
-
-template <class Config>
-struct SharedMemory {
-  ptx::SharedAddress base;
-
-  FUSELINE_INLINE ptx::SharedAddress slot(int index) const {
-    return base + index * Config::kSlotBytes;
-  }
-  FUSELINE_INLINE ptx::SharedAddress planes(int consumer) const {
-    return base + Config::kPlanesOffset + consumer * Config::kPlaneChannels * kLineBytes;
-  }
-  FUSELINE_INLINE ptx::SharedAddress staging(int consumer, int buffer) const {
-    return base + Config::kStagingOffset +
-           (consumer * Config::kStagingBuffers + buffer) * Config::kStagingBytes;
-  }
-  FUSELINE_INLINE ptx::SharedAddress full(int index) const {
-    return base + Config::kBarriersOffset + 8 * index;
-  }
-  FUSELINE_INLINE ptx::SharedAddress empty(int index) const { return full(Config::kSlots + index); }
-  FUSELINE_INLINE ptx::SharedAddress planes_full(int consumer) const {
-    return empty(Config::kSlots + consumer);
-  }
-};
-
-template <int kSlots>
-struct RingPosition {
-  int slot = 0;
-  unsigned parity = 0;
-
-  FUSELINE_INLINE void advance() {
-    if (++slot < kSlots) return;
-    slot = 0;
-    parity ^= 1;
-  }
-};
-
-// A consumer's way through the packed weights, which lie in the order that a tile uses them.
-template <class Config>
-class Weights {
- public:
-  FUSELINE_INLINE explicit Weights(SharedMemory<Config> shared) : shared_(shared) {}
-
-  // Comes before a tile's first product.
-  FUSELINE_INLINE void rewind() {
-    if constexpr (!Config::kStreams) {
-      ptx::wait_phase(shared_.full(0), 0);
-      next_ = shared_.slot(0);
-    }
-  }
-
-  // Starts `product` = `operand` x the next chunk of weights.
-  template <int kColumnSlabs, class T, int kDepthSlabs>
-  FUSELINE_INLINE void multiply(Accumulator<kColumnSlabs>& product,
-                                const Operand<T, kDepthSlabs>& operand) {
-    constexpr int kPanelBytes = kColumnSlabs * kSlabChannels * kLineBytes;  // Four steps of k.
-    constexpr int kSteps = 2 * kDepthSlabs;
-    constexpr int kBatch = Config::kStreams ? 4 * (Config::kSlotBytes / kPanelBytes) : kSteps;
-#pragma unroll
-    for (int first = 0; first < kSteps; first += kBatch) {
-      const uint64_t panels = ptx::swizzled_operand(acquire((kSteps + 3) / 4 * kPanelBytes));
-      ptx::begin_products();
-#pragma unroll
-      for (int step = 0; step < kBatch && first + step < kSteps; ++step) {
-        const int offset = step / 4 * kPanelBytes + step % 4 * 32;
-        ptx::warpgroup_product<kIsSame<T, BFloat16>>(product.sums,
-                                                     operand.words + 4 * (first + step),
-                                                     panels + offset / 16, first + step > 0);
-      }
-      ptx::commit_products();
-      if constexpr (Config::kStreams) {
-        if (in_use_ >= 0) release_after<1>();
-        in_use_ = ring_.slot;
-        ring_.advance();
-      }
-    }
-  }
-
-  // Waits for all products in flight.
-  template <class... Accumulators>
-  FUSELINE_INLINE void finish(Accumulators&... products) {
-    release_after<0>();
-    (pin(products), ...);
-  }
-
- private:
-  FUSELINE_INLINE ptx::SharedAddress acquire(int resident_bytes) {
-    if constexpr (Config::kStreams) {
-      ptx::wait_phase(shared_.full(ring_.slot), ring_.parity);
-      return shared_.slot(ring_.slot);
-    } else {
-      next_ += resident_bytes;
-      return next_ - resident_bytes;
-    }
-  }
-
-  template <int kPending>
-  FUSELINE_INLINE void release_after() {
-    ptx::wait_for_products<kPending>();
-    if constexpr (Config::kStreams && Config::kCluster > 1) {
-      if (lane() < Config::kCluster)
-        ptx::arrive_in_cluster(ptx::in_block(shared_.empty(in_use_), lane()));
-    } else if constexpr (Config::kStreams) {
-      if (lane() == 0) ptx::arrive(shared_.empty(in_use_));
-    }
-    in_use_ = -1;
-  }
-
-  template <int kSlabs>
-  FUSELINE_INLINE static void pin(Accumulator<kSlabs>& product) {
-#pragma unroll
-    for (float& sum : product.sums) ptx::pin(sum);
-  }
-
-  SharedMemory<Config> shared_;
-  ptx::SharedAddress next_;
-  RingPosition<Config::kSlots> ring_;
-  int in_use_ = -1;  // The slot that products in flight are reading.
-};
 
 // Where this lane points ldmatrix or stmatrix, for half of a slab of a swizzled tile of planes.
 template <int kRun>
@@ -213,6 +94,25 @@ class Consumer {
     request_planes(next_tile(), fetch);
   }
 
+  // Rounds a prologue's slabs into an operand. Those not kept are parked from `first_line` on.
+  template <class T, int kSlabs, int kKept, class Slabs>
+  FUSELINE_INLINE Operand<T, kSlabs, kKept> operand(int first_line, Slabs slabs) const {
+    Operand<T, kSlabs, kKept> result;
+    result.parked = shared_.parking(index_) + first_line * kLineBytes;
+    if constexpr (kKept < kSlabs) sync();  // The last tile's products have read their parked slabs.
+    // Slabs to be parked go first, while the registers are still free.
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      const int next = kKept < kSlabs ? kSlabs - 1 - s : s;
+      result.set(next, StoredSlab<T>::of(slabs(next)));
+    }
+    if constexpr (kKept < kSlabs) {
+      ptx::fence_for_async_reads();
+      sync();
+    }
+    return result;
+  }
+
   // Stores a chunk of planes, with zeros for the rows that are padding.
   template <class T, int kRun, int kSlabs, class Slabs>
   FUSELINE_INLINE void store_planes(const ptx::TensorMap& map, int first_channel,
@@ -260,29 +160,6 @@ class Consumer {
   RingPosition<Config::kStagingBuffers> staging_;
 };
 
-// The producer: passes all of the weights through the ring, once for each round of tiles.
-template <class Config>
-FUSELINE_INLINE void stream_weights(SharedMemory<Config> shared, const char* weights, int rounds) {
-  constexpr int kShare = Config::kSlotBytes / Config::kCluster;
-  const int mine = Config::kCluster > 1 ? ptx::cluster_rank() * kShare : 0;
-  RingPosition<Config::kSlots> ring;
-  for (int round = 0; round < rounds; ++round) {
-#pragma unroll 1
-    for (int offset = mine; offset < Config::kWeightBytes; offset += Config::kSlotBytes) {
-      const ptx::SharedAddress full = shared.full(ring.slot);
-      ptx::wait_phase(shared.empty(ring.slot), ring.parity ^ 1);
-      ptx::arrive_expecting(full, Config::kSlotBytes);
-      if constexpr (Config::kCluster > 1) {
-        ptx::bulk_multicast(shared.slot(ring.slot) + mine, weights + offset, kShare, full,
-                            (1 << Config::kCluster) - 1);
-      } else {
-        ptx::bulk_load(shared.slot(ring.slot), weights + offset, kShare, full);
-      }
-      ring.advance();
-    }
-  }
-}
-
 // One thread's share of the start of a block.
 template <class Config>
 FUSELINE_INLINE void set_up(SharedMemory<Config> shared, const char* weights) {
@@ -328,10 +205,10 @@ FUSELINE_INLINE void run(const char* weights, const float* channels, int tiles, 
     const int round_tiles = Config::kConsumers * gridDim.x;
     const int rounds = (tiles + round_tiles - 1) / round_tiles;
     if (role == Config::kConsumers) {
-      ptx::shrink_registers<24>();
+      if constexpr (Config::kConsumers > 1) ptx::shrink_registers<24>();
       if (threadIdx.x % kGroupThreads == 0) stream_weights(shared, weights, rounds);
     } else {
-      ptx::grow_registers<Config::kRegisters>();
+      if constexpr (Config::kConsumers > 1) ptx::grow_registers<Config::kRegisters>();
       Consumer<Config>(shared, role, rounds * round_tiles, channels).run(fetch, body);
     }
     // No block may leave while its peer can still reach into its shared memory.

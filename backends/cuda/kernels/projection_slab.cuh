@@ -55,7 +55,10 @@ struct StoredSlab {
   static constexpr int kRowWords = 2 * sizeof(T);
   unsigned words[2][kRowWords];
 
-  FUSELINE_INLINE static StoredSlab of(const Slab& slab) {
+  FUSELINE_INLINE static StoredSlab of(const StoredSlab& stored) { return stored; }
+
+  template <class AnySlab>
+  FUSELINE_INLINE static StoredSlab of(const AnySlab& slab) {
     StoredSlab stored;
 #pragma unroll
     for (int i = 0; i < 16; i += 4 / sizeof(T)) {
@@ -139,8 +142,13 @@ template <class Slabs>
 struct Computed {
   Slabs slabs;
 
-  FUSELINE_INLINE Slab slab(int s) const { return slabs(s); }
+  FUSELINE_INLINE auto slab(int s) const { return slabs(s); }
 };
+
+template <class Source>
+constexpr bool kIsHeld = true;
+template <class Slabs>
+constexpr bool kIsHeld<Computed<Slabs>> = false;
 
 // A number for each channel, packed on the host so that a lane's eight lie together.
 struct Channels {
@@ -175,7 +183,7 @@ class Normalized {
   template <class Term>
   FUSELINE_INLINE void row_means(float (&means)[2], Term term) const {
     float sums[4] = {};  // Two for each row, to shorten the chain of additions.
-#pragma unroll
+#pragma unroll(kIsHeld<Source> ? kSlabs : 8)
     for (int s = 0; s < kSlabs; ++s) {
       const auto x = source_.slab(s);
 #pragma unroll
@@ -199,31 +207,6 @@ template <int kSlabs, bool kCentered, class Source>
 FUSELINE_INLINE auto normalize(const Source& source, float epsilon) {
   return Normalized<kSlabs, kCentered, Source>(source, epsilon);
 }
-
-// The left operand of products: four words for each step of 16 channels.
-template <class T, int kSlabs>
-struct Operand {
-  unsigned words[8 * kSlabs];
-
-  template <class Slabs>
-  FUSELINE_INLINE explicit Operand(Slabs slabs) {
-#pragma unroll
-    for (int s = 0; s < kSlabs; ++s) {
-      const auto stored = StoredSlab<T>::of(slabs(s));
-#pragma unroll
-      for (int w = 0; w < 8; ++w) words[8 * s + w] = stored.words[w % 2][w / 2];
-    }
-  }
-};
-
-template <int kSlabs>
-struct Accumulator {
-  float sums[16 * kSlabs];
-
-  FUSELINE_INLINE Slab slab(int s) const {
-    return make_slab([&](int i) { return sums[16 * s + i]; });
-  }
-};
 
 // What `fast` precision puts in place of the exact functions: one hardware tanh each.
 namespace approximate {

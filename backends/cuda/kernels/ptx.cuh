@@ -106,7 +106,13 @@ FUSELINE_PTX void load_matrices_transposed(unsigned (&words)[4], SharedAddress r
                : "memory");
 }
 
-// sm_90.
+// Both need sm_90.
+FUSELINE_PTX void store_matrices(SharedAddress row, const unsigned (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 FUSELINE_PTX void store_matrices_transposed(SharedAddress row, const unsigned (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
@@ -286,7 +292,7 @@ FUSELINE_PTX void wait_for_products() {
 // Keeps the compiler from moving a use of `value`, which wgmma writes, ahead of the wait for it.
 FUSELINE_PTX void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// Describes a B operand whose columns are 128-byte lines of k, under the 128-byte swizzle.
+// Describes an operand whose rows or columns are 128-byte lines of k, under the 128-byte swizzle.
 FUSELINE_PTX unsigned long long swizzled_operand(SharedAddress address) {
   constexpr unsigned long long kEightLines = 1024 >> 4;
   return 1ULL << 62 | kEightLines << 32 | 1U << 16 | (address & 0x3FFFF) >> 4;
@@ -296,36 +302,50 @@ FUSELINE_PTX unsigned long long swizzled_operand(SharedAddress address) {
 #define FUSELINE_SUMS4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define FUSELINE_SUMS16(i) \
   FUSELINE_SUMS4(i), FUSELINE_SUMS4(i + 4), FUSELINE_SUMS4(i + 8), FUSELINE_SUMS4(i + 12)
-#define FUSELINE_FACTORS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate})
-#define FUSELINE_WGMMA_32(type)                                                            \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %21, 0;\n"                            \
-               "wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                 \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"  \
-               " {%16, %17, %18, %19}, %20, keep, 1, 1, 0; }"                              \
-               : FUSELINE_SUMS16(0) : FUSELINE_FACTORS)
-#define FUSELINE_WGMMA_64(type)                                                            \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, %37, 0;\n"                            \
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                 \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"   \
-               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29,"    \
-               " %30, %31}, {%32, %33, %34, %35}, %36, keep, 1, 1, 0; }"                   \
-               : FUSELINE_SUMS16(0), FUSELINE_SUMS16(16) : FUSELINE_FACTORS)
-// clang-format on
+#define FUSELINE_FIRST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FUSELINE_FIRST32 FUSELINE_FIRST16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FUSELINE_WGMMA(shape, type, keep, operands, ...)                                       \
+  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0;\n"                           \
+               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands "; }"  \
+               : __VA_ARGS__)
+#define FUSELINE_TYPED_WGMMA(shape, ...)                           \
+  if constexpr (kBFloat16) {                                       \
+    FUSELINE_WGMMA(shape, "bf16", __VA_ARGS__);                    \
+  } else {                                                         \
+    FUSELINE_WGMMA(shape, "f16", __VA_ARGS__);                     \
+  }
 
-// Starts d (+)= a * b for 64 rows, 16 values of k, and 2 * kSums columns. `a` is in registers.
+// Starts d (+)= a * b for 64 rows, 16 values of k, and 2 * kSums columns, with `a` in registers.
 template <bool kBFloat16, int kSums>
 FUSELINE_PTX void warpgroup_product(float (&d)[kSums], const unsigned* a, unsigned long long b,
-                                    bool accumulate) {
-  static_assert(kSums == 16 || kSums == 32);
-  if constexpr (kSums == 16 && kBFloat16) {
-    FUSELINE_WGMMA_32("bf16");
-  } else if constexpr (kSums == 16) {
-    FUSELINE_WGMMA_32("f16");
-  } else if constexpr (kBFloat16) {
-    FUSELINE_WGMMA_64("bf16");
+                                    int accumulate) {
+  if constexpr (kSums == 16) {
+    FUSELINE_TYPED_WGMMA("m64n32k16", "%21",
+        "{" FUSELINE_FIRST16 "}, {%16, %17, %18, %19}, %20, keep, 1, 1, 0", FUSELINE_SUMS16(0)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
   } else {
-    FUSELINE_WGMMA_64("f16");
+    static_assert(kSums == 32);
+    FUSELINE_TYPED_WGMMA("m64n64k16", "%37",
+        "{" FUSELINE_FIRST32 "}, {%32, %33, %34, %35}, %36, keep, 1, 1, 0",
+        FUSELINE_SUMS16(0), FUSELINE_SUMS16(16)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
   }
 }
+
+// The same, with `a` in shared memory.
+template <bool kBFloat16, int kSums>
+FUSELINE_PTX void warpgroup_product(float (&d)[kSums], unsigned long long a, unsigned long long b,
+                                    int accumulate) {
+  if constexpr (kSums == 16) {
+    FUSELINE_TYPED_WGMMA("m64n32k16", "%18", "{" FUSELINE_FIRST16 "}, %16, %17, keep, 1, 1, 0, 0",
+        FUSELINE_SUMS16(0) : "l"(a), "l"(b), "r"(accumulate))
+  } else {
+    static_assert(kSums == 32);
+    FUSELINE_TYPED_WGMMA("m64n64k16", "%34", "{" FUSELINE_FIRST32 "}, %32, %33, keep, 1, 1, 0, 0",
+        FUSELINE_SUMS16(0), FUSELINE_SUMS16(16) : "l"(a), "l"(b), "r"(accumulate))
+  }
+}
+// clang-format on
 
 }  // namespace fuseline::ptx

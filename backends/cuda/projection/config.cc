@@ -8,6 +8,10 @@ namespace {
 // What a thread needs beside its slabs: addresses, per-row values and the slab being computed.
 constexpr int kOverheadRegisters = 36;
 constexpr int kMostRegisters = 240;
+// Operands wider than the first, together, keep only the second in registers.
+constexpr int kMostUnparkedWidth = 512;
+constexpr int kKeptWidth = 384;
+constexpr int kFewestSlots = 3;
 constexpr int kBarrierBytes = 256;
 constexpr int kMostSlots = 13;  // Two barriers each.
 constexpr int kMostSharedChannels = 8192;
@@ -19,6 +23,9 @@ int registers_for(int consumers, bool streams) {
 
 // Chooses how branches and sections use registers, and returns the most that a thread then needs.
 int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
+  int total_width = 0;
+  for (const Traffic& branch : flow.branches) total_width += branch.width;
+  const int keepable = total_width <= kMostUnparkedWidth ? total_width : kKeptWidth;
   int operands = 0;
   int peak = 0;
   for (std::size_t b = 0; b < flow.branches.size(); ++b) {
@@ -31,7 +38,10 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
                                      ? floats + inputs
                                      : std::max(floats, inputs));
     config.holds_row.push_back(held + kOverheadRegisters <= kMostRegisters);
-    operands += branch.width / 4;
+    config.kept.push_back(std::min(branch.width, keepable - 4 * operands));
+    config.parked_channels +=
+        static_cast<int>(round_up(branch.width - config.kept.back(), kLineElements));
+    operands += config.kept.back() / 4;
     peak = std::max(peak, config.holds_row.back() ? held : operands);
   }
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
@@ -76,8 +86,10 @@ void size_buffers(const ProjectionDataflow& flow, ProjectionConfig& config) {
 
 void lay_out(ProjectionConfig& config, int weight_area) {
   config.planes_offset = weight_area;
-  config.staging_offset =
+  config.parking_offset =
       config.planes_offset + config.consumers * config.plane_channels * kLineBytes;
+  config.staging_offset =
+      config.parking_offset + config.consumers * config.parked_channels * kLineBytes;
   config.channels_offset =
       config.staging_offset + config.consumers * config.staging_buffers * config.staging_bytes;
   config.barriers_offset = config.channels_offset + config.shared_channels * 4;
@@ -118,7 +130,10 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
     config.cluster = 2;
     config.consumers = most_consumers();
     config.weight_bytes = total_weight_bytes(flow, config);
-    lay_out(config, 0);
+    for (lay_out(config, 0);
+         target.shared_memory_bytes - config.shared_bytes < kFewestSlots * kSlotBytes;
+         lay_out(config, 0))
+      --config.consumers;
     config.slots =
         std::min((target.shared_memory_bytes - config.shared_bytes) / kSlotBytes, kMostSlots);
     lay_out(config, config.slots * kSlotBytes);

@@ -21,18 +21,21 @@ struct ProjectionConfig {
   int cluster = 1;  // The blocks that share one stream.
 
   std::vector<bool> holds_row;  // By branch: its inputs fit in registers, and are read only once.
+  std::vector<int> kept;        // By branch: the channels of its operand that stay in registers.
   std::vector<int> chunk;       // By section: the columns of one pass.
   // The next tile is prefetched in this many parts, one before each chunk; 0 for all at the start.
   int prefetch_parts = 0;
 
   int weight_bytes = 0;
   int plane_channels = 0;
+  int parked_channels = 0;
   int staging_buffers = 0;  // For each consumer.
   int staging_bytes = 0;
   int shared_channels = 0;  // The per-channel constants; 0 leaves them in global memory.
 
   // Shared memory, in this order after the weights.
   int planes_offset = 0;
+  int parking_offset = 0;
   int staging_offset = 0;
   int channels_offset = 0;
   int barriers_offset = 0;

@@ -28,10 +28,12 @@ std::string config_source(const ProjectionConfig& config) {
       {"kCluster", config.cluster},
       {"kWeightBytes", config.weight_bytes},
       {"kPlaneChannels", config.plane_channels},
+      {"kParkedChannels", config.parked_channels},
       {"kStagingBuffers", config.staging_buffers},
       {"kStagingBytes", config.staging_bytes},
       {"kSharedChannels", config.shared_channels},
       {"kPlanesOffset", config.planes_offset},
+      {"kParkingOffset", config.parking_offset},
       {"kStagingOffset", config.staging_offset},
       {"kChannelsOffset", config.channels_offset},
       {"kBarriersOffset", config.barriers_offset}};
@@ -48,8 +50,9 @@ bool is_computed(const Value* value) {
 
 // Storing or packing `value` rounds it, so a Cast that only does that rounding is left out.
 Value* before_rounding(Value* value) {
-  return value->defined_by<Cast>() != nullptr && !is_per_row(value->source()) ? value->source()
-                                                                              : value;
+  return value->defined_by<Cast>() != nullptr && value->source()->element() == ElementType::kFloat32
+             ? value->source()
+             : value;
 }
 
 // In the generated text, value N is vN: a pair for a lane's two rows if it is per row, and
@@ -192,6 +195,10 @@ $7  });
 
   // Writes a function called `function` from the number of a slab to that slab of `root`.
   void write_slabs(int depth, const std::string& function, Value* root) {
+    if (!is_computed(root)) {
+      line(depth, "const auto $0 = [&](int s) { return $1.slab(s); };", function, name(root));
+      return;
+    }
     Values cone = elementwise_cone({root});
     std::erase_if(cone, is_per_row);
     line(depth, "const auto $0 = [&](int s) {", function);
@@ -258,8 +265,10 @@ $7  });
            literal(tensor_of_reals(ElementType::kFloat32, {}, {&epsilon, 1})));
     }
     write_slabs(1, "slabs", before_rounding(operand));
-    line(1, "return Operand<$0, $1>(slabs);", storage_type_name(operand->element()),
-         traffic.slabs());
+    line(1, "return consumer.operand<$0, $1, $2>($3, slabs);",
+         storage_type_name(operand->element()), traffic.slabs(),
+         config_.kept[index] / kSlabChannels, parked_lines_);
+    parked_lines_ += round_up(traffic.width - config_.kept[index], kLineElements);
     line(0, "}();");
   }
 
@@ -323,6 +332,7 @@ $7  });
   std::unordered_map<const Value*, std::size_t> numbers_;
   std::unordered_map<const Traffic*, int> channel_offsets_;
   int channel_count_ = 0;
+  std::int64_t parked_lines_ = 0;
   std::unordered_set<const Value*> written_;  // Per-row values.
   Values parameters_;
   std::string tile_;
