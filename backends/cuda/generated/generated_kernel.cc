@@ -55,7 +55,7 @@ GeneratedKernel generate_kernel(const LoopNest& nest, int lanes, const KernelFra
   }
   constexpr const char* kSource = R"(#include "$0"
 #include "backends/cuda/kernels/approximate.cuh"
-#include "ops/scalar_functions.h"
+#include "backends/cuda/kernels/simple.cuh"
 
 #pragma nv_diag_suppress declared_but_not_referenced, set_but_not_used
 
@@ -65,6 +65,7 @@ struct Body {
 $1$2$3};
 
 extern "C" __global__ void __launch_bounds__($4) $5($6) {
+  take_turn();
   const Body body = {$7};
   $8
 }
@@ -87,6 +88,7 @@ KernelLaunch GeneratedKernel::launch(const NodePlanner& planner, std::vector<Arg
   return {.kernel = kernel,
           .grid = {static_cast<int>(blocks), 1, 1},
           .threads = threads,
+          .starts_early = true,
           .arguments = std::move(arguments)};
 }
 

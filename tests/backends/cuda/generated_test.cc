@@ -1,0 +1,101 @@
+// What can be told of generated kernels without running them, and sizes that only a GPU can try.
+#include "backends/cuda/backend.h"
+#include "backends/cuda/compiler.h"
+#include "backends/cuda/program.h"
+#include "backends/engine.h"
+#include "graph/host_tensor.h"
+#include "tests/support/sketch.h"
+
+namespace fuseline::cuda {
+namespace {
+
+using enum ElementType;
+using enum PointwiseKind;
+
+class GeneratedCode : public testing::Test {
+ protected:
+  // Fuses and lowers the sketch.
+  const Program& program(const Target& target = Target::h100()) {
+    graph_ = g.optimized(target);
+    return program_.emplace(graph_, LoweringContext{{.target = target}, constants_});
+  }
+
+  Sketch g;
+
+ private:
+  Graph graph_;
+  std::vector<Tensor> constants_;
+  std::optional<Program> program_;
+};
+
+TEST_F(GeneratedCode, CompilesCleanlyForEachCard) {
+  g.output(
+      g.mul(g.emit(Normalize{1e-5F}, {g.input(kFloat16, {g.n, 1024})}), g.input(kFloat16, {1024})));
+  g.output(g.apply(kSigmoid, g.transpose(g.input(kFloat32, {64, 128}), {1, 0})));
+  for (const Target& target : {Target::h100(), Target::a100()}) {
+    for (const auto& kernel : program(target).kernels()) {
+      const CompiledKernel compiled = compile(*kernel, target);
+      EXPECT_EQ(compiled.spilled_bytes(), 0) << kernel->entry;
+      EXPECT_EQ(compiled.log.find("warning"), std::string::npos) << compiled.log;
+    }
+  }
+}
+
+TEST_F(GeneratedCode, IsSharedByNodesOfOtherSizes) {
+  for (const int size : {8, 20, 4096})
+    g.output(g.add(g.input(kFloat32, {size + 1, size}), g.input(kFloat32, {size})));
+  EXPECT_EQ(program().kernels().size(), 1);
+}
+
+TEST_F(GeneratedCode, TakesPacksOnlyWhereSizesAllow) {
+  g.output(g.add(g.input(kFloat32, {g.n, g.m}), g.input(kFloat32, {g.m})));
+  const Program& lowered = program();
+  const auto takes_packs = [&](int columns) {
+    const Plan plan = lowered.plan({{"n", 4}, {"m", columns}});
+    return std::get<KernelLaunch>(plan.steps.at(0).action).kernel->source.find("kLanes = 4") !=
+           std::string::npos;
+  };
+  EXPECT_TRUE(takes_packs(12));
+  EXPECT_FALSE(takes_packs(14));
+}
+
+TEST_F(GeneratedCode, ReducesASquareMaskInOneLaunch) {
+  for (const int axis : {1, 2}) {
+    Value* mask = g.cast(g.input(kInt64, {1, g.n, g.n, 1}), kFloat32);
+    Value* largest = g.reduce(ReduceKind::kMax, g.apply(kAbs, mask), {axis});
+    g.output(g.apply(kLog, largest));
+    g.output(g.apply(kSqrt, largest));
+  }
+  const Program& lowered = program();
+  for (const int n : {1, 100, 1023, 2048, 5001})
+    EXPECT_EQ(lowered.plan({{"n", n}}).steps.size(), 2);
+}
+
+TEST_F(GeneratedCode, OverwritesOnlyWhatItHasReadInPlace) {
+  Value* x = g.input(kFloat32, {g.n, g.n});
+  Value* y = g.input(kFloat32, {g.n, g.n});
+  g.output(g.add(x, g.transpose(y, {1, 0})));
+  const Program& lowered = program();
+  const Plan plan = lowered.plan({{"n", 5}});
+  EXPECT_TRUE(lowered.may_share_buffer(plan, 0, 0));
+  EXPECT_FALSE(lowered.may_share_buffer(plan, 1, 0));
+}
+
+TEST_F(GeneratedCode, IndexesPast32BitsOnGpu) {
+  REQUIRE_GPU();
+  constexpr std::int64_t kSide = 66000;
+  const Tensor row = random_tensor(kUInt8, {1, kSide}, 1);
+  const Tensor column = random_tensor(kUInt8, {kSide, 1}, 2);
+  Value* both = g.pointwise(kXor, {g.input(kUInt8, {1, g.n}), g.input(kUInt8, {g.n, 1})});
+  g.output(g.reduce(ReduceKind::kSum, g.cast(g.transpose(both, {1, 0}), kInt32), {0}));
+  Engine engine(source_of(g.graph()), {.backend = {.passes = {.target = value_or_throw(probe())}}});
+  const Tensor sums = engine.run({{"x0", row}, {"x1", column}}).at("y0");
+
+  const std::int64_t ones = std::ranges::count(row.values<std::uint8_t>(), 1);
+  for (std::int64_t i = 0; i < kSide; ++i) {
+    ASSERT_EQ(integer_at(sums, i), integer_at(column, i) == 0 ? ones : kSide - ones) << i;
+  }
+}
+
+}  // namespace
+}  // namespace fuseline::cuda
