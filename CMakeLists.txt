@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(fuseline VERSION 0.1.0 LANGUAGES CXX)
+project(fuseline VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "An ONNX inference runtime that fuses a model into a few kernels")
 
 find_package(CUDAToolkit 12.4 QUIET)
 option(FUSELINE_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
+option(FUSELINE_TOOLS "Build the programs" ${PROJECT_IS_TOP_LEVEL})
 option(FUSELINE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSELINE_WERROR "Treat warnings as errors" OFF)
 
@@ -14,7 +16,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-find_package(absl REQUIRED)
+find_package(absl REQUIRED GLOBAL)
+include(GNUInstallDirs)
 include(cmake/layers.cmake)
 
 add_subdirectory(graph)
@@ -22,7 +25,11 @@ add_subdirectory(ops)
 add_subdirectory(passes)
 add_subdirectory(serialization)
 add_subdirectory(backends)
-add_subdirectory(tools)
+include(cmake/library.cmake)
+
+if(FUSELINE_TOOLS OR FUSELINE_TESTS)
+  add_subdirectory(tools)
+endif()
 
 if(FUSELINE_TESTS)
   enable_testing()

@@ -4,14 +4,10 @@
 #include <string_view>
 #include <utility>
 
+#include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
-#include "backends/reference/backend.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
-
-#ifdef FUSELINE_HAS_CPU
-#include "backends/cpu/backend.h"
-#endif
 
 namespace fuseline {
 namespace {
@@ -34,11 +30,7 @@ Target find_target(std::optional<Device> wanted, int threads) {
     }
     if (wanted) throw Error(absl::StatusCode::kUnavailable, "no usable GPU: " + why_no_gpu());
   }
-#ifdef FUSELINE_HAS_CPU
   return cpu::host_target(threads);
-#else
-  return {};
-#endif
 }
 
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
@@ -46,11 +38,7 @@ std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
   if (options.passes.target.device == Device::kCuda) {
     return cuda::make_executable(std::move(graph), options);
   }
-#ifdef FUSELINE_HAS_CPU
   return cpu::make_executable(std::move(graph), options);
-#else
-  return reference::make_executable(std::move(graph));
-#endif
 }
 
 Tensor allocate_tensor(ElementType type, Extents shape, Device device) {

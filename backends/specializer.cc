@@ -14,8 +14,6 @@ namespace {
 
 constexpr std::size_t kCachedVariants = 32;
 constexpr int kMostChannelGroups = 8;
-// Every call reads a decisive input on the host, and every new value costs a compilation.
-constexpr std::int64_t kMostDecisiveBytes = 64 << 10;
 
 void keep_wanted_outputs(Graph& graph, const std::vector<std::string>& wanted) {
   if (wanted.empty()) return;
@@ -48,7 +46,7 @@ std::optional<Sizes> sizes_if_covered(const Graph& graph, std::span<const Tensor
   return sizes;
 }
 
-std::string describe_shapes(const InputFacts& facts) {
+std::string describe_known_shapes(const InputFacts& facts) {
   return absl::StrJoin(facts.shapes, ", ", [](std::string* text, const auto& entry) {
     absl::StrAppend(text, "'", entry.first, "' ", to_string(entry.second));
   });
@@ -79,10 +77,15 @@ Specializer::Specializer(GraphSource source, EngineOptions options)
   if (options_.backend.memory_limit < 0) {
     invalid("the memory limit must be 0 or more, not ", options_.backend.memory_limit);
   }
+  general_variant();
+}
+
+std::shared_ptr<const Variant> Specializer::general_variant() {
   try {
-    variant_for({}, options_.backend.passes.channel_groups);
+    return variant_for({}, options_.backend.passes.channel_groups);
   } catch (const UnknownValues& need) {
     note_decisive(need);
+    return nullptr;
   }
 }
 
@@ -179,7 +182,7 @@ Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts 
     throw;
   } catch (const Error& error) {
     throw Error(error.code(),
-                absl::StrCat("with inputs ", describe_shapes(facts), ": ", error.what()));
+                absl::StrCat("with inputs ", describe_known_shapes(facts), ": ", error.what()));
   }
 }
 

@@ -25,6 +25,9 @@ struct EngineOptions {
   bool reference = false;
 };
 
+// Every call reads a decisive input on the host, and every new value costs a compilation.
+constexpr std::int64_t kMostDecisiveBytes = 64 << 10;
+
 struct Variant {
   InputFacts facts;                    // What it was imported with.
   std::shared_ptr<const Graph> graph;  // Optimised.
@@ -48,6 +51,9 @@ class Specializer {
   // `inputs` are in the model's order and have its element types. Throws if their shapes do not
   // suit the model, or the workspace cannot be brought under the limit.
   Binding bind(std::span<const Tensor> inputs, Stream stream);
+
+  // The variant for all sizes, or null if the model has none.
+  std::shared_ptr<const Variant> general_variant();
 
   // The positions of the inputs whose data has been found to decide the graph. It only grows.
   [[nodiscard]] const std::set<std::size_t>& decisive_inputs() const { return decisive_; }

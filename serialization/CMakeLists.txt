@@ -25,6 +25,7 @@ add_custom_command(
   DEPENDS ${generated}/onnx_schema.proto
   WORKING_DIRECTORY ${generated})
 add_library(fuseline_onnx_schema STATIC ${generated}/onnx_schema.pb.cc)
+set_target_properties(fuseline_onnx_schema PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(fuseline_onnx_schema SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(fuseline_onnx_schema PUBLIC protobuf::libprotobuf-lite)
 

@@ -1,1 +1,26 @@
 add_subdirectory(conformance)
+add_subdirectory(dump)
+add_subdirectory(cli)
+
+# The examples' models, for the demo and the tests.
+add_library(fuseline_example_models STATIC ../examples/models.cc)
+fuseline_configure(fuseline_example_models)
+target_link_libraries(fuseline_example_models PUBLIC fuseline_backends)
+
+# fuseline_program(NAME SOURCE) builds bin/NAME.
+function(fuseline_program name source)
+  add_executable(${name} ${source})
+  fuseline_configure(${name})
+  target_link_libraries(${name} PRIVATE fuseline_cli)
+endfunction()
+
+fuseline_program(fuseline fuseline.cc)
+fuseline_program(graph-dump graph_dump.cc)
+fuseline_program(fuseline-demo demo.cc)
+target_link_libraries(fuseline-demo PRIVATE fuseline_example_models)
+
+# tests/package builds the example as users do; here it is only for lint to see.
+add_executable(triangle-example EXCLUDE_FROM_ALL ../examples/triangle.cc)
+target_link_libraries(triangle-example PRIVATE fuseline_example_models)
+
+install(TARGETS fuseline graph-dump)

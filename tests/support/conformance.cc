@@ -12,14 +12,6 @@ namespace {
 
 void skip_test(const std::string& reason) { GTEST_SKIP() << "no GPU: " << reason; }
 
-std::string describe_inputs(const Tensors& inputs) {
-  std::string text;
-  for (const auto& [name, tensor] : inputs) {
-    absl::StrAppend(&text, text.empty() ? "" : " ", name, to_string(tensor.shape()));
-  }
-  return text;
-}
-
 }  // namespace
 
 bool gpu_or_skip() {
@@ -54,12 +46,11 @@ void expect_passed(std::span<const Outcome> outcomes, std::source_location where
 
 void expect_conforms(const GraphSource& source, std::vector<InputSpec> specs,
                      const CheckOptions& options, std::source_location where) {
-  if (specs.empty())
-    specs = {{.open_batch = 2, .open_size = 16}, {.open_batch = 3, .open_size = 7}};
+  if (specs.empty()) specs = with_two_sizes({});
   std::vector<DataSet> data_sets;
   for (const InputSpec& spec : specs) {
     Tensors inputs = make_inputs(source, spec, data_sets.size());
-    data_sets.push_back({describe_inputs(inputs), std::move(inputs), {}});
+    data_sets.push_back({describe_shapes(inputs), std::move(inputs), {}});
   }
   expect_passed(check_case(source, data_sets, configurations_of_test(), options), where);
 }

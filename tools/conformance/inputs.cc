@@ -37,6 +37,21 @@ Sizes fixed_sizes(const GraphSource& source, const std::vector<DeclaredInput>& i
 
 }  // namespace
 
+std::vector<InputSpec> with_two_sizes(const InputSpec& spec) {
+  InputSpec other = spec;
+  other.open_batch += 1;
+  other.open_size += 3;
+  return {spec, other};
+}
+
+std::string describe_shapes(const Tensors& inputs) {
+  std::string text;
+  for (const auto& [name, tensor] : inputs) {
+    absl::StrAppend(&text, text.empty() ? "" : " ", name, to_string(tensor.shape()));
+  }
+  return text;
+}
+
 std::map<std::string, Extents> input_shapes(const GraphSource& source, const InputSpec& spec) {
   std::map<std::string, Extents> shapes = spec.shapes;
   for (const auto& [name, tensor] : spec.values) shapes[name] = tensor.shape();

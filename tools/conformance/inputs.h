@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "backends/graph_source.h"
 
@@ -18,6 +19,12 @@ struct InputSpec {
   std::int64_t open_batch = 2;
   std::int64_t open_size = 16;
 };
+
+// Two calls that keep what `spec` fixes, and differ in each size that it leaves open.
+std::vector<InputSpec> with_two_sizes(const InputSpec& spec);
+
+// "mask[2,16,16] x[2,16,16,128]"
+std::string describe_shapes(const Tensors& inputs);
 
 // The shape of every input.
 std::map<std::string, Extents> input_shapes(const GraphSource& source, const InputSpec& spec);

@@ -1,0 +1,10 @@
+# A project of its own, against an installed Fuseline or one that a parent project has added.
+cmake_minimum_required(VERSION 3.25)
+project(fuseline_examples LANGUAGES CXX)
+
+if(NOT TARGET fuseline::fuseline)
+  find_package(fuseline 0.1 REQUIRED)
+endif()
+
+add_executable(triangle-example triangle.cc models.cc)
+target_link_libraries(triangle-example PRIVATE fuseline::fuseline)

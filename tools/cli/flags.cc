@@ -1,0 +1,140 @@
+#include "tools/cli/flags.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <iostream>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "backends/device.h"
+#include "serialization/arrays.h"
+
+namespace fuseline::cli {
+namespace {
+
+// A name may hold '=', and so may a path: the first split that names an input counts.
+std::pair<std::string, std::string> split_assignment(const std::string& text, const char* usage,
+                                                     const GraphSource& source) {
+  const std::size_t first = text.find('=');
+  if (first == std::string::npos) invalid("expected ", usage, ", not '", text, "'");
+  for (std::size_t at = first; at != std::string::npos; at = text.find('=', at + 1)) {
+    if (std::ranges::count(source.inputs, text.substr(0, at), &DeclaredInput::name) > 0) {
+      return {text.substr(0, at), text.substr(at + 1)};
+    }
+  }
+  return {text.substr(0, first), text.substr(first + 1)};
+}
+
+Extents parse_extents(const std::string& text) {
+  Extents extents;
+  if (text.empty()) return extents;
+  for (const absl::string_view part : absl::StrSplit(text, 'x')) {
+    if (!absl::SimpleAtoi(part, &extents.emplace_back()) || extents.back() < 0) {
+      invalid("expected a shape such as 1x512x512x128, not '", text, "'");
+    }
+  }
+  return extents;
+}
+
+Tensor as_declared(const Tensor& tensor, const DeclaredInput& input) {
+  if (tensor.type() == input.element) return tensor;
+  const bool same_kind = (is_real(tensor.type()) && is_real(input.element)) ||
+                         (is_integer(tensor.type()) && is_integer(input.element));
+  const std::string subject = absl::StrCat("input '", input.name, "' is ", name_of(tensor.type()));
+  if (!same_kind) invalid(subject, ", but the model expects ", describe_type(input));
+  try {
+    Tensor result = converted(tensor, input.element);
+    std::cerr << "note: " << subject << "; converted to " << name_of(input.element) << "\n";
+    return result;
+  } catch (const Error& error) {
+    invalid(subject, ", and the model expects ", name_of(input.element), ": ", error.what());
+  }
+}
+
+}  // namespace
+
+Target choose_target(const Flags& flags) {
+  if (flags.device == "h100") return Target::h100();
+  if (flags.device == "a100") return Target::a100();
+  if (flags.device != "auto") {
+    return find_target(flags.device == "cuda" ? Device::kCuda : Device::kCpu, flags.threads);
+  }
+  Target target = find_target(std::nullopt, flags.threads);
+  std::cerr << "device: " << describe_target(target)
+            << (target.device == Device::kCuda ? ", as it is usable"
+                                               : ", as there is no usable GPU: " + why_no_gpu())
+            << "\n";
+  return target;
+}
+
+SessionOptions session_options(const Flags& flags, const Target& target) {
+  return {.device = target.device,
+          .precision = flags.precision == "strict" ? Precision::kStrict : Precision::kFast,
+          .fusion = !flags.no_fusion,
+          .threads = flags.threads,
+          .memory_limit = flags.memory_limit};
+}
+
+InputSpec input_spec(const Flags& flags, const GraphSource& source) {
+  InputSpec spec;
+  const auto add_value = [&](const std::string& name, const auto& read) {
+    const DeclaredInput& input = source.inputs[input_position(source.inputs, name)];
+    if (spec.values.contains(name)) invalid("input '", name, "' is given twice");
+    spec.values[name] = as_declared(read(), input);
+  };
+  if (!flags.input_archive.empty()) {
+    for (const auto& entry : read_arrays(flags.input_archive)) {
+      add_value(entry.first, [&] { return entry.second; });
+    }
+  }
+  for (const std::string& text : flags.inputs) {
+    const auto assignment = split_assignment(text, "--input NAME=FILE", source);
+    add_value(assignment.first, [&] { return read_array(assignment.second); });
+  }
+  for (const std::string& text : flags.shapes) {
+    const auto [name, sizes] = split_assignment(text, "--shape NAME=1x512x512x128", source);
+    const Extents& shape = spec.shapes[name] = parse_extents(sizes);
+    if (const auto given = spec.values.find(name);
+        given != spec.values.end() && given->second.shape() != shape) {
+      invalid("--shape gives input '", name, "' the shape ", to_string(shape),
+              ", but its file has ", to_string(given->second.shape()));
+    }
+  }
+  return spec;
+}
+
+Tensors complete_inputs(const GraphSource& source, const InputSpec& spec) {
+  Tensors inputs = make_inputs(source, spec);
+  Tensors random = inputs;
+  std::erase_if(random, [&](const auto& entry) { return spec.values.contains(entry.first); });
+  if (!random.empty()) std::cerr << "note: random data for " << describe_shapes(random) << "\n";
+  return inputs;
+}
+
+void require_output_folder(const Flags& flags) {
+  const std::filesystem::path folder = std::filesystem::path(flags.output).parent_path();
+  if (!folder.empty() && !std::filesystem::is_directory(folder)) {
+    invalid("cannot write ", flags.output, ": there is no folder ", folder.string());
+  }
+}
+
+void write_outputs(const Flags& flags, const Tensors& outputs) {
+  if (flags.output.empty()) return;
+  if (!flags.output.ends_with(".npy")) {
+    write_npz(flags.output, outputs);
+  } else if (outputs.size() == 1) {
+    write_npy(flags.output, outputs.begin()->second);
+  } else {
+    invalid(flags.output, " can hold one array, but the model has ", outputs.size(),
+            " outputs: name a .npz");
+  }
+}
+
+std::string describe_target(const Target& target) {
+  if (target.device == Device::kCuda) return absl::StrCat("cuda (", target.name, ")");
+  return absl::StrCat("cpu (", target.processors,
+                      target.processors == 1 ? " thread)" : " threads)");
+}
+
+}  // namespace fuseline::cli

@@ -1,0 +1,80 @@
+#include <filesystem>
+#include <iostream>
+
+#include "backends/engine.h"
+#include "serialization/files.h"
+#include "tools/cli/commands.h"
+#include "tools/dump/dump.h"
+
+namespace fuseline::cli {
+namespace {
+
+// Inputs to plan for. Large ones have no data, as nothing reads it.
+std::vector<Tensor> planning_inputs(const GraphSource& source, const InputSpec& spec,
+                                    const std::map<std::string, Extents>& shapes) {
+  std::vector<Tensor> inputs;
+  for (const DeclaredInput& input : source.inputs) {
+    const Extents& shape = shapes.at(input.name);
+    if (spec.values.contains(input.name)) {
+      inputs.push_back(spec.values.at(input.name));
+    } else if (element_count(shape) <= kMostDecisiveBytes) {
+      inputs.push_back(random_tensor(input.element, shape, 0));
+    } else {
+      inputs.push_back(Tensor::borrow(input.element, shape, nullptr));
+    }
+  }
+  return inputs;
+}
+
+void note_made_up_facts(const InputFacts& facts, const InputSpec& spec) {
+  for (const auto& [name, value] : facts.values) {
+    if (spec.values.contains(name)) continue;
+    std::cerr << "note: the graph depends on the data of input '" << name
+              << "', which is made up here; give it with --input\n";
+  }
+}
+
+std::string render(const Dump& dump, const Flags& flags) {
+  const std::string format = flags.format.empty()
+                                 ? std::filesystem::path(flags.output).extension().string()
+                                 : "." + flags.format;
+  if (format == ".json") return to_json(dump);
+  if (format == ".dot") return to_dot(dump);
+  if (format == ".svg") return to_svg(dump);
+  return to_text(dump);
+}
+
+}  // namespace
+
+void graph_dump_command(const Flags& flags) {
+  require_output_folder(flags);
+  const GraphSource source = source_of(value_or_throw(Model::load(flags.model)));
+  const InputSpec spec = input_spec(flags, source);
+  const bool imported = flags.stage == "imported";
+  const bool planned = flags.stage == "plan";
+  const Target target = imported ? Target() : choose_target(flags);
+  EngineOptions options = engine_options(session_options(flags, target), target);
+  if (imported) options.backend.passes.fusion = false;
+  options.reference = !planned && flags.memory_limit == 0;  // Nothing needs lowering.
+
+  Specializer specializer(source, options);
+  Binding binding = {.variant = specializer.general_variant()};
+  std::map<std::string, Extents> shapes;
+  if (planned || binding.variant == nullptr || !spec.shapes.empty() || !spec.values.empty()) {
+    shapes = input_shapes(source, spec);
+    binding = specializer.bind(planning_inputs(source, spec, shapes), {});
+  }
+  const Variant& variant = *binding.variant;
+  note_made_up_facts(variant.facts, spec);
+
+  Dump dump = {*variant.graph,  flags.stage, imported ? "" : target.name,
+               variant.remarks, {},          shapes};
+  if (planned) dump.plan = variant.executable->describe(binding.sizes);
+  if (flags.output.empty()) {
+    std::cout << render(dump, flags);
+  } else {
+    replace_file(flags.output, render(dump, flags));
+  }
+}
+
+}  // namespace fuseline::cli

@@ -1,0 +1,26 @@
+#include <iostream>
+
+#include "backends/device.h"
+#include "tools/cli/commands.h"
+#include "tools/dump/dump.h"
+
+namespace fuseline::cli {
+namespace {
+
+std::string describe_gpu() {
+  if (const std::string reason = why_no_gpu(); !reason.empty()) return "not used: " + reason;
+  const Target gpu = find_target(Device::kCuda);
+  return absl::StrCat(gpu.name, ", sm_", gpu.compute_capability, ", ", gpu.processors,
+                      " multiprocessors, ", gpu.hopper_kernels ? "tuned" : "general", " kernels");
+}
+
+}  // namespace
+
+void info_command() {
+  std::cout << format_table({{"version", FUSELINE_VERSION},
+                             {"default device", describe_target(find_target(std::nullopt))},
+                             {"CPU threads", absl::StrCat(find_target(Device::kCpu).processors)},
+                             {"GPU", describe_gpu()}});
+}
+
+}  // namespace fuseline::cli

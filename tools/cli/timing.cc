@@ -1,0 +1,62 @@
+#include "tools/cli/timing.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "backends/cuda/backend.h"
+#include "backends/device.h"
+
+namespace fuseline::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kWarmUpCalls = 3;
+constexpr std::size_t kFewestCalls = 5;
+// More would only heat a GPU until it lowers its clock.
+constexpr std::size_t kMostCalls = 200;
+
+}  // namespace
+
+double microseconds_of(const std::function<void()>& work) {
+  const Clock::time_point start = Clock::now();
+  work();
+  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+}
+
+Timing time_session(const Session& session, const Tensors& inputs, double seconds) {
+  const Tensors resident = copies_on(session.device(), inputs);
+  Timing timing;
+  Tensors outputs;
+  timing.first_us = microseconds_of([&] { outputs = value_or_throw(session.run(resident)); });
+  // New buffers, so that what is returned can only be the work of the timed calls.
+  for (auto& [name, tensor] : outputs)
+    tensor = allocate_tensor(tensor.type(), tensor.shape(), session.device());
+
+  const std::function<void()> call = [&] {
+    const absl::Status status = session.run(resident, outputs);
+    if (!status.ok()) throw Error(status.code(), std::string(status.message()));
+  };
+  const auto time_call = [&] {
+    return session.device() == Device::kCuda ? cuda::time_between_events(call)
+                                             : microseconds_of(call);
+  };
+  for (int i = 0; i < kWarmUpCalls; ++i) time_call();
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  std::vector<double>& times = timing.calls_us;
+  while (times.size() < kFewestCalls || (times.size() < kMostCalls && Clock::now() < deadline)) {
+    times.push_back(time_call());
+  }
+  std::ranges::sort(times);
+  timing.outputs = copies_on(Device::kCpu, outputs);
+  return timing;
+}
+
+Tensors copies_on(Device device, Tensors tensors) {
+  for (auto& [name, tensor] : tensors) {
+    if (tensor.device() != device) tensor = copy_of(tensor, device);
+  }
+  return tensors;
+}
+
+}  // namespace fuseline::cli
