@@ -98,13 +98,15 @@ class Consumer {
   template <class T, int kSlabs, int kKept, class Slabs>
   FUSELINE_INLINE Operand<T, kSlabs, kKept> operand(int first_line, Slabs slabs) const {
     Operand<T, kSlabs, kKept> result;
-    result.parked = shared_.parking(index_) + first_line * kLineBytes;
+    result.parked = ptx::opaque(shared_.parking(index_) + first_line * kLineBytes);
     if constexpr (kKept < kSlabs) sync();  // The last tile's products have read their parked slabs.
-    // Slabs to be parked go first, while the registers are still free.
+    // Parked and kept slabs take turns, and the stores of the first kind hold back later loads, of
+    // which the compiler would otherwise start more than there are registers for.
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
-      const int next = kKept < kSlabs ? kSlabs - 1 - s : s;
+      const int next = kKept == kSlabs ? s : s % 2 == 0 ? s / 2 : kSlabs - 1 - s / 2;
       result.set(next, StoredSlab<T>::of(slabs(next)));
+      if (kKept < kSlabs && s % 4 == 3) __syncwarp();
     }
     if constexpr (kKept < kSlabs) {
       ptx::fence_for_async_reads();

@@ -86,7 +86,7 @@ struct Operand {
       ptx::warpgroup_product<kBFloat16>(sums, words + 4 * step, weights, step > 0);
     } else {
       const uint64_t rows =
-          ptx::swizzled_operand(parked) + step_offset(step - 2 * kKept, kPanelBytes);
+          ptx::swizzled_operand(ptx::opaque(parked)) + step_offset(step - 2 * kKept, kPanelBytes);
       ptx::warpgroup_product<kBFloat16>(sums, rows, weights, step > 0);
     }
   }

@@ -12,6 +12,13 @@ FUSELINE_PTX SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
+// Hides a value from the compiler, so that what derives from it is not hoisted out of a loop to
+// wait in registers.
+FUSELINE_PTX unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // ---- Arithmetic
 
 FUSELINE_PTX float approximate_tanh(float x) {
