@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include "fuseline/model.h"
+
+namespace fuseline {
+
+// A small float32 model that depends only on `seed`, with the open sizes "b" and "n".
+//
+// It strings together the patterns that Fuseline fuses, each of which is often a near miss: another
+// axis or constant, swapped operands, another broadcast, a weight that is an input, or a value from
+// the inside that is used again or is an output.
+Model random_model(std::uint64_t seed);
+
+}  // namespace fuseline

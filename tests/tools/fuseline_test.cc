@@ -1,0 +1,138 @@
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+
+#include "backends/device.h"
+#include "fuseline/session.h"
+#include "graph/host_tensor.h"
+#include "serialization/arrays.h"
+#include "serialization/files.h"
+#include "tests/tools/programs.h"
+#include "tools/conformance/compare.h"
+#include "tools/conformance/inputs.h"
+
+namespace fuseline {
+namespace {
+
+using testing::HasSubstr;
+
+class FuselineProgram : public ProgramTest {
+ protected:
+  [[nodiscard]] Tensors given_inputs() const {
+    return {{"x", read_array(folder / "x.npy")}, {"mask", read_array(folder / "mask.npy")}};
+  }
+
+  [[nodiscard]] Tensors expected_outputs() const {
+    const Model model = value_or_throw(Model::load(folder / "block.onnx"));
+    return value_or_throw(
+        value_or_throw(Session::create(model, {.device = Device::kCpu})).run(given_inputs()));
+  }
+
+  void expect_outputs_in(const char* file) const {
+    EXPECT_EQ(compare(read_arrays(folder / file), expected_outputs(), {}).fault, "");
+  }
+
+  // Array files are told apart by their contents, so these may be .npy under another name.
+  void write_case(const std::string& name, const Tensor& stored) const {
+    const std::filesystem::path data = folder / name / "test_data_set_0";
+    std::filesystem::create_directories(data);
+    std::filesystem::copy(folder / "block.onnx", folder / name / "model.onnx");
+    std::filesystem::copy(folder / "x.npy", data / "input_0.pb");
+    std::filesystem::copy(folder / "mask.npy", data / "input_1.pb");
+    write_npy(data / "output_0.pb", stored);
+  }
+
+  const std::string run = "fuseline run block.onnx --device cpu ";
+  const std::string both_inputs = " --input x=x.npy --input mask=mask.npy ";
+};
+
+TEST_F(FuselineProgram, RunWritesWhatASessionGives) {
+  const Finished finished =
+      shell("fuseline run" + both_inputs + "block.onnx --precision strict --output y.npz");
+  EXPECT_EQ(finished.exit_code, 0);
+  EXPECT_THAT(finished.out, HasSubstr("y  float32[1,3,3,32]"));
+  EXPECT_THAT(finished.err, HasSubstr(why_no_gpu().empty() ? "device: cuda" : why_no_gpu()));
+  expect_outputs_in("y.npz");
+}
+
+TEST_F(FuselineProgram, RunConvertsAWiderRealWithANotice) {
+  Tensors inputs = given_inputs();
+  inputs["x"] = converted(inputs["x"], ElementType::kFloat64);
+  write_npz(folder / "in.npz", inputs);
+  EXPECT_EQ(shell(run + "--inputs in.npz --output y.npz").err,
+            "note: input 'x' is float64; converted to float32\n");
+  expect_outputs_in("y.npz");
+}
+
+TEST_F(FuselineProgram, RunRefusesBadInputAndKeepsAnOldOutput) {
+  write_npy(folder / "integers.npy", random_tensor(ElementType::kInt32, {1, 3, 3}, 0));
+  write_npy(folder / "huge.npy", random_tensor(ElementType::kFloat64, {1, 3, 3}, 0, 1e300));
+  replace_file(folder / "cut.onnx", read_file(folder / "block.onnx").substr(0, 1000));
+  replace_file(folder / "y.npz", "old");
+  const std::string with_x = run + "--output y.npz --input x=x.npy ";
+  expect_refusal("fuseline run absent.onnx", "absent.onnx");
+  expect_refusal("fuseline run cut.onnx", "cut.onnx");
+  expect_refusal(with_x, "input 'mask' is missing; the model expects float32[batch,n,n]");
+  expect_refusal(with_x + "--input musk=mask.npy", "no input 'musk'; it takes 'x'");
+  expect_refusal(with_x + "--input mask=absent.npy", "absent.npy");
+  expect_refusal(with_x + "--input mask.npy", "expected --input NAME=FILE");
+  expect_refusal(with_x + "--input x=x.npy", "'x' is given twice");
+  expect_refusal(with_x + "--input mask=x.npy", "has shape [1,3,3,32], but the model expects");
+  expect_refusal(with_x + "--input mask=integers.npy", "is int32, but the model expects float32");
+  expect_refusal(with_x + "--input mask=huge.npy", "the model expects float32");
+  expect_refusal(with_x + "--shape mask=1x3xthree", "expected a shape such as");
+  expect_refusal(with_x + "--shape x=1x4x4x32", "its file has [1,3,3,32]");
+  expect_refusal(with_x + "--input mask=mask.npy --memory-limit 1", "the memory limit is 1 bytes");
+  expect_refusal(run + both_inputs + "--output absent/y.npz", "there is no folder absent");
+  if (!why_no_gpu().empty()) {
+    expect_refusal("fuseline run block.onnx --device cuda" + both_inputs, "no usable GPU");
+  }
+  EXPECT_EQ(read_file(folder / "y.npz"), "old");
+}
+
+TEST_F(FuselineProgram, AWrongCommandLineExitsWithTwo) {
+  for (const char* arguments :
+       {"", "fly", "run", "run block.onnx --device h100", "check a --threads -1"}) {
+    EXPECT_EQ(shell(absl::StrCat("fuseline ", arguments)).exit_code, 2) << arguments;
+  }
+  EXPECT_EQ(shell("fuseline run --help").exit_code, 0);
+}
+
+TEST_F(FuselineProgram, CheckMakesUpDataForABareModel) {
+  const Finished finished = shell("fuseline check block.onnx --device cpu --shape x=1x5x5x32");
+  EXPECT_EQ(finished.exit_code, 0) << finished.err;
+  EXPECT_THAT(finished.out, testing::ContainsRegex("cpu fused +passed +error .* against unfused"));
+}
+
+TEST_F(FuselineProgram, CheckGoesOnAfterAFailure) {
+  const Tensor right = expected_outputs().at("y");
+  write_case("cases/right", right);
+  set_real(right, 5, real_at(right, 5) + 1);
+  write_case("cases/off", right);
+  const Finished finished = shell("fuseline check absent.onnx cases --device cpu");
+  EXPECT_EQ(finished.exit_code, 1);
+  EXPECT_THAT(finished.out, HasSubstr("1 passed, 2 failed, 0 unsupported"));
+  EXPECT_THAT(finished.err, HasSubstr("test_data_set_0: against the stored outputs, output 'y'"));
+  EXPECT_EQ(shell("fuseline check cases/right --device cpu").exit_code, 0);
+}
+
+TEST_F(FuselineProgram, BenchReportsJsonAndWritesWhatItTimed) {
+  const Finished finished =
+      shell("fuseline bench block.onnx --json --seconds 0 --precision strict --output y.npz" +
+            both_inputs);
+  const auto report = nlohmann::json::parse(finished.out);
+  EXPECT_EQ(report.at("device"), why_no_gpu().empty() ? "cuda" : "cpu");
+  EXPECT_GT(report.at("first_run_ms"), 0);
+  EXPECT_GE(report.at("median_us"), report.at("min_us"));
+  EXPECT_GT(report.at("min_us"), 0);
+  expect_outputs_in("y.npz");
+}
+
+TEST_F(FuselineProgram, SizesCarryOverToTheOtherInputs) {
+  const Finished finished =
+      shell("fuseline bench block.onnx --device cpu --seconds 0 --shape x=3x5x5x32");
+  EXPECT_THAT(finished.out, HasSubstr("mask[3,5,5] x[3,5,5,32]"));
+}
+
+}  // namespace
+}  // namespace fuseline

@@ -1,0 +1,59 @@
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+
+#include "fuseline/graph_builder.h"
+#include "graph/error.h"
+#include "serialization/files.h"
+#include "tests/tools/programs.h"
+
+namespace fuseline {
+namespace {
+
+using GraphDumpProgram = ProgramTest;
+
+TEST_F(GraphDumpProgram, ShowsFusionsOnlyAfterFusing) {
+  const std::string imported = shell("graph-dump block.onnx --stage imported").out;
+  EXPECT_THAT(imported, testing::HasSubstr("input %x : float32[batch,n,n,32]"));
+  EXPECT_THAT(imported, testing::Not(testing::HasSubstr("Fusion")));
+  EXPECT_THAT(shell("graph-dump block.onnx --device h100").out, testing::HasSubstr("\nfusions:\n"));
+}
+
+TEST_F(GraphDumpProgram, PlansForSizesThatWouldNotFitInMemory) {
+  const auto plan = [&](const std::string& flags) {
+    return nlohmann::json::parse(shell("graph-dump block.onnx --device cpu --stage plan --format "
+                                       "json --shape x=1x40000x40000x32" +
+                                       flags)
+                                     .out);
+  };
+  const nlohmann::json fused = plan("");
+  EXPECT_EQ(fused.at("shapes").at("mask"), nlohmann::json({1, 40000, 40000}));
+  EXPECT_GT(fused.at("workspace_bytes"), 1LL << 36);
+  EXPECT_GT(fused.at("launches"), 0);
+  EXPECT_LT(fused.at("launches"), plan(" --no-fusion").at("launches"));
+}
+
+TEST_F(GraphDumpProgram, NamesFromAModelStayText) {
+  const std::string name = "a\"]; evil [label=\"<script>&lt;\xff\n\\";
+  GraphBuilder graph;
+  graph.output("y", graph.node("Relu", {graph.input(name, ElementType::kFloat32, {name})}));
+  ASSERT_TRUE(value_or_throw(graph.build()).save(folder / "odd.onnx").ok());
+
+  const auto json = nlohmann::json::parse(shell("graph-dump odd.onnx --format json").out);
+  EXPECT_EQ(json.at("inputs").at(0).at("name"), "a\"]; evil [label=\"<script>&lt;\uFFFD\n\\");
+  const Finished finished = shell("graph-dump odd.onnx --device cpu --output odd.svg");
+  EXPECT_EQ(finished.err, "");
+  EXPECT_THAT(
+      read_file(folder / "odd.svg"),
+      testing::HasSubstr(">a&quot;]; evil [label=&quot;&lt;script&gt;&amp;lt;\uFFFD \\</text>"));
+}
+
+TEST_F(GraphDumpProgram, RefusesBadInput) {
+  expect_refusal("graph-dump x.npy", "x.npy");
+  expect_refusal("graph-dump block.onnx --shape x=1x2x3x32", "and n is 2 elsewhere");
+  expect_refusal("graph-dump block.onnx --shape z=1", "the model has no input 'z'");
+  expect_refusal("PATH=${PATH%%:*} graph-dump block.onnx --format svg", "install graphviz");
+}
+
+}  // namespace
+}  // namespace fuseline
