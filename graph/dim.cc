@@ -1,6 +1,7 @@
 #include "graph/dim.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace fuseline {
 namespace {
@@ -145,6 +146,24 @@ std::string Dim::to_string() const {
   }
   if (constant_ != 0 || text.empty()) absl::StrAppend(&text, plus(constant_), constant_);
   return text;
+}
+
+Dim::Parts Dim::parts() const {
+  if (is_constant() || as_symbol()) internal_error("size '", to_string(), "' has no parts");
+  Dim first;
+  first.terms_.push_back(terms_.front());
+  if (first != *this) return {Operation::kSum, first, *this - first};
+
+  auto& [coefficient, factors] = first.terms_.front();
+  if (const std::int64_t by = std::exchange(coefficient, 1); by != 1) {
+    return {Operation::kProduct, first, by};
+  }
+  const Atom last = *factors.back();
+  factors.pop_back();
+  if (!factors.empty()) return {Operation::kProduct, first, from_atom(last)};
+  const Operation extremum = last.kind == Atom::Kind::kMin ? Operation::kMin : Operation::kMax;
+  return {last.kind == Atom::Kind::kQuotient ? Operation::kQuotient : extremum, last.left,
+          last.right};
 }
 
 std::strong_ordering Dim::compare(const Dim& other) const {

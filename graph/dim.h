@@ -38,6 +38,11 @@ class Dim {
   [[nodiscard]] std::int64_t evaluate(const Sizes& sizes) const;
   [[nodiscard]] std::string to_string() const;
 
+  // The outermost operation of a size that is neither a constant nor one symbol.
+  enum class Operation : std::uint8_t { kSum, kProduct, kQuotient, kMin, kMax };
+  struct Parts;
+  [[nodiscard]] Parts parts() const;
+
   friend Dim operator+(const Dim& a, const Dim& b);
   friend Dim operator-(const Dim& a, const Dim& b);
   friend Dim operator*(const Dim& a, const Dim& b);
@@ -63,6 +68,12 @@ class Dim {
 
   std::int64_t constant_;
   std::vector<Term> terms_;  // Sorted by their factors; no coefficient is zero.
+};
+
+struct Dim::Parts {
+  Operation operation;
+  Dim left;
+  Dim right;
 };
 
 Dim floor_div(const Dim& a, const Dim& b);
