@@ -2,6 +2,7 @@
 
 #include "graph/verify.h"
 #include "passes/channel_folding.h"
+#include "passes/fuse_epilogues.h"
 #include "passes/loop_fusion.h"
 #include "passes/projection/projection.h"
 #include "passes/simplify/simplify.h"
@@ -21,6 +22,7 @@ std::vector<Pass> passes_for(const PassOptions& options) {
     passes.push_back({"fuse_projections", fuse_projections});
     passes.push_back({"expand_planes", expand_planes});
   }
+  if (options.target.device == Device::kCuda) passes.push_back({"fuse_epilogues", fuse_epilogues});
   passes.push_back({"fuse_loops", fuse_loops});
   return passes;
 }

@@ -1,0 +1,78 @@
+#include "backends/cuda/runtime/kernel_cache.h"
+
+#include <gmock/gmock.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <future>
+
+#include "backends/cuda/compiler.h"
+
+namespace fuseline::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+class KernelCache : public testing::Test {
+ protected:
+  ~KernelCache() override { fs::remove_all(folder); }
+
+  [[nodiscard]] std::string cubin(int value = 1, const Target& target = Target::h100()) const {
+    const auto kernel = std::make_shared<const Kernel>(Kernel{
+        "store", absl::StrCat("extern \"C\" __global__ void store(int* x) { *x = ", value, "; }")});
+    return cached_cubins({&kernel, 1}, target, folder).at(0);
+  }
+
+  [[nodiscard]] std::vector<fs::path> entries() const {
+    return {fs::directory_iterator(folder), fs::directory_iterator()};
+  }
+
+  fs::path folder = fs::path(testing::TempDir()) / absl::StrCat("kernel_cache_", getpid());
+};
+
+TEST_F(KernelCache, CompilesOnceForEachSourceAndArchitecture) {
+  const std::string first = cubin();
+  const fs::path entry = entries().at(0);
+  const fs::file_time_type long_ago = fs::last_write_time(entry) - std::chrono::hours(1);
+  fs::last_write_time(entry, long_ago);
+  EXPECT_EQ(cubin(), first);
+  EXPECT_EQ(fs::last_write_time(entry), long_ago);
+
+  EXPECT_NE(cubin(2), first);
+  EXPECT_NE(cubin(1, Target::a100()), first);
+  EXPECT_EQ(entries().size(), 3);
+}
+
+TEST_F(KernelCache, ReplacesADamagedEntry) {
+  const std::string good = cubin();
+  const fs::path entry = entries().at(0);
+  const auto size = fs::file_size(entry);
+  std::fstream(entry, std::ios::in | std::ios::out).seekp(200) << "damage";
+  EXPECT_EQ(cubin(), good);
+  fs::resize_file(entry, 10);
+  EXPECT_EQ(cubin(), good);
+  EXPECT_EQ(fs::file_size(entry), size);
+}
+
+TEST_F(KernelCache, WorksWhereItCannotWrite) {
+  std::ofstream(folder) << "a file where the folder should be";
+  EXPECT_THAT(cubin(), testing::StartsWith("\177ELF"));
+}
+
+TEST_F(KernelCache, TwoWritersLeaveOneEntry) {
+  std::future<std::string> other = std::async(std::launch::async, [&] { return cubin(); });
+  const std::string mine = cubin();
+  EXPECT_EQ(other.get(), mine);
+  EXPECT_EQ(entries().size(), 1);
+}
+
+TEST(Compiler, ReportsErrorsAndSpills) {
+  EXPECT_THAT([] { compile({"broken", "nonsense here"}, Target::h100()); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("\"nonsense\" is undefined")));
+  const CompiledKernel report = {.log =
+                                     "0 bytes stack frame, 24 bytes spill stores, 8 bytes spill"};
+  EXPECT_EQ(report.spilled_bytes(), 24);
+}
+
+}  // namespace
+}  // namespace fuseline::cuda

@@ -1,0 +1,156 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+
+#include "backends/cuda/product/matrix_layout.h"
+#include "graph/host_tensor.h"
+#include "ops/builder.h"
+#include "ops/contract.h"
+#include "tests/backends/cuda/plans.h"
+#include "tests/support/conformance.h"
+
+namespace fuseline {
+namespace {
+
+using enum ElementType;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::StartsWith;
+
+// Each letter's size is the symbol of that name.
+Graph contraction_graph(const Contract& op, ElementType type = kFloat32) {
+  Graph graph;
+  const auto input = [&](const char* name, const std::string& letters) {
+    Shape shape;
+    for (const char letter : letters) shape.push_back(Dim::symbol({letter}));
+    return graph.add_input(name, {type, shape});
+  };
+  graph.add_output("y", graph.add(op, {input("a", op.lhs), input("b", op.rhs)})->result());
+  return graph;
+}
+
+Graph linear_relu_graph(ElementType type) {
+  Graph graph;
+  Builder builder(graph);
+  Value* x = graph.add_input("x", {type, {Dim::symbol("m"), 72}});
+  Value* sums = builder.project(x, builder.constant(random_tensor(type, {72, 40}, 1)));
+  Value* biased = builder.add(builder.constant(random_tensor(type, {40}, 2)), sums);
+  graph.add_output("y", builder.pointwise(PointwiseKind::kRelu, {biased}));
+  return graph;
+}
+
+// For the plain kernel, for the library, and with nothing to sum.
+std::vector<InputSpec> product_sizes() {
+  return {{.sizes = {{"b", 2}, {"h", 3}, {"i", 5}, {"j", 1}, {"k", 7}}},
+          {.sizes = {{"b", 2}, {"h", 3}, {"i", 83}, {"j", 88}, {"k", 81}}},
+          {.sizes = {{"b", 2}, {"h", 3}, {"i", 5}, {"j", 4}, {"k", 0}}}};
+}
+
+void expect_product_conforms(const Contract& op, ElementType type = kFloat32) {
+  SCOPED_TRACE(op.attributes() + " " + name_of(type));
+  std::vector<InputSpec> specs = product_sizes();
+  for (InputSpec& spec : specs) {
+    std::erase_if(spec.sizes, [&](const auto& size) {
+      return (op.lhs + op.rhs).find(size.first) == std::string::npos;
+    });
+  }
+  expect_conforms(contraction_graph(op, type), specs);
+}
+
+TEST(MatrixLayout, EveryOrderOfAxesHasOneNearby) {
+  for (std::string lhs = "bhik"; std::ranges::next_permutation(lhs).found;) {
+    for (std::string result = "bhij"; std::ranges::next_permutation(result).found;) {
+      const cuda::Subscripts nearest = cuda::nearest_with_layout({lhs, "kbhj", result});
+      EXPECT_TRUE(cuda::find_matrix_layout(nearest)) << lhs << ",kbhj->" << result;
+      EXPECT_TRUE(std::ranges::is_permutation(nearest.lhs, lhs));
+      EXPECT_TRUE(std::ranges::is_permutation(nearest.result, result));
+    }
+  }
+}
+
+TEST(ProductPlan, PlanesAreOneLibraryCallInEitherDirection) {
+  const Sizes sizes = {{"h", 128}, {"b", 2}, {"i", 8192}, {"j", 8192}, {"k", 8192}};
+  EXPECT_THAT(planned_steps(contraction_graph({"hbik", "hbjk", "hbij"}, kFloat16), sizes),
+              ElementsAre("cublasLtMatmul float16 batch=256 m=8192 n=8192 k=8192 NT"));
+  EXPECT_THAT(planned_steps(contraction_graph({"hbki", "hbkj", "hbij"}, kFloat16), sizes),
+              ElementsAre("cublasLtMatmul float16 batch=256 m=8192 n=8192 k=8192 TN"));
+}
+
+TEST(ProductPlan, AnOperandRepeatsOverTheOthersOuterAxis) {
+  EXPECT_THAT(planned_steps(contraction_graph({"ik", "bkj", "bij"}),
+                            {{"b", 4}, {"i", 64}, {"j", 65}, {"k", 66}}),
+              ElementsAre("cublasLtMatmul float32 batch=4 m=64 n=65 k=66 NN"));
+}
+
+TEST(ProductPlan, OnlyLargeFastProductsUseTf32) {
+  const Graph graph = contraction_graph({"ik", "kj", "ij"});
+  const auto cube = [](std::int64_t n) { return Sizes{{"i", n}, {"j", n}, {"k", n}}; };
+  EXPECT_THAT(planned_steps(graph, cube(512)), ElementsAre(HasSubstr("tf32")));
+  EXPECT_THAT(planned_steps(graph, cube(512), Precision::kStrict),
+              ElementsAre(HasSubstr("float32")));
+  EXPECT_THAT(planned_steps(graph, cube(128)), ElementsAre(HasSubstr("float32")));
+  EXPECT_THAT(planned_steps(graph, cube(16)), ElementsAre(StartsWith("direct_product")));
+}
+
+TEST(ProductPlan, BiasAndReluJoinTheProduct) {
+  EXPECT_THAT(planned_steps(linear_relu_graph(kFloat32), {{"m", 300}}),
+              ElementsAre(HasSubstr("+bias +relu")));
+}
+
+TEST(ProductPlan, KernelsCompile) {
+  expect_kernels_compile(contraction_graph({"ik", "kj", "ij"}, kInt8));
+  expect_kernels_compile(contraction_graph({"ik", "kj", "ij", kFloat32}, kBFloat16));
+}
+
+TEST(GpuProduct, LayoutsThatTheLibraryTakes) {
+  for (const Contract& op : std::vector<Contract>{{"ik", "kj", "ij"},
+                                                  {"ki", "jk", "ji"},
+                                                  {"hbik", "hbjk", "hbij"},
+                                                  {"hbki", "hbkj", "hbij"},
+                                                  {"ihk", "jhk", "ihj"},
+                                                  {"ik", "bkj", "bij"},
+                                                  {"ijk", "k", "ij"},
+                                                  {"j", "ijk", "ik"},
+                                                  {"ijk", "ijk", ""}}) {
+    expect_product_conforms(op);
+  }
+}
+
+TEST(GpuProduct, LayoutsThatNeedTransposing) {
+  for (const Contract& op : std::vector<Contract>{{"bikh", "bjkh", "bijh"},
+                                                  {"bihk", "bjhk", "bhij"},
+                                                  {"kih", "hjk", "ij"},
+                                                  {"ik", "j", "ijk"}}) {
+    expect_product_conforms(op);
+  }
+}
+
+TEST(GpuProduct, TypesAndScales) {
+  for (const ElementType type : {kFloat16, kBFloat16, kFloat64, kInt32, kInt64}) {
+    expect_product_conforms({"bik", "bkj", "bij"}, type);
+  }
+  expect_product_conforms({"bik", "bjk", "bij", kFloat32, 0.5, Dim::symbol("k")}, kFloat16);
+  expect_product_conforms({"bik", "bjk", "bij", kFloat16}, kFloat32);
+}
+
+TEST(GpuProduct, LargeEnoughForTf32) {
+  expect_conforms(contraction_graph({"ik", "kj", "ij"}),
+                  {{.sizes = {{"i", 260}, {"j", 256}, {"k", 257}}}});
+}
+
+CONFORMANCE_TEST(ProductEpilogue, BiasAndRelu) {
+  for (const ElementType type : {kFloat32, kFloat16}) {
+    expect_conforms(linear_relu_graph(type), {{.sizes = {{"m", 3}}}, {.sizes = {{"m", 300}}}});
+  }
+}
+
+CONFORMANCE_TEST(ProductEpilogue, PassesNanOn) {
+  for (const ElementType type : {kFloat32, kFloat16}) {
+    const Tensor x = random_tensor(type, {300, 72}, 3);
+    set_real(x, 100, std::numeric_limits<double>::quiet_NaN());
+    expect_conforms(linear_relu_graph(type), {{.values = {{"x", x}}}}, {.allow_nan = true});
+  }
+}
+
+}  // namespace
+}  // namespace fuseline

@@ -1,0 +1,182 @@
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "backends/cuda/driver.h"
+#include "backends/cuda/program.h"
+#include "backends/cuda/runtime/staging.h"
+#include "backends/device.h"
+#include "backends/engine.h"
+#include "graph/host_tensor.h"
+#include "ops/builder.h"
+#include "tests/backends/cuda/plans.h"
+#include "tests/support/conformance.h"
+#include "tools/conformance/compare.h"
+
+namespace fuseline::cuda {
+namespace {
+
+using enum ElementType;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr std::int64_t kRowWidth = 64;
+
+// y = x + tanh(x W) W: several steps, an arena, and a late read of the input.
+Graph two_layer_graph() {
+  Graph graph;
+  Builder builder(graph);
+  Value* x = graph.add_input("x", {kFloat32, {Dim::symbol("n"), kRowWidth}});
+  Value* weight = builder.constant(random_tensor(kFloat32, {kRowWidth, kRowWidth}, 1, 0.1));
+  Value* hidden = builder.pointwise(PointwiseKind::kTanh, {builder.project(x, weight)});
+  graph.add_output("y", builder.add(x, builder.project(hidden, weight)));
+  graph.tidy();
+  return graph;
+}
+
+Engine strict_gpu_engine(const Graph& graph, std::int64_t memory_limit = 0) {
+  return {source_of(graph),
+          engine_options({.precision = Precision::kStrict, .memory_limit = memory_limit},
+                         find_target(Device::kCuda))};
+}
+
+Tensor random_rows(std::int64_t rows, std::uint64_t seed = 0) {
+  return random_tensor(kFloat32, {rows, kRowWidth}, seed);
+}
+
+void expect_two_layers(const Tensor& x, const Tensor& y) {
+  Engine reference(source_of(two_layer_graph()), {.reference = true});
+  EXPECT_EQ(compare({{"y", copy_of(y, Device::kCpu)}}, reference.run({{"x", x}}), {}).fault, "");
+}
+
+Tensor tensor_at(std::uintptr_t address, std::int64_t bytes, Device device = Device::kCuda) {
+  return Tensor::borrow(kUInt8, {bytes}, pointer_to(address), device);
+}
+
+Route route_of_input(const Tensor& input, const Tensor& output, bool may_share = false) {
+  const Sizes sizes;
+  return plan_staging({sizes, {&input, 1}, {&output, 1}}, [&](int, int) { return may_share; })
+      .inputs[0]
+      .route;
+}
+
+TEST(Staging, CopiesOnlyWhatThePlanCannotUse) {
+  const Tensor output = tensor_at(4096, 64);
+  EXPECT_EQ(route_of_input(tensor_at(4160, 64), output), Route::kDirect);
+  EXPECT_EQ(route_of_input(tensor_at(4164, 64), output), Route::kCopied);
+  EXPECT_EQ(route_of_input(output, output), Route::kCopied);
+  EXPECT_EQ(route_of_input(output, output, true), Route::kDirect);
+  EXPECT_EQ(route_of_input(tensor_at(4112, 64), output, true), Route::kCopied);
+  EXPECT_EQ(route_of_input(tensor_at(16, 64, Device::kCpu), output), Route::kPinned);
+  EXPECT_EQ(route_of_input(tensor_at(16, kPinnedBytes, Device::kCpu), output), Route::kCopied);
+}
+
+TEST(Staging, AnOutputMayTakeTheBufferOfAnInputThatIsDoneWith) {
+  Graph graph;
+  Builder builder(graph);
+  Value* early = graph.add_input("early", {kFloat32, {8, 8}});
+  Value* late = graph.add_input("late", {kFloat32, {8, 8}});
+  graph.add_output("y", builder.project(builder.project(early, early), late));
+  const PassOptions options = {.target = Target::h100()};
+  std::vector<Tensor> constants;
+  const Program program(graph, {options, constants});
+  EXPECT_TRUE(program.may_share_buffer(program.plan({}), 0, 0));
+  EXPECT_FALSE(program.may_share_buffer(program.plan({}), 1, 0));
+}
+
+// Each case runs often enough to be launched directly, captured, and replayed.
+TEST(GpuRuntime, ReplaysAreRightForNewValuesPointersAndShapes) {
+  REQUIRE_GPU();
+  Engine engine = strict_gpu_engine(two_layer_graph());
+  for (const std::int64_t rows : {3, 300, 3000, 3}) {
+    const Tensor shared = allocate_tensor(kFloat32, {rows, kRowWidth}, Device::kCuda);
+    for (int call = 0; call < 4; ++call) {
+      const Tensor x = random_rows(rows, call);
+      expect_two_layers(x, engine.run({{"x", x}}).at("y"));
+      expect_two_layers(x, engine.run({{"x", copy_of(x, Device::kCuda)}}).at("y"));
+      copy_tensor(x, shared);
+      engine.run({{"x", shared}}, {{"y", shared}});
+      expect_two_layers(x, shared);
+    }
+  }
+}
+
+TEST(GpuRuntime, ThreadsAndStreamsGiveTheResultsOfOne) {
+  REQUIRE_GPU();
+  Engine engine = strict_gpu_engine(two_layer_graph());
+  const auto work = [&](int thread) {
+    const GpuScope scope;
+    const std::array streams = {create_stream(), create_stream()};
+    std::vector<std::pair<Tensor, Tensor>> calls;
+    for (const std::int64_t rows : {1 + thread, 200 + thread, 900, 17}) {
+      calls.emplace_back(copy_of(random_rows(rows, thread), Device::kCuda),
+                         allocate_tensor(kFloat32, {rows, kRowWidth}, Device::kCuda));
+    }
+    for (std::size_t i = 0; i < 200; ++i) {
+      const auto& [x, y] = calls[i % calls.size()];
+      engine.run({{"x", x}}, {{"y", y}}, streams[i % 2].get());
+    }
+    for (const auto& stream : streams) wait_for(stream.get());
+    for (const auto& [x, y] : calls) {
+      expect_two_layers(copy_of(x, Device::kCpu), y);
+      expect_two_layers(copy_of(x, Device::kCpu), engine.run({{"x", x}}).at("y"));
+    }
+  };
+  std::vector<std::future<void>> threads(8);
+  for (int i = 0; i < 8; ++i) threads[i] = std::async(std::launch::async, work, i);
+  for (std::future<void>& thread : threads) thread.get();
+}
+
+TEST(GpuRuntime, ACallersCaptureOutlivesLaterCalls) {
+  REQUIRE_GPU();
+  Engine engine = strict_gpu_engine(two_layer_graph());
+  const Tensor x = allocate_tensor(kFloat32, {300, kRowWidth}, Device::kCuda);
+  const Tensor y = allocate_tensor(kFloat32, {300, kRowWidth}, Device::kCuda);
+  const Owned<CUstream> stream = create_stream();
+  check(driver().cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL), "testing");
+  engine.run({{"x", x}}, {{"y", y}}, stream.get());
+  EXPECT_THAT([&] { engine.run({{"x", random_rows(300)}}, {{"y", y}}, stream.get()); },
+              ThrowsMessage<Error>(HasSubstr("needs every tensor on the GPU")));
+  CUgraph graph = nullptr;
+  check(driver().cuStreamEndCapture(stream.get(), &graph), "testing");
+  CUgraphExec replay = nullptr;
+  check(driver().cuGraphInstantiateWithFlags(&replay, Owned<CUgraph>(graph).get(), 0), "testing");
+  const Owned<CUgraphExec> owner(replay);
+
+  for (std::int64_t rows = 1; rows < 300; ++rows) engine.run({{"x", random_rows(rows)}});
+  const Tensor values = random_rows(300, 7);
+  copy_tensor(values, x);
+  check(driver().cuGraphLaunch(replay, stream.get()), "testing");
+  wait_for(stream.get());
+  expect_two_layers(values, y);
+}
+
+TEST(GpuRuntime, WorksAfterRunningOutOfMemory) {
+  REQUIRE_GPU();
+  Graph graph;  // y = (x x') x, whose workspace is quadratic in n.
+  Builder builder(graph);
+  Value* x = graph.add_input("x", {kFloat32, {Dim::symbol("n"), 1}});
+  graph.add_output("y", builder.project(builder.project(x, builder.transpose(x, {1, 0})), x));
+  const auto ones = [](std::int64_t n) {
+    return Tensors{{"x", tensor_of_reals(kFloat32, {n, 1}, std::vector(n, 1.0))}};
+  };
+  Engine unlimited = strict_gpu_engine(graph);
+  Engine limited = strict_gpu_engine(graph, 1 << 20);
+  EXPECT_THAT([&] { unlimited.run(ones(1 << 20)); }, ThrowsMessage<Error>(HasSubstr("needs 4398")));
+  EXPECT_THAT([&] { limited.run(ones(1 << 10)); }, ThrowsMessage<Error>(HasSubstr("limit")));
+  EXPECT_EQ(real_at(unlimited.run(ones(5000)).at("y"), 4999), 5000);
+  EXPECT_EQ(real_at(limited.run(ones(9)).at("y"), 0), 9);
+}
+
+TEST(GpuRuntime, RefusesHostMemoryMarkedAsOnTheGpu) {
+  REQUIRE_GPU();
+  Engine engine = strict_gpu_engine(two_layer_graph());
+  const Tensor x = random_rows(2);
+  const Tensor mislabelled = Tensor::borrow(kFloat32, x.shape(), x.data(), Device::kCuda);
+  EXPECT_THAT([&] { engine.run({{"x", mislabelled}}); },
+              ThrowsMessage<Error>(HasSubstr("tensor 'x' is marked as on the GPU")));
+  expect_two_layers(x, engine.run({{"x", x}}).at("y"));
+}
+
+}  // namespace
+}  // namespace fuseline::cuda
