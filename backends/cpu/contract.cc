@@ -88,9 +88,7 @@ struct Gemm {
 
   [[nodiscard]] std::int64_t batch() const { return std::ssize(offsets[0]); }
   [[nodiscard]] double work() const {
-    // A weight that is used only a few times costs its loading.
-    const auto rows = static_cast<double>(std::max<std::int64_t>(layouts[0].rows, 4));
-    return rows * static_cast<double>(layouts[1].rows * layouts[1].columns * batch());
+    return product_work(layouts[0].rows, layouts[1].rows) * layouts[1].columns * batch();
   }
   [[nodiscard]] std::string describe(int threads) const {
     return absl::StrCat(batch(), " of ", layouts[0].rows, "x", layouts[0].columns, "x",
@@ -135,13 +133,8 @@ Step panels_step(const Gemm& gemm, const PackedWeights& weights, int threads) {
   return {"packed product", gemm.describe(threads), 0,
           [&weights, lhs = gemm.layouts[0], stride = gemm.layouts[2].stride,
            threads](const Frame& frame) {
-            const std::int64_t width = weights.panel_columns();
-            parallel_for(threads, ceil_div(weights.columns(), width),
-                         [&](int, std::int64_t first, std::int64_t last) {
-                           weights.multiply({frame.operand<float>(0), lhs.stride}, lhs.rows, {},
-                                            {frame.result<float>(), stride}, first * width,
-                                            std::min(last * width, weights.columns()));
-                         });
+            weights.multiply({frame.operand<float>(0), lhs.stride}, lhs.rows, {},
+                             {frame.result<float>(), stride}, threads);
           }};
 }
 
@@ -176,8 +169,8 @@ class ContractLowering {
   const PackedWeights& packed(const MatrixView::Layout& layout) {
     const std::scoped_lock lock(mutex_);
     if (packed_) return *packed_;
-    const Window matrix = layout.is_transposed ? Window{weights_->data(), 1, layout.stride}
-                                               : Window{weights_->data(), layout.stride};
+    const View matrix = layout.is_transposed ? View{weights_->data(), 1, layout.stride}
+                                             : View{weights_->data(), layout.stride};
     return packed_.emplace(matrix, layout.rows, layout.columns);
   }
 

@@ -70,6 +70,7 @@ class NestBuilder {
       nest_.streams.push_back({root.buffer, size_of(type), root.destination});
       if (root.reduce != nullptr) nest_.reductions.push_back({reducer_of(root), type});
     }
+    nest_.loads = first_store;
     nest_.is_copy =
         only_moves_ && first_store == 1 && roots_.size() == 1 && nest_.reductions.empty();
     nest_.program = std::move(program_).build();
@@ -190,7 +191,7 @@ class Scheduler {
     int round;
     Extents extents;
     Extents reduced_strides;
-    int copy;  // Plain copies have nothing to share, and are faster alone.
+    int copy;  // Plain copies are faster alone, unless they fill the fields of records.
 
     auto operator<=>(const NestKey&) const = default;
   };
@@ -259,7 +260,7 @@ class Scheduler {
     const bool is_loaded = homes_.contains(root.value) && !root.is_definition;
     if (root.reduce != nullptr) {
       key.reduced_strides = strides;
-    } else if (is_loaded || !computed_.contains(root.value)) {
+    } else if ((is_loaded || !computed_.contains(root.value)) && strides.back() <= 1) {
       key.copy = ++copies_;
     }
     root.destination.strides = std::move(strides);

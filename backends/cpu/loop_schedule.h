@@ -23,13 +23,14 @@ struct LoopNest {
   };
 
   Extents extents;
-  // The program's windows: those that it reads, then those that it writes.
+  // The program's views: those that it reads, then those that it writes.
   std::vector<Stream> streams;
+  int loads = 0;
   TileProgram program;
-  // None, or one for each window that is written. The program then gives what is to be reduced, and
+  // None, or one for each view that is written. The program then gives what is to be reduced, and
   // the stream is where the results go.
   std::vector<Reduction> reductions;
-  bool is_copy = false;  // The program only moves window 0 to window 1.
+  bool is_copy = false;  // The program only moves view 0 to view 1.
 };
 
 struct LoopSchedule {

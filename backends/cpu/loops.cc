@@ -5,7 +5,7 @@
 #include "backends/cpu/loop_schedule.h"
 #include "backends/cpu/lowering.h"
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/subgraph.h"
+#include "backends/cpu/record_staging.h"
 
 namespace fuseline::cpu {
 namespace {
@@ -26,9 +26,13 @@ class TiledNest {
                             (nest_.program.work() + 2 * kElementWork * nest_.reductions.size()),
                         static_cast<int>(std::min<std::int64_t>(threads, tiling_.tiles())))) {
     ScratchLayout own;
-    own.add(static_cast<std::int64_t>(tiling_.windows() * sizeof(Window)));
+    own.add_array<View>(tiling_.views());
     program_at_ = own.add(nest_.is_copy ? 0 : nest_.program.memory_bytes(tile_));
-    if (!nest_.reductions.empty()) prepare_reductions(own);
+    if (nest_.reductions.empty()) {
+      records_ = RecordStaging(nest_, tiling_, own);
+    } else {
+      prepare_reductions(own);
+    }
     thread_bytes_ = own.bytes();
   }
 
@@ -52,7 +56,7 @@ class TiledNest {
   struct Lane {
     std::int64_t tile_at;
     std::int64_t state_at;  // Within the states of all the reductions.
-    TileProgram narrow;     // From the totals in window 0 to the results in window 1.
+    TileProgram narrow;     // From the totals in view 0 to the results in view 1.
   };
 
   void prepare_reductions(ScratchLayout& own) {
@@ -76,28 +80,30 @@ class TiledNest {
 
   void map_tiles(std::byte* const* buffers, std::byte* own, std::int64_t first,
                  std::int64_t last) const {
-    auto* windows = reinterpret_cast<Window*>(own);
+    auto* views = reinterpret_cast<View*>(own);
     if (nest_.is_copy) {
       for (std::int64_t tile = first; tile < last; ++tile) {
-        const auto [rows, columns] = tiling_.locate(tile, buffers, windows);
-        copy_window(nest_.streams[0].element_bytes, windows[0], windows[1], rows, columns);
+        const auto [rows, columns] = tiling_.locate(tile, buffers, views);
+        copy_view(nest_.streams[0].element_bytes, views[0], views[1], rows, columns);
       }
       return;
     }
     const TileProgram::Runner runner(nest_.program, own + program_at_, tile_);
     for (std::int64_t tile = first; tile < last; ++tile) {
-      const auto [rows, columns] = tiling_.locate(tile, buffers, windows);
-      runner.run(windows, rows, columns);
+      const auto [rows, columns] = tiling_.locate(tile, buffers, views);
+      records_.unpack(views, own, columns);
+      runner.run(views, rows, columns);
+      records_.pack(own, columns);
     }
   }
 
-  [[nodiscard]] Window* result_windows(std::byte* own) const {
-    return reinterpret_cast<Window*>(own) + tiling_.windows() - lanes_.size();
+  [[nodiscard]] View* result_views(std::byte* own) const {
+    return reinterpret_cast<View*>(own) + tiling_.views() - lanes_.size();
   }
 
   Fold locate_fold(std::int64_t tile, std::byte* const* buffers, std::byte* own) const {
-    const auto [rows, columns] = tiling_.locate(tile, buffers, reinterpret_cast<Window*>(own));
-    const Window& results = *result_windows(own);
+    const auto [rows, columns] = tiling_.locate(tile, buffers, reinterpret_cast<View*>(own));
+    const View& results = *result_views(own);
     return {rows, columns, results.row_stride != 0, results.column_stride != 0};
   }
 
@@ -107,10 +113,10 @@ class TiledNest {
     const TileProgram::Runner runner(nest_.program, own + program_at_, tile_);
     const auto compute = [&](std::int64_t index) {
       const Fold fold = locate_fold(group * tiling_.tiles_per_result() + index, buffers, own);
-      for (Window* window = result_windows(own); const Lane& lane : lanes_) {
-        *window++ = {own + lane.tile_at, fold.columns};
+      for (View* view = result_views(own); const Lane& lane : lanes_) {
+        *view++ = {own + lane.tile_at, fold.columns};
       }
-      runner.run(reinterpret_cast<Window*>(own), fold.rows, fold.columns);
+      runner.run(reinterpret_cast<View*>(own), fold.rows, fold.columns);
       return fold;
     };
     Fold fold = compute(0);
@@ -130,16 +136,16 @@ class TiledNest {
   void finish(std::int64_t group, std::byte* const* buffers, std::byte* own,
               std::byte* states) const {
     const Fold fold = locate_fold(group * tiling_.tiles_per_result(), buffers, own);
-    const Window* results = result_windows(own);
+    const View* results = result_views(own);
     for_lanes([&](const Reducer& reducer, const Lane& lane) {
       std::byte* state = states + lane.state_at;
       for (std::int64_t part = 1; part < parts_; ++part) {
         reducer.merge(state, state + part * states_bytes_, fold);
       }
       reducer.finish(state, reduced_count_, fold);
-      const std::array windows = {Window{state, fold.result_columns()}, *results++};
+      const std::array views = {View{state, fold.result_columns()}, *results++};
       TileProgram::Runner(lane.narrow, own + narrow_at_, tile_)
-          .run(windows.data(), fold.result_rows(), fold.result_columns());
+          .run(views.data(), fold.result_rows(), fold.result_columns());
     });
   }
 
@@ -176,9 +182,10 @@ class TiledNest {
   Tiling tiling_;
   std::int64_t tile_;
   int threads_;
-  // A thread's scratch starts with its windows.
+  // A thread's scratch starts with its views.
   std::int64_t thread_bytes_ = 0;
   std::int64_t program_at_ = 0;
+  RecordStaging records_;
 
   std::vector<Lane> lanes_;
   std::int64_t reduced_count_ = count_reduced();
@@ -191,8 +198,8 @@ class TiledNest {
 
 Step loops_step(LoopSchedule schedule, const Graph& graph, int threads) {
   ScratchLayout layout;
-  layout.add(static_cast<std::int64_t>(
-      (graph.inputs().size() + graph.outputs().size() + schedule.buffers.size()) * sizeof(void*)));
+  layout.add_array<std::byte*>(graph.inputs().size() + graph.outputs().size() +
+                               schedule.buffers.size());
   Extents offsets;
   for (const LoopSchedule::Buffer& buffer : schedule.buffers) {
     offsets.push_back(layout.add(buffer.bytes));
@@ -210,9 +217,7 @@ Step loops_step(LoopSchedule schedule, const Graph& graph, int threads) {
           [nests = std::move(nests), buffers = std::move(schedule.buffers), offsets,
            nest_at](const Frame& frame) {
             auto** addresses = reinterpret_cast<std::byte**>(frame.scratch);
-            std::byte** next = addresses;
-            for (const Location& operand : frame.operands) *next++ = frame.bases[operand];
-            for (const Location& result : frame.results) *next++ = frame.bases[result];
+            std::byte** next = frame.write_addresses(addresses);
             for (std::size_t i = 0; i < buffers.size(); ++i) {
               const std::optional<Tensor>& known = buffers[i].known;
               *next++ = known ? static_cast<std::byte*>(known->data()) : frame.scratch + offsets[i];
@@ -223,8 +228,8 @@ Step loops_step(LoopSchedule schedule, const Graph& graph, int threads) {
 
 }  // namespace
 
-Lowering lower_loops(const Node& node, int threads) {
-  return [graph = std::make_shared<Graph>(graph_of(node)), threads](const Sizes& sizes) {
+Lowering lower_loops(Graph body, int threads) {
+  return [graph = std::make_shared<Graph>(std::move(body)), threads](const Sizes& sizes) {
     std::optional<LoopSchedule> schedule = schedule_loops(*graph, sizes);
     return schedule ? loops_step(std::move(*schedule), *graph, threads) : Step();
   };

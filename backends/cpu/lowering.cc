@@ -2,20 +2,37 @@
 
 #include <algorithm>
 
+#include "backends/cpu/convolution.h"
 #include "backends/cpu/loop_schedule.h"
+#include "backends/cpu/row_schedule.h"
 #include "backends/cpu/subgraph.h"
 #include "ops/contract.h"
+#include "ops/control_flow.h"
 #include "ops/fusion.h"
+#include "ops/indexing.h"
+#include "ops/recurrent.h"
+#include "ops/source.h"
+#include "ops/window.h"
+#include "passes/outline.h"
 
 namespace fuseline::cpu {
 namespace {
 
-using Lowerer = Lowering (*)(const Node&, int);
+Lowering lower_convolution(const Node& node, int threads) {
+  return [small = lower_patch_convolution(node),
+          large = lower_library_convolution(node, threads)](const Sizes& sizes) {
+    Step step = small(sizes);
+    return step.run ? step : large(sizes);
+  };
+}
 
-Lowerer float32_lowerer(const Node& node) {
-  if (node.as<Contract>() != nullptr) return lower_contract;
-  if (node.as<Normalize>() != nullptr || node.as<Softmax>() != nullptr) return lower_row_op;
-  return nullptr;
+// Null if `node` has no float32 kernel.
+decltype(&lower) float32_kernel(const Node& node) {
+  if (node.as<Convolution>() != nullptr) return lower_convolution;
+  if (node.as<Recurrent>() != nullptr) return lower_recurrent;
+  if (node.as<Pool>() != nullptr) return lower_pool;
+  if (node.as<TopK>() != nullptr) return lower_top_k;
+  return node.as<Contract>() != nullptr ? lower_contract : nullptr;
 }
 
 // Leaves to the reference the sizes at which an operand has no elements.
@@ -29,29 +46,42 @@ Lowering unless_empty(const Node& node, Lowering lowering) {
   };
 }
 
-Lowering lower_fusion(const Node& node, int threads) {
-  const auto fits = [](const Node* member) { return fits_loop(*member); };
-  if (std::ranges::all_of(node.as<Fusion>()->body->nodes(), fits)) {
-    return lower_loops(node, threads);
+// Runs a body that no one kernel takes node by node, but the loop ops that end it as one.
+Lowering lower_in_parts(Graph body, int threads) {
+  const auto& nodes = body.nodes();
+  const auto last_other = std::find_if(nodes.rbegin(), nodes.rend(),
+                                       [](const Node* node) { return !fits_loop(*node); });
+  std::vector<Node*> tail(last_other.base(), nodes.end());
+  std::erase_if(tail, [](const Node* node) { return node->as<Constant>() != nullptr; });
+  if (std::ranges::count_if(tail, [](const Node* node) { return is_elementwise(*node); }) > 1) {
+    outline(body, FusionKind::kLoop, tail, escaping_values(tail), Captures::kAllConstants);
+    body.tidy();
   }
-  return lower_graph(graph_of(node), threads);
+  return lower_graph(std::move(body), threads);
 }
 
 }  // namespace
 
 Lowering lower(const Node& node, int threads) {
-  if (fits_loop(node)) return lower_loops(node, threads);
-  if (node.as<Fusion>() != nullptr) return lower_fusion(node, threads);
-  if (const Lowerer lowerer = float32_lowerer(node)) {
-    const ElementType type = node.operand(0)->element();
-    if (type == ElementType::kFloat32 && node.result()->element() == type) {
-      return unless_empty(node, lowerer(node, threads));
+  if (node.as<If>() != nullptr) return lower_if(node, threads);
+  if (node.as<Loop>() != nullptr) return lower_loop(node, threads);
+  if (node.as<Gather>() != nullptr) return unless_empty(node, lower_gather(node, threads));
+  if (node.as<Scatter>() != nullptr) return unless_empty(node, lower_scatter(node, threads));
+  if (const auto kernel = float32_kernel(node)) {
+    const ElementType from = node.operand(0)->element();
+    if (!fits_float32(from)) return {};
+    if (from == ElementType::kFloat32 && node.result()->element() == from) {
+      return unless_empty(node, kernel(node, threads));
     }
-    if (is_half(type) || type == ElementType::kFloat32) {
-      return lower_graph(widened_graph_of(node), threads);
-    }
+    return lower_graph(widened_graph_of(node), threads);
   }
-  return {};
+
+  Graph body = graph_of(node);
+  if (std::ranges::all_of(body.nodes(), [](const Node* member) { return fits_loop(*member); })) {
+    return lower_loops(std::move(body), threads);
+  }
+  if (works_by_rows(body)) return unless_empty(node, lower_rows(std::move(body), threads));
+  return node.as<Fusion>() != nullptr ? lower_in_parts(std::move(body), threads) : Lowering();
 }
 
 }  // namespace fuseline::cpu

@@ -37,6 +37,13 @@ struct Frame {
   [[nodiscard]] T* result(std::size_t index = 0) const {
     return reinterpret_cast<T*>(bases[results[index]]);
   }
+
+  // Lists the operands and then the results, and returns the end of the list.
+  std::byte** write_addresses(std::byte** list) const {
+    for (const Location& operand : operands) *list++ = bases[operand];
+    for (const Location& result : results) *list++ = bases[result];
+    return list;
+  }
 };
 
 struct Step {
@@ -61,7 +68,11 @@ class ScratchLayout {
     bytes_ = (round_up(Dim(bytes), kCacheLineBytes) + offset).constant();
     return offset;
   }
-  std::int64_t add_floats(std::int64_t count) { return add((Dim(count) * 4).constant()); }
+  template <class T>
+  std::int64_t add_array(std::int64_t count) {
+    return add((Dim(count) * sizeof(T)).constant());
+  }
+  std::int64_t add_floats(std::int64_t count) { return add_array<float>(count); }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
  private:
@@ -75,9 +86,18 @@ inline float* floats_at(std::byte* scratch, std::int64_t offset) {
 // Picks the kernel for `node`, which may use up to `threads` threads.
 Lowering lower(const Node& node, int threads);
 
-// The kernels that `lower` picks from. Those for real numbers take only float32.
-Lowering lower_loops(const Node& node, int threads);
+// The kernels that `lower` picks from. These take any graph that fits them; see `graph_of`.
+Lowering lower_loops(Graph graph, int threads);
+Lowering lower_rows(Graph graph, int threads);
+// These take any element type.
+Lowering lower_gather(const Node& node, int threads);
+Lowering lower_scatter(const Node& node, int threads);
+Lowering lower_if(const Node& node, int threads);
+Lowering lower_loop(const Node& node, int threads);
+// These take only float32.
 Lowering lower_contract(const Node& node, int threads);
-Lowering lower_row_op(const Node& node, int threads);
+Lowering lower_recurrent(const Node& node, int threads);
+Lowering lower_pool(const Node& node, int threads);
+Lowering lower_top_k(const Node& node, int threads);
 
 }  // namespace fuseline::cpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/parallel.h"
 #include "graph/host_tensor.h"
 
 namespace fuseline::cpu {
@@ -11,16 +12,16 @@ Tensor as_float32(const Tensor& tensor) {
   return tensor_of_reals(ElementType::kFloat32, tensor.shape(), reals_of(tensor));
 }
 
-PackedWeights::PackedWeights(const Window& matrix, std::int64_t depth, std::int64_t columns)
+PackedWeights::PackedWeights(const View& matrix, std::int64_t depth, std::int64_t columns)
     : depth_(depth),
       columns_(columns),
       panels_(host_tensor(ElementType::kFloat32, {round_up(columns, kVectorFloats) * depth})) {
   std::ranges::fill(panels_.values<float>(), 0);
   for (std::int64_t start = 0; start < columns && depth > 0; start += panel_columns_) {
-    Window from = matrix;
+    View from = matrix;
     from.data = static_cast<float*>(matrix.data) + start * matrix.column_stride;
-    copy_window(sizeof(float), from, {&panels_.values<float>()[start * depth], padded_width(start)},
-                depth, std::min(panel_columns_, columns - start));
+    copy_view(sizeof(float), from, {&panels_.values<float>()[start * depth], padded_width(start)},
+              depth, std::min(panel_columns_, columns - start));
   }
 }
 
@@ -29,7 +30,17 @@ std::int64_t PackedWeights::padded_width(std::int64_t panel_start) const {
 }
 
 void PackedWeights::multiply(Rows<const float> lhs, std::int64_t rows, Rows<const float> start,
-                             Rows<float> result, std::int64_t first, std::int64_t last) const {
+                             Rows<float> result, int threads) const {
+  parallel_for(threads, ceil_div(columns_, panel_columns_),
+               [&](int, std::int64_t first, std::int64_t last) {
+                 multiply_columns(lhs, rows, start, result, first * panel_columns_,
+                                  std::min(last * panel_columns_, columns_));
+               });
+}
+
+void PackedWeights::multiply_columns(Rows<const float> lhs, std::int64_t rows,
+                                     Rows<const float> start, Rows<float> result,
+                                     std::int64_t first, std::int64_t last) const {
   // So much of a panel stays in the second-level cache while the rows go by.
   constexpr std::int64_t kMostDepth = 1024;
   for (std::int64_t column = first; column < last;) {

@@ -17,6 +17,11 @@ inline int threads_for(double work, int available) {
 // The work of taking one element through one simple pointwise op.
 constexpr double kElementWork = 4;
 
+// The work for one column of a product. A weight that is used only a few times costs its loading.
+inline double product_work(double rows, std::int64_t depth) {
+  return std::max(rows, 4.0) * static_cast<double>(depth);
+}
+
 // Calls body(thread, first, last) on ranges that cover [0, count). `body` must not throw. Ranges
 // are handed out on demand, so a thread that loses its core holds up little.
 template <class Body>

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "absl/strings/str_join.h"
 #include "ops/source.h"
 
 namespace fuseline::cpu {
@@ -35,6 +36,14 @@ bool writes_nothing(const Node& node, const Sizes& sizes) {
 }
 
 }  // namespace
+
+std::string Plan::actions() const {
+  std::vector<std::string> actions;
+  for (const Entry& entry : entries) {
+    if (std::ranges::count(actions, entry.step.action) == 0) actions.push_back(entry.step.action);
+  }
+  return actions.empty() ? "copy" : absl::StrJoin(actions, " + ");
+}
 
 void Plan::run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena) const {
   const Bases bases = {{inputs, outputs, constants.data(), &arena}};

@@ -24,6 +24,9 @@ struct Plan {
   std::vector<ArenaSlice> slices;
   std::int64_t arena_bytes = 0;
 
+  // The distinct actions of the steps, for a step that holds this plan to show as its own.
+  [[nodiscard]] std::string actions() const;
+
   // No output may overlap an input. The arena starts on a cache line.
   void run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena) const;
 };

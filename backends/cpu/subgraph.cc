@@ -1,8 +1,5 @@
 #include "backends/cpu/subgraph.h"
 
-#include <algorithm>
-
-#include "absl/strings/str_join.h"
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/program.h"
 #include "ops/contract.h"
@@ -13,21 +10,14 @@ namespace fuseline::cpu {
 namespace {
 
 Step nested_step(Plan plan, const Graph& graph) {
-  std::vector<std::string> actions;
-  for (const Plan::Entry& entry : plan.entries) {
-    if (std::ranges::count(actions, entry.step.action) == 0) actions.push_back(entry.step.action);
-  }
   ScratchLayout layout;
-  layout.add(std::ssize(graph.inputs()) * sizeof(void*) + graph.outputs().size() * sizeof(void*));
+  layout.add_array<std::byte*>(graph.inputs().size() + graph.outputs().size());
   const std::int64_t arena = layout.add(plan.arena_bytes);
-  return {actions.empty() ? "copy" : absl::StrJoin(actions, " + "),
-          absl::StrCat(plan.entries.size(), " steps"), layout.bytes(),
+  return {plan.actions(), absl::StrCat(plan.entries.size(), " steps"), layout.bytes(),
           [plan = std::move(plan), arena](const Frame& frame) {
             auto** inputs = reinterpret_cast<std::byte**>(frame.scratch);
-            std::byte** outputs = inputs + frame.operands.size();
-            for (std::size_t i = 0; i < frame.operands.size(); ++i) inputs[i] = frame.operand(i);
-            for (std::size_t i = 0; i < frame.results.size(); ++i) outputs[i] = frame.result(i);
-            plan.run(inputs, outputs, frame.scratch + arena);
+            frame.write_addresses(inputs);
+            plan.run(inputs, inputs + frame.operands.size(), frame.scratch + arena);
           }};
 }
 

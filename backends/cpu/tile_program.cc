@@ -21,8 +21,8 @@ double relative_cost(PointwiseKind kind) {
   return is_transcendental || divides ? 6 : 1;
 }
 
-bool is_dense_tile(const Window& window, std::int64_t rows, std::int64_t columns) {
-  return window.column_stride == 1 && (rows == 1 || window.row_stride == columns);
+bool is_dense_tile(const View& view, std::int64_t rows, std::int64_t columns) {
+  return view.column_stride == 1 && (rows == 1 || view.row_stride == columns);
 }
 
 }  // namespace
@@ -57,13 +57,13 @@ int TileProgram::Builder::define(ElementType type, Instruction instruction) {
   return instruction.result;
 }
 
-int TileProgram::Builder::load(int window, ElementType type) {
-  return define(type, {.opcode = Opcode::kLoad, .window = window, .operands = {-1, -1, -1}});
+int TileProgram::Builder::load(int view, ElementType type) {
+  return define(type, {.opcode = Opcode::kLoad, .view = view, .operands = {-1, -1, -1}});
 }
 
 int TileProgram::Builder::constant(const Tensor& scalar) {
   const Tensor copies = host_tensor(scalar.type(), {kShortestRun});
-  copy_window(size_of(scalar.type()), {scalar.data(), 0, 0}, {copies.data(), 0}, 1, kShortestRun);
+  copy_view(size_of(scalar.type()), {scalar.data(), 0, 0}, {copies.data(), 0}, 1, kShortestRun);
   registers_.push_back({scalar.type(), static_cast<int>(program_.constants_.size())});
   program_.constants_.push_back(copies);
   return static_cast<Register>(registers_.size()) - 1;
@@ -132,20 +132,20 @@ int TileProgram::Builder::apply(const Node& node, std::vector<Register> operands
                  computed_type(result_type), operands);
 }
 
-void TileProgram::Builder::store(int window, Register value, ElementType type) {
+void TileProgram::Builder::store(int view, Register value, ElementType type) {
   value = convert(value, type);
   std::vector<Instruction>& instructions = program_.instructions_;
   program_.work_ += kElementWork;
   if (!instructions.empty() && instructions.back().opcode == Opcode::kCompute &&
       instructions.back().result == value) {
     instructions.back().opcode = Opcode::kComputeAndStore;
-    instructions.back().window = window;
+    instructions.back().view = view;
     return;
   }
   registers_[value].last_use = static_cast<int>(instructions.size());
   instructions.push_back({.opcode = Opcode::kStore,
                           .bytes = static_cast<std::uint8_t>(size_of(type)),
-                          .window = window,
+                          .view = view,
                           .result = -1,
                           .operands = {value, value, value}});
 }
@@ -193,16 +193,15 @@ TileProgram::Runner::Runner(const TileProgram& program, std::byte* memory, std::
   }
 }
 
-void TileProgram::Runner::run(const Window* windows, std::int64_t rows,
-                              std::int64_t columns) const {
+void TileProgram::Runner::run(const View* views, std::int64_t rows, std::int64_t columns) const {
   // A short tile stays in the buffers, where the kernels may run past its end.
   const bool is_short = rows * columns < kShortestRun;
   const std::int64_t count = is_short ? kShortestRun : rows * columns;
-  const auto is_direct = [&](const Window& window) {
-    return !is_short && is_dense_tile(window, rows, columns);
+  const auto is_direct = [&](const View& view) {
+    return !is_short && is_dense_tile(view, rows, columns);
   };
   for (const Instruction& instruction : program_.instructions_) {
-    const auto& [kernel, opcode, bytes, window_index, result, operands] = instruction;
+    const auto& [kernel, opcode, bytes, view_index, result, operands] = instruction;
     const auto compute_into = [&](void* target) {
       const auto& [a, b, c] = instruction.operands;
       slots_[instruction.result] = {target, kEveryElement};
@@ -212,24 +211,23 @@ void TileProgram::Runner::run(const Window* windows, std::int64_t rows,
       compute_into(buffers_ + result * buffer_bytes_);
       continue;
     }
-    const Window& window = windows[window_index];
+    const View& view = views[view_index];
     if (opcode == Opcode::kStore) {
       const auto& [data, mask] = slots_[operands[0]];
-      copy_window(bytes, {const_cast<void*>(data), columns & mask, 1 & mask}, window, rows,
-                  columns);
+      copy_view(bytes, {const_cast<void*>(data), columns & mask, 1 & mask}, view, rows, columns);
       continue;
     }
-    const Window buffer = {buffers_ + result * buffer_bytes_, columns};
+    const View buffer = {buffers_ + result * buffer_bytes_, columns};
     if (opcode == Opcode::kComputeAndStore) {
-      compute_into(is_direct(window) ? window.data : buffer.data);
-      if (!is_direct(window)) copy_window(bytes, buffer, window, rows, columns);
-    } else if (is_direct(window)) {
-      slots_[result] = {window.data, kEveryElement};
-    } else if (window.column_stride == 0 && (rows == 1 || window.row_stride == 0)) {
-      copy_window(bytes, window, buffer, 1, kShortestRun);
+      compute_into(is_direct(view) ? view.data : buffer.data);
+      if (!is_direct(view)) copy_view(bytes, buffer, view, rows, columns);
+    } else if (is_direct(view)) {
+      slots_[result] = {view.data, kEveryElement};
+    } else if (view.column_stride == 0 && (rows == 1 || view.row_stride == 0)) {
+      copy_view(bytes, view, buffer, 1, kShortestRun);
       slots_[result] = {buffer.data, 0};
     } else {
-      copy_window(bytes, window, buffer, rows, columns);
+      copy_view(bytes, view, buffer, rows, columns);
       slots_[result] = {buffer.data, kEveryElement};
     }
   }

@@ -1,7 +1,7 @@
 // Pointwise ops of any element types, run one after another over a tile that stays in cache.
 //
-// The program reads and writes numbered windows. Each op is one call of a vector kernel. A dense
-// window is used in place; any other is gathered into, or scattered from, a buffer.
+// The program reads and writes numbered views. Each op is one call of a vector kernel. A dense
+// view is used in place; any other is gathered into, or scattered from, a buffer.
 #pragma once
 
 #include <array>
@@ -35,7 +35,7 @@ class TileProgram {
     ElementKernel kernel;
     Opcode opcode;
     std::uint8_t bytes;  // Of one element that is loaded or stored.
-    int window;
+    int view;
     int result;
     std::array<int, 3> operands;
   };
@@ -57,11 +57,11 @@ class TileProgram::Builder {
  public:
   using Register = int;
 
-  Register load(int window, ElementType type);
+  Register load(int view, ElementType type);
   Register constant(const Tensor& scalar);
   // `node` is a Pointwise or a Cast.
   Register apply(const Node& node, std::vector<Register> operands);
-  void store(int window, Register value, ElementType type);
+  void store(int view, Register value, ElementType type);
 
   [[nodiscard]] TileProgram build() &&;
 
@@ -88,8 +88,8 @@ class TileProgram::Runner {
   // `memory` starts on a cache line and has `program.memory_bytes(tile)` bytes.
   Runner(const TileProgram& program, std::byte* memory, std::int64_t tile);
 
-  // No window that is written may overlap another.
-  void run(const Window* windows, std::int64_t rows, std::int64_t columns) const;
+  // No view that is written may overlap another.
+  void run(const View* views, std::int64_t rows, std::int64_t columns) const;
 
  private:
   const TileProgram& program_;

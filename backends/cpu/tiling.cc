@@ -70,7 +70,8 @@ std::int64_t piece_of(std::int64_t extent, std::int64_t most) {
 Tiling::Tile tile_for(const LoopAxis& rows, const LoopAxis& columns, std::int64_t capacity) {
   const bool transposes = is_transposed(rows, columns);
   const std::int64_t widest =
-      transposes ? std::max(kTransposedWidth, capacity / rows.extent) : capacity;
+      transposes ? std::max(std::min(kTransposedWidth, capacity), capacity / rows.extent)
+                 : capacity;
   const std::int64_t width = piece_of(columns.extent, widest);
   return {!transposes && width >= kLongRow ? 1 : piece_of(rows.extent, capacity / width), width};
 }
@@ -108,18 +109,18 @@ Tiling::Tiling(const Extents& extents, std::span<const Stream> streams, std::int
   }
 }
 
-Tiling::Tile Tiling::locate(std::int64_t tile, std::byte* const* buffers, Window* windows) const {
+Tiling::Tile Tiling::locate(std::int64_t tile, std::byte* const* buffers, View* views) const {
   for (std::size_t i = 0; i < cursors_.size(); ++i) {
     const Cursor& cursor = cursors_[i];
-    windows[i] = {buffers[cursor.buffer] + cursor.offset_bytes, cursor.row_stride,
-                  cursor.column_stride};
+    views[i] = {buffers[cursor.buffer] + cursor.offset_bytes, cursor.row_stride,
+                cursor.column_stride};
   }
   Tile shape = largest_;
   for (const GridAxis& axis : grid_) {
     const std::int64_t position = tile % axis.count;
     tile /= axis.count;
     for (std::size_t i = 0; i < cursors_.size(); ++i) {
-      windows[i].data = static_cast<std::byte*>(windows[i].data) + position * axis.step_bytes[i];
+      views[i].data = static_cast<std::byte*>(views[i].data) + position * axis.step_bytes[i];
     }
     if (position == axis.count - 1) {
       shape = {std::min(shape.rows, axis.last.rows), std::min(shape.columns, axis.last.columns)};

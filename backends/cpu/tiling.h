@@ -41,10 +41,14 @@ class Tiling {
   // How many tiles in a row write the same elements.
   [[nodiscard]] std::int64_t tiles_per_result() const { return tiles_per_result_; }
   [[nodiscard]] const Tile& largest() const { return largest_; }
-  [[nodiscard]] std::size_t windows() const { return cursors_.size(); }
+  [[nodiscard]] std::size_t views() const { return cursors_.size(); }
 
-  // Fills in a window for each stream, whose `buffer` is an index into `buffers`.
-  Tile locate(std::int64_t tile, std::byte* const* buffers, Window* windows) const;
+  [[nodiscard]] std::int64_t column_stride(std::size_t stream) const {
+    return cursors_[stream].column_stride;
+  }
+
+  // Fills in a view for each stream, whose `buffer` is an index into `buffers`.
+  Tile locate(std::int64_t tile, std::byte* const* buffers, View* views) const;
 
  private:
   struct Cursor {

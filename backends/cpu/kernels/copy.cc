@@ -113,8 +113,7 @@ void transpose(const Copy<T> c) {
 }
 
 template <class T>
-HWY_INLINE void copy_as(const Window& from, const Window& to, std::int64_t rows,
-                        std::int64_t columns) {
+HWY_INLINE void copy_as(const View& from, const View& to, std::int64_t rows, std::int64_t columns) {
   constexpr int kWidth = hn::MaxLanes(hn::ScalableTag<T>());
   Copy<T> c = {static_cast<const T*>(from.data),
                static_cast<T*>(to.data),
@@ -136,7 +135,7 @@ HWY_INLINE void copy_as(const Window& from, const Window& to, std::int64_t rows,
 
 }  // namespace
 
-void copy_strided(int element_bytes, const Window& from, const Window& to, std::int64_t rows,
+void copy_strided(int element_bytes, const View& from, const View& to, std::int64_t rows,
                   std::int64_t columns) {
   if (element_bytes == 4) {
     copy_as<std::uint32_t>(from, to, rows, columns);
@@ -157,8 +156,8 @@ namespace fuseline::cpu {
 
 HWY_EXPORT(copy_strided);
 
-void copy_window(int element_bytes, const Window& from, const Window& to, std::int64_t rows,
-                 std::int64_t columns) {
+void copy_view(int element_bytes, const View& from, const View& to, std::int64_t rows,
+               std::int64_t columns) {
   HWY_DYNAMIC_DISPATCH(copy_strided)(element_bytes, from, to, rows, columns);
 }
 

@@ -1,6 +1,7 @@
 #include <map>
 
 #include "ops/contract.h"
+#include "ops/planes.h"
 #include "tests/backends/cpu/support.h"
 
 namespace fuseline::cpu {
@@ -40,6 +41,59 @@ TEST(CpuContract, LargeEnoughForThreads) {
                 graph.emit(Contract{"bik", "bjk", "bij"},
                            {graph.input({12, 60, 70}), graph.input({12, 50, 70})})});
   expect_kernels_conform(graph.graph());
+}
+
+// Two gated projections of a normalised input, as planes; and a plain one beside them.
+Graph gated_projections(const Shape& rows, std::int64_t depth, std::int64_t width,
+                        ElementType type) {
+  TestGraph graph;
+  const auto with_channels = [&](std::int64_t channels) {
+    Shape shape = rows;
+    shape.emplace_back(channels);
+    return shape;
+  };
+  Value* z = graph.emit(Normalize{1e-5F}, {graph.input(with_channels(depth), type)});
+  z = graph.add(graph.mul(z, graph.weight({depth}, 1, type)), graph.weight({depth}, 1, type));
+  Value* mask = graph.cast(graph.input(with_channels(1), kInt64), type);
+  const auto linear = [&] {
+    Value* product = graph.project(z, graph.weight({depth, width}, 1 / std::sqrt(depth), type));
+    return graph.add(product, graph.weight({width}, 1, type));
+  };
+  for (int i = 0; i < 2; ++i) {
+    Value* gated = graph.mul(linear(), graph.pointwise(PointwiseKind::kSigmoid, {linear()}));
+    graph.output({graph.emit(ToPlanes{}, {graph.mul(gated, mask)})});
+  }
+  graph.output({linear()});
+  return graph.fused(FusionKind::kProjection);
+}
+
+TEST(CpuProjection, WritesPaddedPlanes) {
+  expect_kernels_conform(gated_projections({2, 5, 5}, 7, 19, kFloat32));
+  expect_kernels_conform(gated_projections({1, 1, 1}, 24, 1, kFloat32));
+  expect_kernels_conform(gated_projections({1, 3, 17}, 16, 16, kBFloat16));
+  expect_kernels_conform(gated_projections({1, 3, 112}, 40, 70, kFloat32));
+}
+
+TEST(CpuProjection, ThreadsShareTheColumnsOfAFewRows) {
+  TestGraph graph;
+  Value* hidden = graph.project(graph.input({3, 600}), graph.weight({600, 1100}, 0.04));
+  hidden = graph.pointwise(PointwiseKind::kGelu, {hidden});
+  graph.output({graph.project(hidden, graph.weight({1100, 70}))});
+  expect_kernels_conform(graph.fused(FusionKind::kProjection));
+}
+
+TEST(CpuProjection, ReadsPlanesAndBroadcastRows) {
+  for (const std::int64_t n : {1, 19, 32}) {
+    TestGraph graph;
+    const Shape shape = {2, n, n, 20};
+    Value* residual = graph.input({2, n, n, 9});
+    Value* t = graph.emit(FromPlanes{shape}, {graph.input(planes_shape(shape))});
+    t = graph.mul(graph.emit(Normalize{1e-5F}, {t}), graph.input({2, 1, n, 20}));
+    Value* gate = graph.project(graph.input({1, n, 1, 4}), graph.weight({4, 9}));
+    graph.output(
+        {graph.add(residual, graph.mul(graph.project(t, graph.weight({20, 9})), gate)), t});
+    expect_kernels_conform(graph.fused(FusionKind::kProjection));
+  }
 }
 
 }  // namespace

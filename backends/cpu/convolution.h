@@ -1,0 +1,15 @@
+// The two ways to convolve. oneDNN's is the usual one; the other has no fixed cost to speak of, for
+// the few thousand elements of one frame of a streaming model.
+#pragma once
+
+#include "backends/cpu/lowering.h"
+
+namespace fuseline::cpu {
+
+Lowering lower_library_convolution(const Node& node, int threads);
+
+// Gathers the input into a matrix of patches and multiplies it by the weights, on one thread. Gives
+// no step unless the weights are constant and the sizes are small.
+Lowering lower_patch_convolution(const Node& node);
+
+}  // namespace fuseline::cpu

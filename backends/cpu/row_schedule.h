@@ -1,0 +1,56 @@
+// Turns a graph that works row by row into stages, which take one tile of rows through it in turn.
+//
+// The last axis of every value is its channels, and the others are the rows. Beside elementwise ops
+// and broadcasts, the graph may hold Normalize, Softmax, row products with constant weights, and
+// planes at its inputs and outputs. Every output has the same rows.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <variant>
+#include <vector>
+
+#include "backends/cpu/packed_weights.h"
+#include "backends/cpu/tile_program.h"
+#include "backends/cpu/tiling.h"
+#include "ops/reduction.h"
+
+namespace fuseline::cpu {
+
+bool works_by_rows(const Graph& graph);
+
+// A row product, with the bias that follows it.
+struct RowProduct {
+  PackedWeights weights;
+  std::optional<Tensor> bias;
+  const Value* result;
+};
+
+using RowProducts = std::unordered_map<const Node*, RowProduct>;
+
+RowProducts pack_row_products(const Graph& graph);
+
+struct RowSchedule {
+  // A whole tensor, or a float32 buffer that holds one tile.
+  struct Array {
+    ElementType type;
+    std::int64_t width;
+    std::int64_t channel_stride;
+    std::optional<Stream> rows;  // Unset for a buffer.
+  };
+
+  struct Stage {
+    std::variant<TileProgram, Normalize, Softmax, const RowProduct*> work;
+    std::vector<int> arrays;  // The last is written. Unless the work is a program, all are dense.
+  };
+
+  Extents rows;
+  std::vector<Array> arrays;
+  std::vector<Stage> stages;
+  // Streams number the graph's inputs, then its outputs, then these.
+  std::vector<Tensor> constants;
+};
+
+RowSchedule schedule_rows(const Graph& graph, const RowProducts& products, const Sizes& sizes);
+
+}  // namespace fuseline::cpu
