@@ -8,3 +8,6 @@ endif()
 
 add_executable(triangle-example triangle.cc models.cc)
 target_link_libraries(triangle-example PRIVATE fuseline::fuseline)
+
+add_executable(streaming-example streaming.cc)
+target_link_libraries(streaming-example PRIVATE fuseline::fuseline)

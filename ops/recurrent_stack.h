@@ -34,6 +34,10 @@ struct RecurrentStack {
   std::optional<Head> head;
 
   [[nodiscard]] const Recurrent& op() const { return *layers.front()->as<Recurrent>(); }
+  [[nodiscard]] ElementType element() const { return input.value->element(); }
+  [[nodiscard]] std::int64_t hidden() const {
+    return layers.front()->operand(Recurrent::kStateWeights)->shape()[2].constant();
+  }
 };
 
 RecurrentStack describe_recurrent_stack(const Graph& body);

@@ -3,6 +3,7 @@
 #include "graph/verify.h"
 #include "passes/channel_folding.h"
 #include "passes/fuse_epilogues.h"
+#include "passes/fuse_recurrent.h"
 #include "passes/loop_fusion.h"
 #include "passes/projection/projection.h"
 #include "passes/simplify/simplify.h"
@@ -14,6 +15,7 @@ std::vector<Pass> passes_for(const PassOptions& options) {
   if (!options.fusion) return {};
   std::vector<Pass> passes = {{"simplify", simplify}};
   passes.push_back({"fold_channel_scales", fold_channel_scales});
+  passes.push_back({"fuse_recurrent", fuse_recurrent});
   if (options.target.hopper_kernels && options.precision == Precision::kFast) {
     passes.push_back({"narrow_to_float16", narrow_to_float16});
   }

@@ -19,8 +19,10 @@ fuseline_program(graph-dump graph_dump.cc)
 fuseline_program(fuseline-demo demo.cc)
 target_link_libraries(fuseline-demo PRIVATE fuseline_example_models)
 
-# tests/package builds the example as users do; here it is only for lint to see.
+# tests/package builds the examples as users do; here they are only for lint to see.
 add_executable(triangle-example EXCLUDE_FROM_ALL ../examples/triangle.cc)
 target_link_libraries(triangle-example PRIVATE fuseline_example_models)
+add_executable(streaming-example EXCLUDE_FROM_ALL ../examples/streaming.cc)
+target_link_libraries(streaming-example PRIVATE fuseline_example_models)
 
 install(TARGETS fuseline graph-dump)

@@ -5,11 +5,13 @@
 #include "backends/cuda/indexing.h"
 #include "backends/cuda/product/contract.h"
 #include "backends/cuda/projection/lowering.h"
+#include "backends/cuda/recurrent/recurrent.h"
 #include "backends/cuda/window/window.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/fusion.h"
 #include "ops/indexing.h"
+#include "ops/recurrent.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -32,6 +34,10 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (const Graph* body = fusion_body(node, FusionKind::kEpilogue)) {
     return lower_with_epilogue(EpilogueFusion::of_body(*body), context);
   }
+  if (fusion_body(node, FusionKind::kRecurrent) != nullptr) {
+    return lower_recurrent_stack(node, context);
+  }
+  if (node.as<Recurrent>() != nullptr) return lower_recurrent(node, context);
   if (node.as<Pool>() != nullptr) return lower_pool(node);
   if (node.as<Gather>() != nullptr) return lower_gather(node);
   if (node.as<Scatter>() != nullptr) return lower_scatter(node);

@@ -1,0 +1,178 @@
+#include "backends/cuda/recurrent/layer.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "absl/strings/substitute.h"
+#include "backends/cuda/expression.h"
+#include "ops/fusion.h"
+#include "ops/source.h"
+
+namespace fuseline::cuda {
+namespace {
+
+// For cuBLASLt.
+constexpr std::int64_t kRecurrentWorkspaceBytes = 1 << 20;
+
+std::int32_t kernel_size(const Dim& size, const Sizes& sizes) {
+  const std::int64_t value = size.evaluate(sizes);
+  if (value > std::numeric_limits<std::int32_t>::max() / 2) {
+    unsupported("a recurrent layer with an axis of ", value, " is too large for the GPU");
+  }
+  return static_cast<std::int32_t>(value);
+}
+
+}  // namespace
+
+std::string common_config(const RecurrentStack& stack) {
+  constexpr std::array kCells = {"kRnn", "kGru", "kLstm"};
+  const Recurrent& op = stack.op();
+  return absl::Substitute(R"(  using Element = $0;
+  static constexpr Cell kCell = Cell::$1;
+  static constexpr int kDirections = $2;
+  static constexpr bool kReversed = $3, kBatchMajorInput = $4, kBatchMajorOutput = $5;)",
+                          storage_type_name(stack.element()),
+                          kCells.at(static_cast<std::size_t>(op.cell)), op.directions(),
+                          op.direction == Direction::kReverse, stack.input.is_batch_major,
+                          stack.output && stack.output->is_batch_major);
+}
+
+std::string state_parameters(int layer) {
+  return absl::Substitute(
+      "const Config::Element* h$0, const Config::Element* c$0, Config::Element* final_h$0, "
+      "Config::Element* final_c$0",
+      layer);
+}
+
+std::string state_initializer(int layer) {
+  return absl::Substitute("States<Config::Element>{h$0, c$0, final_h$0, final_c$0}", layer);
+}
+
+LayerSizes::LayerSizes(const Node& layer, const Sizes& sizes)
+    : steps(kernel_size(layer.operand(Recurrent::kInput)->shape()[0], sizes)),
+      batch(kernel_size(layer.operand(Recurrent::kInput)->shape()[1], sizes)),
+      inputs(kernel_size(layer.operand(Recurrent::kInput)->shape()[2], sizes)),
+      hidden(kernel_size(layer.operand(Recurrent::kStateWeights)->shape()[2], sizes)),
+      directions(layer.as<Recurrent>()->directions()),
+      gate_rows(std::int64_t{hidden} * gate_count(layer.as<Recurrent>()->cell)) {}
+
+std::int64_t LayerSizes::projection_bytes(ElementType element) const {
+  return kRecurrentWorkspaceBytes +
+         round_up(Type{sum_type(element), {frames(), directions, gate_rows}}.bytes(), 256)
+             .constant();
+}
+
+ElementType sum_type(ElementType element) {
+  return is_half(element) ? ElementType::kFloat32 : element;
+}
+
+StackMemory::StackMemory(const Node& node, const RecurrentStack& stack,
+                         const LoweringContext& context)
+    : stack_(stack), operands_(node.operands()), results_(node.results()) {
+  const Graph* body = fusion_body(node, FusionKind::kRecurrent);
+  if (body == nullptr) return;
+  operands_ = body->inputs();
+  results_ = body->outputs();
+  keep(stack.input.value, context);
+  for (const Node* layer : stack.layers) {
+    for (const Value* value : std::span(layer->operands()).subspan(Recurrent::kHidden))
+      keep(value, context);
+  }
+}
+
+void StackMemory::keep(const Value* value, const LoweringContext& context) {
+  const Tensor* data = constant_of(value);
+  if (data != nullptr && !constants_.contains(value) && std::ranges::count(operands_, value) == 0) {
+    constants_[value] = context.add_constant(*data);
+  }
+}
+
+std::optional<Location> StackMemory::find(const NodePlanner& planner, const Value* value) const {
+  if (const auto found = std::ranges::find(operands_, value); found != operands_.end()) {
+    return planner.operand(static_cast<int>(found - operands_.begin()));
+  }
+  if (const auto found = std::ranges::find(results_, value); found != results_.end()) {
+    return planner.result(static_cast<int>(found - results_.begin()));
+  }
+  if (constants_.contains(value)) return constants_.at(value);
+  return std::nullopt;
+}
+
+Location StackMemory::at(const NodePlanner& planner, const Value* value) const {
+  if (const std::optional<Location> location = find(planner, value)) return *location;
+  internal_error("a value of a recurrent stack is not in memory");
+}
+
+Argument StackMemory::pointer(const NodePlanner& planner, const Value* value) const {
+  if (const std::optional<Location> location = find(planner, value)) return *location;
+  return std::int64_t{0};
+}
+
+void StackMemory::append_shared_arguments(const NodePlanner& planner,
+                                          std::vector<Argument>& arguments) const {
+  const Node& first = *stack_.layers.front();
+  const LayerSizes sizes(first, planner.sizes);
+  arguments.push_back(pointer(planner, stack_.output ? stack_.output->value : nullptr));
+  arguments.push_back(
+      pointer(planner, stack_.op().has_lengths ? first.operands().back() : nullptr));
+  arguments.emplace_back(sizes.steps);
+  arguments.emplace_back(sizes.batch);
+
+  const bool has_cell = stack_.op().cell == Cell::kLstm;
+  for (const Node* layer : stack_.layers) {
+    for (const Value* state : {layer->operand(Recurrent::kHidden),
+                               has_cell ? layer->operand(Recurrent::kCellState) : nullptr,
+                               layer->result(Recurrent::kFinalHidden),
+                               has_cell ? layer->result(Recurrent::kFinalCellState) : nullptr}) {
+      arguments.push_back(pointer(planner, state));
+    }
+  }
+}
+
+bool StackMemory::updates_state(int operand, int result) const {
+  const Value* initial = operands_.at(operand);
+  const Value* last = results_.at(result);
+  const Node* layer = last->producer();
+  return initial->has_one_use() && layer->as<Recurrent>() != nullptr &&
+         last->index() != Recurrent::kSequence &&
+         layer->operand(Recurrent::kHidden + last->index() - Recurrent::kFinalHidden) == initial;
+}
+
+MatrixProduct weight_product(const NodePlanner& planner, ElementType element, Precision precision,
+                             const std::array<std::int64_t, 3>& sizes) {
+  constexpr double kLeastTensorCoreWork = 1 << 24;
+  const auto [rows, columns, depth] = sizes;
+  return {.operand_type = element,
+          .result_type = sum_type(element),
+          .batch = 1,
+          .rows = rows,
+          .columns = columns,
+          .depth = depth,
+          .tf32 = precision == Precision::kFast && element == ElementType::kFloat32 &&
+                  static_cast<double>(rows) * static_cast<double>(columns * depth) >=
+                      kLeastTensorCoreWork,
+          .workspace = planner.scratch(),
+          .workspace_bytes = kRecurrentWorkspaceBytes};
+}
+
+Location project_input(const NodePlanner& planner, const RecurrentStack& stack,
+                       const StackMemory& memory, Precision precision) {
+  const Node& layer = *stack.layers.front();
+  const LayerSizes sizes(layer, planner.sizes);
+  const Location to = planner.scratch() + kRecurrentWorkspaceBytes;
+  const std::int64_t columns = sizes.directions * sizes.gate_rows;
+  if (sizes.frames() == 0) return to;
+  if (sizes.inputs == 0) {
+    planner.add(MemoryFill{to, sizes.projection_bytes(stack.element()) - kRecurrentWorkspaceBytes});
+    return to;
+  }
+  MatrixProduct product =
+      weight_product(planner, stack.element(), precision, {sizes.frames(), columns, sizes.inputs});
+  product.lhs = {memory.at(planner, stack.input.value), false, sizes.inputs};
+  product.rhs = {memory.at(planner, layer.operand(Recurrent::kInputWeights)), true, sizes.inputs};
+  product.result = {to, false, columns};
+  planner.add(product);
+  return to;
+}
+
+}  // namespace fuseline::cuda

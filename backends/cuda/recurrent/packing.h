@@ -1,0 +1,41 @@
+// Weights in the form that the persistent kernels keep on chip; see kernels/recurrent/common.cuh.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backends/cuda/lowering.h"
+#include "ops/recurrent_stack.h"
+
+namespace fuseline::cuda {
+
+// How a layer's matrix is dealt out. Each warp takes a group of units and a run of columns; the
+// runs of one group come together. What lies past the matrix is zero.
+struct WarpShare {
+  int units;    // A multiple of 8.
+  int columns;  // A multiple of 32.
+  int groups;
+  int runs;
+  int parts;
+
+  // What of one warp's share does not fit in its registers.
+  [[nodiscard]] int shared_bytes() const;
+};
+
+struct PackedWeights {
+  Location fragments;  // [layer,direction,group,run], each a ResidentWeights.
+  Location scales;     // float [layer,direction]: what the fragments must be multiplied by.
+};
+
+// Packs the input weights or the state weights of each layer, as `operand` says.
+PackedWeights pack_weights(std::span<const Node* const> layers, Recurrent::Operand operand,
+                           const WarpShare& share, const LoweringContext& context);
+
+// float [layer,direction,units,4]: each gate's two biases summed, but for a GRU's last gate, whose
+// state bias comes fourth.
+Location pack_biases(const RecurrentStack& stack, int units, const LoweringContext& context);
+
+// float [columns,units + 1], with the bias last.
+Location pack_head(const RecurrentStack::Head& head, int units, const LoweringContext& context);
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,23 @@
+#include "backends/cuda/recurrent/recurrent.h"
+
+#include "backends/cuda/recurrent/paths.h"
+#include "ops/fusion.h"
+#include "passes/fuse_recurrent.h"
+
+namespace fuseline::cuda {
+
+std::unique_ptr<Lowering> lower_recurrent(const Node& node, const LoweringContext& context) {
+  const RecurrentStack stack = {.layers = {&node},
+                                .input = {node.operand(Recurrent::kInput)},
+                                .output = {{node.result(Recurrent::kSequence)}}};
+  return lower_stepwise(node, stack, context);
+}
+
+std::unique_ptr<Lowering> lower_recurrent_stack(const Node& node, const LoweringContext& context) {
+  const RecurrentStack stack = describe_recurrent_stack(*fusion_body(node, FusionKind::kRecurrent));
+  return fits_cluster(stack.hidden(), stack.element(), context.options)
+             ? lower_wavefront(node, stack, context)
+             : lower_wide_layer(node, stack, context);
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,182 @@
+// The host's side of kernels/recurrent/step.cuh.
+#include <algorithm>
+#include <limits>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/substitute.h"
+#include "backends/cuda/expression.h"
+#include "backends/cuda/product/cublas.h"
+#include "backends/cuda/recurrent/paths.h"
+#include "graph/host_tensor.h"
+
+namespace fuseline::cuda {
+namespace {
+
+constexpr std::int64_t kStepThreads = 128;
+
+constexpr const char* kStepSource = R"(#include "backends/cuda/kernels/recurrent/step.cuh"
+namespace fuseline::cuda::recurrent {
+struct Config {
+$0
+  static constexpr bool kCoupledGates = $1, kResetsFirst = $2;
+  static constexpr float kClip = $3;
+  using Real = Compute<Element>;
+  static __device__ Real apply(int index, Real x) {
+$4    return x;
+  }
+};
+extern "C" __global__ void recurrent_step(
+    int step, int only_resets, int hidden, const Config::Real* products,
+    const Config::Real* recalled, Config::Element* operand, Config::Real* carried,
+    const Config::Element* bias, const Config::Element* peepholes, Config::Element* output,
+    const int* lengths, int steps, int rows,
+    $5) {
+  Step<Config>::run({step, only_resets, hidden, products, recalled, operand, carried, bias,
+                     peepholes, output, {lengths, steps, rows}, $6});
+}
+}
+)";
+
+bool resets_first(const Recurrent& op) { return op.cell == Cell::kGru && !op.linear_before_reset; }
+
+std::string float_literal(float value) {
+  const double wide = value;
+  return literal(tensor_of_reals(ElementType::kFloat32, {}, {&wide, 1}));
+}
+
+Kernel step_kernel(const RecurrentStack& stack) {
+  const Recurrent& op = stack.op();
+  std::string cases;
+  int index = 0;
+  for (int direction = 0; direction < op.directions(); ++direction) {
+    for (const GateFunction& function : op.functions_of(direction)) {
+      absl::SubstituteAndAppend(&cases, "    if (index == $0) return $1<Real>(x, $2, $3);\n",
+                                index++,
+                                GateFunction::kNames.at(static_cast<std::size_t>(function.kind)),
+                                float_literal(function.alpha), float_literal(function.beta));
+    }
+  }
+  const float clip = std::min(op.clip.value_or(0), std::numeric_limits<float>::max());
+  return {"recurrent_step", absl::Substitute(kStepSource, common_config(stack), op.coupled_gates,
+                                             resets_first(op), absl::StrFormat("%a", clip), cases,
+                                             state_parameters(0), state_initializer(0))};
+}
+
+// What follows the input's products in the scratch, as offsets.
+struct StepScratch {
+  StepScratch(const LayerSizes& sizes, ElementType element) {
+    const auto bytes = [&](ElementType type, std::int64_t width) {
+      return round_up(Type{type, {sizes.directions, sizes.batch, width}}.bytes(), 256).constant();
+    };
+    recalled = sizes.projection_bytes(element);
+    operand = recalled + bytes(sum_type(element), sizes.gate_rows);
+    carried = operand + bytes(element, sizes.hidden);
+    end = carried + 2 * bytes(sum_type(element), sizes.hidden);
+  }
+
+  std::int64_t recalled;
+  std::int64_t operand;
+  std::int64_t carried;
+  std::int64_t end;
+};
+
+class StepwiseLowering final : public Lowering {
+ public:
+  StepwiseLowering(const Node& node, const RecurrentStack& stack, const LoweringContext& context)
+      : stack_(stack),
+        layer_(*stack.layers.front()),
+        precision_(context.options.precision),
+        memory_(node, stack, context),
+        kernel_(std::make_shared<Kernel>(step_kernel(stack))) {
+    for (const Value* operand : layer_.operands()) memory_.keep(operand, context);
+  }
+
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
+    return {kernel_};
+  }
+  void load_libraries() const override { load_cublas(); }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    return StepScratch(LayerSizes(layer_, sizes), stack_.element()).end;
+  }
+
+  [[nodiscard]] bool may_overwrite(int operand, int result) const override {
+    return memory_.updates_state(operand, result);
+  }
+
+  void plan(const NodePlanner& planner) const override {
+    const LayerSizes sizes(layer_, planner.sizes);
+    KernelLaunch launch =
+        step_launch(planner, sizes, project_input(planner, stack_, memory_, precision_));
+    const auto run_cell = [&](int step, bool only_resets) {
+      launch.arguments[0] = step;
+      launch.arguments[1] = static_cast<int>(only_resets);
+      planner.add(launch);
+    };
+
+    run_cell(-1, false);
+    for (int step = 0; step < sizes.steps; ++step) {
+      if (resets_first(stack_.op())) {
+        planner.add(state_product(planner, sizes, 0, 2));
+        run_cell(step, true);
+        planner.add(state_product(planner, sizes, 2, 1));
+      } else {
+        planner.add(state_product(planner, sizes, 0, gate_count(stack_.op().cell)));
+      }
+      run_cell(step, false);
+    }
+  }
+
+ private:
+  [[nodiscard]] KernelLaunch step_launch(const NodePlanner& planner, const LayerSizes& sizes,
+                                         Location products) const {
+    const StepScratch offsets(sizes, stack_.element());
+    const Location scratch = planner.scratch();
+    const std::int64_t threads = std::int64_t{sizes.directions} * sizes.batch * sizes.hidden;
+    const Value* peepholes =
+        stack_.op().has_peepholes ? layer_.operand(Recurrent::kPeepholes) : nullptr;
+    KernelLaunch launch = {.kernel = kernel_,
+                           .grid = {static_cast<int>(ceil_div(threads, kStepThreads)), 1, 1},
+                           .threads = kStepThreads,
+                           .arguments = {0, 0, sizes.hidden, products, scratch + offsets.recalled,
+                                         scratch + offsets.operand, scratch + offsets.carried,
+                                         memory_.pointer(planner, layer_.operand(Recurrent::kBias)),
+                                         memory_.pointer(planner, peepholes)}};
+    memory_.append_shared_arguments(planner, launch.arguments);
+    return launch;
+  }
+
+  // The product of the state with the weights of `gates` gates from `first_gate` on.
+  [[nodiscard]] MatrixProduct state_product(const NodePlanner& planner, const LayerSizes& sizes,
+                                            std::int64_t first_gate, std::int64_t gates) const {
+    const ElementType element = stack_.element();
+    const StepScratch offsets(sizes, element);
+    const std::int64_t hidden = sizes.hidden;
+    const Location weights = memory_.at(planner, layer_.operand(Recurrent::kStateWeights));
+    MatrixProduct product =
+        weight_product(planner, element, precision_, {sizes.batch, gates * hidden, hidden});
+    product.batch = sizes.directions;
+    product.lhs = {planner.scratch() + offsets.operand, false, hidden, sizes.batch * hidden};
+    product.rhs = {weights + first_gate * hidden * hidden * size_of(element), true, hidden,
+                   sizes.gate_rows * hidden};
+    product.result = {
+        planner.scratch() + offsets.recalled + first_gate * hidden * size_of(sum_type(element)),
+        false, sizes.gate_rows, sizes.batch * sizes.gate_rows};
+    return product;
+  }
+
+  RecurrentStack stack_;
+  const Node& layer_;
+  Precision precision_;
+  StackMemory memory_;
+  std::shared_ptr<const Kernel> kernel_;
+};
+
+}  // namespace
+
+std::unique_ptr<Lowering> lower_stepwise(const Node& node, const RecurrentStack& stack,
+                                         const LoweringContext& context) {
+  return std::make_unique<StepwiseLowering>(node, stack, context);
+}
+
+}  // namespace fuseline::cuda

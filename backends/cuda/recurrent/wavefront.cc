@@ -1,0 +1,216 @@
+// The host's side of kernels/recurrent/wavefront.cuh.
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/substitute.h"
+#include "backends/cuda/product/cublas.h"
+#include "backends/cuda/recurrent/packing.h"
+#include "backends/cuda/recurrent/paths.h"
+#include "passes/fuse_recurrent.h"
+
+namespace fuseline::cuda {
+namespace {
+
+constexpr int kBlockUnits = 32;
+constexpr int kMaxClusterTiles = 4;
+// A wider input would take longer to stage and multiply than a step lasts.
+constexpr int kWidestOwnInput = 128;
+constexpr std::int64_t kTicketBytes = 256;
+
+constexpr const char* kWavefrontSource = R"(#include "backends/cuda/kernels/recurrent/wavefront.cuh"
+namespace fuseline::cuda::recurrent {
+struct Config {
+$0
+  static constexpr int $1;
+  static constexpr bool kProjected = $2;
+};
+extern "C" __global__ void __launch_bounds__(256, 1) recurrent_wavefront(
+    const void* input, const uint4* state_weights, const float* state_scales,
+    const uint4* first_weights, const float* first_scales, const uint4* upper_weights,
+    const float* upper_scales, const float4* biases, const float* head_weights,
+    Config::Element* head, uint32_t* ticket, float* handed_scales, Job<Config>::State* handed,
+    int tiles, Config::Element* output, const int* lengths, int steps, int rows,
+    $3) {
+  run_wavefront<Config>(
+      {input, {state_weights, state_scales}, {first_weights, first_scales},
+       {upper_weights, upper_scales}, biases, head_weights, head, ticket, handed_scales, handed,
+       tiles, output, {lengths, steps, rows}},
+      [&](int layer) { return pick(layer, $4); });
+}
+}
+)";
+
+// The kernel's sizes, which no call changes.
+struct WavefrontShape {
+  WavefrontShape(const RecurrentStack& stack, const PassOptions& options)
+      : layers(static_cast<int>(stack.layers.size())),
+        parts(operand_parts(stack.element(), options)),
+        inputs(stack.input.value->shape()[2].constant()),
+        // An asynchronous store needs a cluster of two blocks or more.
+        units(static_cast<int>(std::max<std::int64_t>(round_up(stack.hidden(), kBlockUnits), 64))),
+
+        is_projected(inputs > kWidestOwnInput),
+        depth(is_projected ? 32 : static_cast<int>(round_up(inputs, 32))) {}
+
+  [[nodiscard]] int blocks() const { return units / kBlockUnits; }
+  [[nodiscard]] WarpShare share(int columns) const {
+    return {.units = 8, .columns = columns, .groups = units / 8, .runs = 1, .parts = parts};
+  }
+  [[nodiscard]] int state_bytes() const { return parts * units * 16; }
+  // At least the size of the kernel's `Shared`, which it checks.
+  [[nodiscard]] int shared_bytes() const {
+    const int states = kMaxClusterTiles * 2 * state_bytes();
+    const int staged_inputs = 2 * parts * std::max(units, depth + 8) * 16;
+    const int weights =
+        4 * (share(units).shared_bytes() + share(std::max(units, depth)).shared_bytes());
+    return states + staged_inputs + weights + (13 << 10);
+  }
+
+  int layers;
+  int parts;
+  std::int64_t inputs;
+  int units;
+  bool is_projected;
+  int depth;
+};
+
+Kernel wavefront_kernel(const RecurrentStack& stack, const WavefrontShape& shape) {
+  std::vector<std::string> parameters;
+  std::vector<std::string> initializers;
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    parameters.push_back(state_parameters(layer));
+    initializers.push_back(state_initializer(layer));
+  }
+  const std::string sizes = absl::Substitute(
+      "kLayers = $0, kInputs = $1, kHidden = $2, kUnits = $3, kDepth = $4, kParts = $5, "
+      "kHeadWidth = $6, kSharedBytes = $7",
+      shape.layers, shape.inputs, stack.hidden(), shape.units, shape.depth, shape.parts,
+      stack.head ? stack.head->weights.shape()[1] : 0, shape.shared_bytes());
+  return {
+      "recurrent_wavefront",
+      absl::Substitute(kWavefrontSource, common_config(stack), sizes, shape.is_projected,
+                       absl::StrJoin(parameters, ",\n    "), absl::StrJoin(initializers, ", "))};
+}
+
+class WavefrontLowering final : public Lowering {
+ public:
+  WavefrontLowering(const Node& node, const RecurrentStack& stack, const LoweringContext& context)
+      : stack_(stack),
+        options_(context.options),
+        shape_(stack, context.options),
+        memory_(node, stack, context),
+        kernel_(std::make_shared<Kernel>(wavefront_kernel(stack, shape_))),
+        state_weights_(pack_weights(stack.layers, Recurrent::kStateWeights,
+                                    shape_.share(shape_.units), context)),
+
+        biases_(pack_biases(stack, shape_.units, context)) {
+    if (stack.head) head_weights_ = pack_head(*stack.head, shape_.units, context);
+    const std::span layers = stack.layers;
+    if (shape_.is_projected) {
+      memory_.keep(layers.front()->operand(Recurrent::kInputWeights), context);
+    } else {
+      first_weights_ = pack_weights(layers.first(1), Recurrent::kInputWeights,
+                                    shape_.share(shape_.depth), context);
+    }
+    if (layers.size() > 1) {
+      upper_weights_ = pack_weights(layers.subspan(1), Recurrent::kInputWeights,
+                                    shape_.share(shape_.units), context);
+    }
+  }
+
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
+    return {kernel_};
+  }
+  void load_libraries() const override {
+    if (shape_.is_projected) load_cublas();
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    const LayerSizes layer(*stack_.layers.front(), sizes);
+    return projection_bytes(layer) + awaited_bytes(layer);
+  }
+
+  [[nodiscard]] bool may_overwrite(int operand, int result) const override {
+    return memory_.updates_state(operand, result);
+  }
+
+  void plan(const NodePlanner& planner) const override {
+    const LayerSizes sizes(*stack_.layers.front(), planner.sizes);
+    const Location ticket = planner.scratch() + projection_bytes(sizes);
+    if (shape_.layers > 1) planner.add(MemoryFill{ticket, awaited_bytes(sizes), kAwaitedByte});
+    const Location input = shape_.is_projected
+                               ? project_input(planner, stack_, memory_, options_.precision)
+                               : memory_.at(planner, stack_.input.value);
+
+    const int tiles = tiles_per_cluster(sizes);
+    KernelLaunch launch = {
+        .kernel = kernel_,
+        .grid = {static_cast<int>(cluster_count(sizes, tiles) * shape_.blocks()), 1, 1},
+        .threads = 256,
+        .cluster = shape_.blocks(),
+        .shared_bytes = shape_.shared_bytes(),
+        .arguments = {input, state_weights_.fragments, state_weights_.scales,
+                      first_weights_.fragments, first_weights_.scales, upper_weights_.fragments,
+                      upper_weights_.scales, biases_, head_weights_,
+                      memory_.pointer(planner, stack_.head ? stack_.head->result : nullptr), ticket,
+                      ticket + kTicketBytes, ticket + header_bytes(sizes), tiles}};
+    memory_.append_shared_arguments(planner, launch.arguments);
+    planner.add(std::move(launch));
+  }
+
+ private:
+  [[nodiscard]] std::int64_t projection_bytes(const LayerSizes& sizes) const {
+    return shape_.is_projected ? sizes.projection_bytes(stack_.element()) : 0;
+  }
+
+  // The ticket, and the scales of what each layer hands to the next.
+  [[nodiscard]] std::int64_t header_bytes(const LayerSizes& sizes) const {
+    return kTicketBytes +
+           round_up((shape_.layers - 1) * sizes.tiles() * kRecurrentTileRows * 4, 256);
+  }
+
+  // The header, and the states handed on.
+  [[nodiscard]] std::int64_t awaited_bytes(const LayerSizes& sizes) const {
+    return header_bytes(sizes) + element_count(Extents{shape_.layers - 1, sizes.steps,
+                                                       sizes.tiles(), shape_.state_bytes()});
+  }
+
+  [[nodiscard]] std::int64_t cluster_count(const LayerSizes& sizes, int tiles) const {
+    return ceil_div(sizes.tiles(), tiles) * sizes.directions * shape_.layers;
+  }
+
+  // A lone tile waits for its state about a third of the time, so more tiles cost less each; but
+  // they leave fewer clusters to share the GPU.
+  [[nodiscard]] int tiles_per_cluster(const LayerSizes& sizes) const {
+    // A cluster lies within one GPC, which leaves about a tenth of the processors over.
+    const int resident = std::max(options_.target.processors * 11 / 12 / shape_.blocks(), 1);
+    const auto cost = [&](int tiles) {
+      return ceil_div(cluster_count(sizes, tiles), resident) * std::max(2 * tiles, 3);
+    };
+    int best = 1;
+    for (int tiles = 2; tiles <= kMaxClusterTiles; ++tiles) {
+      if (cost(tiles) < cost(best)) best = tiles;
+    }
+    return best;
+  }
+
+  RecurrentStack stack_;
+  PassOptions options_;
+  WavefrontShape shape_;
+  StackMemory memory_;
+  std::shared_ptr<const Kernel> kernel_;
+  PackedWeights state_weights_;
+  PackedWeights first_weights_;
+  PackedWeights upper_weights_;
+  Location biases_;
+  Location head_weights_;
+};
+
+}  // namespace
+
+std::unique_ptr<Lowering> lower_wavefront(const Node& node, const RecurrentStack& stack,
+                                          const LoweringContext& context) {
+  return std::make_unique<WavefrontLowering>(node, stack, context);
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,239 @@
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <thread>
+
+#include "backends/engine.h"
+#include "fuseline/session.h"
+#include "graph/host_tensor.h"
+#include "tests/support/conformance.h"
+#include "tests/support/recurrent_models.h"
+#include "tools/conformance/compare.h"
+
+namespace fuseline {
+namespace {
+
+using enum ElementType;
+
+void expect_stack_conforms(const StackModel& model,
+                           std::vector<InputSpec> specs = {sequences(3, 5), sequences(10, 1)},
+                           std::source_location where = std::source_location::current()) {
+  expect_conforms(model.build(), std::move(specs), {}, where);
+}
+
+InputSpec ragged(std::int64_t steps, const Extents& lengths) {
+  InputSpec spec = sequences(std::ssize(lengths), steps);
+  spec.values["lengths"] = tensor_of_integers(kInt32, {std::ssize(lengths)}, lengths);
+  return spec;
+}
+
+// Two steps of one unit on x = 1, -2, where every input weight is 1 and every state weight 0.5.
+std::vector<double> run_one_unit(const std::string& op, std::int64_t gates,
+                                 const std::vector<GraphBuilder::Attribute>& attributes) {
+  GraphBuilder graph;
+  const auto filled = [&](double value) {
+    return graph.constant(tensor_of_reals(kFloat32, {1, gates, 1}, std::vector(gates, value)));
+  };
+  graph.output("y", graph.node(op, {graph.input("x", kFloat32, {2, 1, 1}), filled(1), filled(0.5)},
+                               attributes));
+  Engine engine(source_of(value_or_throw(graph.build())), CheckOptions().baseline);
+  return reals_of(
+      engine.run({{"x", tensor_of_reals(kFloat32, {2, 1, 1}, std::array{1.0, -2.0})}}).at("y"));
+}
+
+TEST(Recurrent, ActivationsTakeTheirParametersInTurn) {
+  // f = x / 4 + 1 / 2 and g = max(x, x / 8), so the first state is 1/4 and the second sum is -15/8.
+  const std::vector<double> y = run_one_unit("GRU", 3,
+                                             {{"activations", {"Affine", "LeakyRelu"}},
+                                              {"activation_alpha", {0.25, 0.125}},
+                                              {"activation_beta", {0.5}}});
+  const double gate = -1.875 / 4 + 0.5;
+  EXPECT_DOUBLE_EQ(y[0], 0.25);
+  EXPECT_NEAR(y[1], (1 - gate) * (-2 + gate * 0.125) / 8 + gate * 0.25, 1e-7);
+}
+
+TEST(Recurrent, ClipsAndRunsInReverse) {
+  const std::vector<double> y = run_one_unit("RNN", 1, {{"clip", 1.5}, {"direction", "reverse"}});
+  EXPECT_NEAR(y[1], std::tanh(-1.5), 1e-7);
+  EXPECT_NEAR(y[0], std::tanh(1 + 0.5 * std::tanh(-1.5)), 1e-7);
+}
+
+TEST(Recurrent, NamesWhatIsWrong) {
+  const auto message = [](const GraphBuilder::Attribute& attribute) {
+    return std::string(guarded([&] {
+                         run_one_unit("LSTM", 4, {attribute});
+                         return absl::OkStatus();
+                       }).message());
+  };
+  EXPECT_NE(message({"direction", "up"}).find("unknown direction 'up'"), std::string::npos);
+  EXPECT_NE(message({"activations", {"Tanh"}}).find("expected 3 activations"), std::string::npos);
+  EXPECT_NE(message({"activations", {"Swish"}}).find("'Swish'"), std::string::npos);
+  EXPECT_NE(message({"hidden_size", 2}).find("hidden_size"), std::string::npos);
+  EXPECT_NE(message({"clip", -1.0}).find("clip must be positive"), std::string::npos);
+}
+
+CONFORMANCE_TEST(Recurrent, Lstm) { expect_stack_conforms({.layers = 3}); }
+
+CONFORMANCE_TEST(Recurrent, GruWithOddSizes) {
+  expect_stack_conforms({.op = "GRU", .inputs = 7, .hidden = 69, .batch_first = false});
+}
+
+CONFORMANCE_TEST(Recurrent, ReversedRnnFromZeros) {
+  expect_stack_conforms(
+      {.op = "RNN", .direction = "reverse", .has_states = false, .has_bias = false});
+}
+
+CONFORMANCE_TEST(Recurrent, RaggedBidirectionalLstm) {
+  expect_stack_conforms({.direction = "bidirectional", .has_lengths = true},
+                        {ragged(6, {5, 0, 6, 1, 2, 3, 4, 6, 2})});
+}
+
+CONFORMANCE_TEST(Recurrent, RaggedReversedGruStack) {
+  expect_stack_conforms({.op = "GRU", .direction = "reverse", .has_lengths = true},
+                        {ragged(6, {5, 0, 6, 1})});
+}
+
+CONFORMANCE_TEST(Recurrent, NoStepsOrNoSequences) {
+  expect_stack_conforms({.head = 0}, {sequences(3, 0), sequences(0, 3)});
+}
+
+CONFORMANCE_TEST(Recurrent, HalfPrecision) {
+  expect_stack_conforms({.layers = 1, .element = kFloat16});
+  expect_stack_conforms({.op = "GRU", .element = kBFloat16});
+}
+
+CONFORMANCE_TEST(Recurrent, DoublePrecision) { expect_stack_conforms({.element = kFloat64}); }
+
+CONFORMANCE_TEST(Recurrent, LstmWithEveryAttribute) {
+  expect_stack_conforms(
+      {.direction = "bidirectional",
+       .has_lengths = true,
+       .has_peepholes = true,
+       .attributes = {{"clip", 1.5},
+                      {"input_forget", 1},
+                      {"activations",
+                       {"HardSigmoid", "Elu", "Softsign", "Sigmoid", "ScaledTanh", "Softplus"}},
+                      {"activation_alpha", {0.3, 0.7, 1.2}},
+                      {"activation_beta", {0.4, 0.8}}}},
+      {ragged(4, {3, 0, 4})});
+}
+
+CONFORMANCE_TEST(Recurrent, GruThatResetsFirst) {
+  expect_stack_conforms({.op = "GRU",
+                         .hidden = 13,
+                         .direction = "bidirectional",
+                         .attributes = {{"linear_before_reset", 0}}});
+}
+
+CONFORMANCE_TEST(Recurrent, WeightsThatAreNotConstant) {
+  expect_stack_conforms({.weights_are_inputs = true});
+}
+
+CONFORMANCE_TEST(Recurrent, InputsAndStatesOutsideFloat16) {
+  for (const char* op : {"LSTM", "GRU"}) {
+    InputSpec tiny = sequences(3, 4);
+    tiny.values["x"] = random_tensor(kFloat32, {3, 4, 12}, 1, 1e-7);
+    expect_stack_conforms({.op = op, .has_states = false, .has_bias = false, .head = 0}, {tiny});
+
+    // One large element a sequence, so that no sum of two cancels.
+    InputSpec large = sequences(2, 4);
+    large.values = {{"x", random_tensor(kFloat32, {2, 4, 12}, 2)},
+                    {"h0", random_tensor(kFloat32, {2, 2, 20}, 3)}};
+    set_real(large.values["x"], 5, 1e12);
+    set_real(large.values["h0"], 27, 1e6);
+    expect_stack_conforms({.op = op}, {large});
+  }
+}
+
+TEST(RecurrentOnGpu, FullClusters) {
+  REQUIRE_GPU();
+  expect_stack_conforms({.layers = 3, .inputs = 128, .hidden = 256}, {sequences(10, 6)});
+}
+
+TEST(RecurrentOnGpu, WideInputs) {
+  REQUIRE_GPU();
+  expect_stack_conforms({.inputs = 601, .hidden = 70}, {sequences(11, 7)});
+  expect_stack_conforms({.op = "GRU", .hidden = 256, .direction = "bidirectional"},
+                        {sequences(3, 7)});
+}
+
+TEST(RecurrentOnGpu, LargeClusters) {
+  REQUIRE_GPU();
+  expect_stack_conforms({.inputs = 200, .hidden = 500}, {sequences(3, 4)});
+  expect_stack_conforms({.op = "GRU", .hidden = 330}, {sequences(3, 4)});
+}
+
+TEST(RecurrentOnGpu, MoreClustersThanFit) {
+  REQUIRE_GPU();
+  expect_stack_conforms({.layers = 18, .hidden = 8}, {sequences(77, 5), sequences(250, 3)});
+}
+
+TEST(RecurrentOnGpu, WideLayers) {
+  REQUIRE_GPU();
+  expect_stack_conforms({.layers = 1, .hidden = 1024}, {sequences(17, 3)});
+  expect_stack_conforms(
+      {.op = "GRU", .layers = 1, .hidden = 601, .direction = "bidirectional", .has_lengths = true},
+      {ragged(4, {4, 0, 2})});
+}
+
+Tensors copied_to(Device device, Tensors tensors) {
+  for (auto& [name, tensor] : tensors) tensor = value_or_throw(tensor.copy_to(device));
+  return tensors;
+}
+
+TEST(RecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
+  REQUIRE_GPU();
+  constexpr std::int64_t kSteps = 512;
+  const StackModel spec = {.layers = 6, .inputs = 128, .hidden = 256};
+  const Model model = spec.build();
+  for (const Precision precision : {Precision::kFast, Precision::kStrict}) {
+    const Session session = value_or_throw(Session::create(
+        model, {.device = Device::kCuda, .precision = precision, .outputs = {"y", "hn", "cn"}}));
+    Tensors inputs = copied_to(Device::kCuda, make_inputs(source_of(model), sequences(1, kSteps)));
+    const Tensors whole = value_or_throw(session.run(inputs));
+
+    const Tensor x = inputs["x"];
+    const Tensors outputs = {
+        {"y", value_or_throw(Tensor::allocate(kFloat32, {1, spec.head}, Device::kCuda))},
+        {"hn", inputs["h0"]},
+        {"cn", inputs["c0"]}};
+    for (std::int64_t step = 0; step < kSteps; ++step) {
+      inputs["x"] = Tensor::borrow(static_cast<float*>(x.data()) + step * spec.inputs,
+                                   {1, 1, spec.inputs}, Device::kCuda);
+      ASSERT_TRUE(session.run(inputs, outputs).ok());
+    }
+    const Tolerance tolerance = {.fast = precision == Precision::kFast};
+    EXPECT_EQ(
+        compare(copied_to(Device::kCpu, outputs), copied_to(Device::kCpu, whole), tolerance).fault,
+        "");
+  }
+}
+
+void expect_repeatable(const StackModel& spec, const InputSpec& sizes, int repeats) {
+  const Model model = spec.build();
+  const Session session =
+      value_or_throw(Session::create(model, {.device = Device::kCuda, .outputs = {"y", "cn"}}));
+  const Tensors inputs = copied_to(Device::kCuda, make_inputs(source_of(model), sizes));
+  const auto run = [&] { return copied_to(Device::kCpu, value_or_throw(session.run(inputs))); };
+  const Tensors first = run();
+  ASSERT_FALSE(has_nan(first));
+  const auto repeat = [&] {
+    for (int i = 0; i < repeats; ++i) {
+      for (const auto& [name, tensor] : run()) {
+        ASSERT_EQ(std::memcmp(tensor.data(), first.at(name).data(), tensor.size_bytes()), 0)
+            << name;
+      }
+    }
+  };
+  const std::jthread other(repeat);
+  repeat();
+}
+
+TEST(RecurrentOnGpu, TwoThreadsRepeatTheSameBits) {
+  REQUIRE_GPU();
+  expect_repeatable({.layers = 6, .inputs = 128, .hidden = 256}, sequences(10, 512), 1000);
+  expect_repeatable({.layers = 1, .hidden = 1024}, sequences(16, 32), 100);
+}
+
+}  // namespace
+}  // namespace fuseline

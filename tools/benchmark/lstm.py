@@ -1,0 +1,148 @@
+"""Stacked LSTMs and GRUs with a Linear on the last step, beside PyTorch and cuDNN as a CUDA graph.
+
+Each timed result is checked against float64. With PyTorch's default weights such a model forgets
+within a few steps, which hides faults, so these weights are larger and some units keep their state.
+"""
+
+import copy
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import common
+import torch
+
+TOLERANCES = {"fast": 1e-2, "strict": 1e-4}
+
+
+@dataclass(frozen=True)
+class Case:
+    cell: type[torch.nn.LSTM | torch.nn.GRU] = torch.nn.LSTM
+    batch: int = 10
+    steps: int = 512
+    inputs: int = 128
+    hidden: int = 256
+    layers: int = 6
+    bidirectional: bool = False
+
+    @property
+    def state_names(self) -> str:
+        return "hc" if self.cell is torch.nn.LSTM else "h"
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+
+WIDE = Case(batch=16, steps=256, inputs=512, hidden=1024, layers=2)
+CASES = {
+    "lstm": Case(),
+    "bidirectional-lstm": Case(bidirectional=True),
+    "gru": Case(cell=torch.nn.GRU),
+    "bidirectional-gru": Case(cell=torch.nn.GRU, bidirectional=True),
+    "batch-1": Case(batch=1),
+    "batch-64": Case(batch=64),
+    "hidden-512": Case(hidden=512),
+    "hidden-1024": WIDE,
+    "hidden-1024-batch-256": replace(WIDE, batch=256, steps=64),
+    "one-step": Case(batch=1, steps=1),
+}
+
+
+class Stack(torch.nn.Module):
+    """Returns the Linear's result and, if `whole`, the sequence and the final states."""
+
+    def __init__(self, case: Case, whole: bool) -> None:
+        super().__init__()
+        self.whole = whole
+        self.rnn = case.cell(
+            case.inputs,
+            case.hidden,
+            case.layers,
+            batch_first=True,
+            bidirectional=case.bidirectional,
+        )
+        self.head = torch.nn.Linear(case.hidden * case.directions, 10)
+        for name, values in self.rnn.named_parameters():
+            if name.startswith("weight"):
+                values.data *= 3 if name.startswith("weight_ih") else 1.5
+            elif name.startswith("bias_hh"):
+                # The second gate of either cell keeps the state: up to about a thousand steps.
+                memory = torch.linspace(1, 7, case.hidden // 16)
+                values.data[case.hidden : case.hidden + len(memory)] += memory
+                if case.cell is torch.nn.LSTM:
+                    # Admitting as little as they forget keeps the model from being chaotic.
+                    values.data[: len(memory)] -= memory
+
+    def forward(self, x: torch.Tensor, *states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        sequence, final = self.rnn(x, states if len(states) == 2 else states[0])
+        y = self.head(sequence[:, -1])
+        if not self.whole:
+            return (y,)
+        return (y, sequence, *(final if isinstance(final, tuple) else (final,)))
+
+
+def make_inputs(case: Case) -> dict[str, torch.Tensor]:
+    state = (case.layers * case.directions, case.batch, case.hidden)
+    states = {f"{name}0": torch.randn(state) for name in case.state_names}
+    return {"x": torch.randn(case.batch, case.steps, case.inputs), **states}
+
+
+def on_gpu(
+    model: Stack, inputs: dict[str, torch.Tensor], dtype: torch.dtype
+) -> tuple[Stack, list[torch.Tensor]]:
+    return copy.deepcopy(model).to("cuda", dtype), [x.to("cuda", dtype) for x in inputs.values()]
+
+
+def time_pytorch(model: Stack, inputs: dict[str, torch.Tensor]) -> list[float]:
+    """Eager in float32, then as a CUDA graph in float32 and in float16."""
+    single, single_inputs = on_gpu(model, inputs, torch.float32)
+    half, half_inputs = on_gpu(model, inputs, torch.float16)
+    calls = [lambda: single(*single_inputs), lambda: half(*half_inputs)]
+    return [
+        common.median_us(c, seconds=0.02) for c in [calls[0], *map(common.as_cuda_graph, calls)]
+    ]
+
+
+def time_fuseline(
+    program: Path, case: Case, model: Stack, inputs: dict[str, torch.Tensor], precisions: list[str]
+) -> list[float]:
+    """The time and the error in each precision."""
+    exact, exact_inputs = on_gpu(model, inputs, torch.float64)
+    with torch.no_grad():
+        names = ["y", "sequence", *(f"{name}n" for name in case.state_names)]
+        expected = dict(zip(names, exact(*exact_inputs), strict=False))
+    figures = []
+    with tempfile.TemporaryDirectory() as folder:
+        path = common.export(model, inputs, list(expected), Path(folder) / "model.onnx")
+        for precision in precisions:
+            flags = ["--device=cuda", f"--precision={precision}"]
+            run = common.bench_fuseline(program, path, inputs, *flags)
+            errors = [
+                common.require_close(name, run.outputs[name], value, TOLERANCES[precision])
+                for name, value in expected.items()
+            ]
+            figures += [run.median_us, max(errors)]
+    return figures
+
+
+def main(argv: list[str]) -> None:
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--case", action="append", choices=CASES, help="default: all")
+    parser.add_argument("--precision", action="append", choices=TOLERANCES, help="default: both")
+    parser.add_argument(
+        "--whole", action="store_true", help="also return and check the sequence and final states"
+    )
+    arguments = parser.parse_args(argv)
+    precisions = arguments.precision or list(TOLERANCES)
+
+    rows = []
+    for name in arguments.case or CASES:
+        torch.manual_seed(0)
+        case = CASES[name]
+        model, inputs = Stack(case, arguments.whole).eval(), make_inputs(case)
+        ours = time_fuseline(arguments.fuseline, case, model, inputs, precisions)
+        rows.append([name, *time_pytorch(model, inputs), *ours])
+    print(f"{torch.cuda.get_device_name()}, microseconds")
+    columns = [column for precision in precisions for column in (precision, "error")]
+    common.print_table(["case", "PyTorch", "graph, fp32", "graph, fp16", *columns], rows)
