@@ -5,21 +5,25 @@
 
 namespace fuseline {
 
-PairBlocks::PairBlocks(const TriangleForm& form) : form_(form) {
+PairBlocks::PairBlocks(const TriangleForm& form) : PairBlocks(form, form.type, Dim::symbol("n")) {}
+
+PairBlocks::PairBlocks(const TriangleForm& form, ElementType type, const Dim& lines) : form_(form) {
   const Dim batch = Dim::symbol("batch");
   const Dim n = Dim::symbol("n");
-  graph_.add_input("x", {form.type, {batch, n, n, form.width}});
-  if (form.mask) graph_.add_input("mask", {*form.mask, {batch, n, n}});
+  graph_.add_input("x", {type, {batch, lines, n, form.width}});
+  if (form.mask) graph_.add_input("mask", {*form.mask, {batch, lines, n}});
 }
 
 Value* PairBlocks::random(Extents shape, double scale) {
-  return builder_.constant(random_tensor(form_.type, std::move(shape), ++seed_, scale));
+  return builder_.cast(builder_.constant(random_tensor(form_.type, std::move(shape), ++seed_, scale)), x()->element());
 }
 
-Value* PairBlocks::layer_norm(Value* x) {
-  const std::int64_t width = x->shape().back().constant();
-  Value* scaled = builder_.mul(builder_.emit(Normalize{1e-5F}, {x}), random({width}, 1));
-  return builder_.add(scaled, random({width}, 1));
+Values PairBlocks::layer_norms(Values xs) {
+  const std::int64_t width = xs.front()->shape().back().constant();
+  Value* scale = random({width}, 1);
+  Value* bias = random({width}, 1);
+  for (Value*& x : xs) x = builder_.add(builder_.mul(builder_.emit(Normalize{1e-5F}, {x}), scale), bias);
+  return xs;
 }
 
 Value* PairBlocks::linear(Value* x, std::int64_t width, double scale) {
@@ -35,7 +39,7 @@ Value* PairBlocks::gated_projection(Value* z, std::int64_t width) {
   Value* mask = graph_.inputs()[1];
   Shape shape = mask->shape();
   shape.emplace_back(1);
-  return builder_.mul(gated, builder_.cast(builder_.reshape(mask, shape), form_.type));
+  return builder_.mul(gated, builder_.cast(builder_.reshape(mask, shape), z->element()));
 }
 
 Value* PairBlocks::contract(Value* a, Value* b) {
@@ -52,10 +56,11 @@ Value* PairBlocks::contract(Value* a, Value* b) {
   return builder_.transpose(product, {0, 2, 3, 1});
 }
 
-Value* PairBlocks::triangle(Value* x) {
+Value* PairBlocks::triangle(Value* lines, Value* pairs) {
   using enum TriangleForm::Projections;
   const std::int64_t hidden = form_.hidden;
-  Value* z = layer_norm(x);
+  const Values normalized = layer_norms(lines == pairs ? Values{lines} : Values{lines, pairs});
+  Value* z = normalized.front();
   Value* a = gated_projection(z, form_.projections == kSeparate ? hidden : 2 * hidden);
   Value* b = nullptr;
   if (form_.projections == kSeparate) {
@@ -64,15 +69,15 @@ Value* PairBlocks::triangle(Value* x) {
     b = builder_.slice(a, 3, hidden, hidden);
     a = builder_.slice(a, 3, 0, hidden);
   } else {
-    const Shape rows(x->shape().begin(), x->shape().end() - 1);
-    Value* pairs = builder_.reshape(a, {rows[0], rows[1], rows[2], hidden, 2});
-    a = builder_.reshape(builder_.slice(pairs, 4, 0, 1), {rows[0], rows[1], rows[2], hidden});
-    b = builder_.reshape(builder_.slice(pairs, 4, 1, 1), a->shape());
+    const Shape& rows = lines->shape();
+ Value* both = builder_.reshape(a, {rows[0], rows[1], rows[2], hidden, 2});
+    a = builder_.reshape(builder_.slice(both, 4, 0, 1), {rows[0], rows[1], rows[2], hidden});
+    b = builder_.reshape(builder_.slice(both, 4, 1, 1), a->shape());
   }
   Value* t = layer_norm(contract(a, b));
   Value* gate = builder_.pointwise(PointwiseKind::kSigmoid,
-                                   {linear(z, form_.gate_last ? form_.width : hidden)});
-  return form_.gate_last ? builder_.add(x, builder_.mul(linear(t, form_.width), gate))
+                                   {linear(normalized.back(), form_.gate_last ? form_.width : hidden)});
+  return form_.gate_last ? builder_.add(pairs, builder_.mul(linear(t, form_.width), gate))
                          : linear(builder_.mul(t, gate), form_.width);
 }
 

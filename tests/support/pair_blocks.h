@@ -29,12 +29,16 @@ struct TriangleForm {
 class PairBlocks {
  public:
   explicit PairBlocks(const TriangleForm& form);
+  // The same weights, widened to `type`, on x [batch, lines, n, width] and its mask.
+  PairBlocks(const TriangleForm& form, ElementType type, const Dim& lines);
 
-  Value* triangle(Value* x);
+  Value* triangle(Value* x) { return triangle(x, x); }
+  // An outgoing block's results where some lines cross. `pairs` is x at those crossings.
+  Value* triangle(Value* lines, Value* pairs);
   // x + (gate(z W1) * (z W2)) W3, or without W2 for kRelu.
   Value* transition(Value* x, PointwiseKind gate, std::int64_t hidden);
 
-  Value* layer_norm(Value* x);
+  Value* layer_norm(Value* x) { return layer_norms({x}).front(); }
   Value* linear(Value* x, std::int64_t width, double scale = 1);
 
   [[nodiscard]] Value* x() const { return graph_.inputs().front(); }
@@ -44,6 +48,7 @@ class PairBlocks {
 
  private:
   Value* random(Extents shape, double scale);
+  Values layer_norms(Values xs);  // With one scale and bias.
   Value* gated_projection(Value* z, std::int64_t width);
   Value* contract(Value* a, Value* b);
 
