@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/device.h"
+#include "fuseline/graph_builder.h"
 #include "fuseline/session.h"
 #include "graph/host_tensor.h"
 #include "serialization/arrays.h"
@@ -126,6 +127,35 @@ TEST_F(FuselineProgram, BenchReportsJsonAndWritesWhatItTimed) {
   EXPECT_GE(report.at("median_us"), report.at("min_us"));
   EXPECT_GT(report.at("min_us"), 0);
   expect_outputs_in("y.npz");
+}
+
+TEST_F(FuselineProgram, ProfileAccountsForEveryProduct) {
+  const Finished finished =
+      shell("fuseline bench block.onnx --json --seconds 0 --profile --no-fusion" + both_inputs);
+  const auto report = nlohmann::json::parse(finished.out);
+  double flops = 0;
+  for (const nlohmann::json& node : report.at("profile")) {
+    EXPECT_GT(node.at("median_us"), 0);
+    EXPECT_GT(node.at("bytes"), 0);
+    flops += node.at("flops").get<double>();
+  }
+  EXPECT_EQ(flops, 2 * (6 * 3 * 3 * 32 * 32 + 3 * 3 * 3 * 32));
+}
+
+TEST_F(FuselineProgram, GuessesLargerSizesWhereAModelNeedsThem) {
+  const auto bench_window_of = [&](std::int64_t taps) {
+    GraphBuilder graph;
+    const auto x = graph.input("x", ElementType::kFloat32, {1, 1, "n"});
+    graph.output("y", graph.node("MaxPool", {x}, {{"kernel_shape", {taps}}}));
+    EXPECT_TRUE(value_or_throw(graph.build()).save(folder / "pool.onnx").ok());
+    return shell("fuseline bench pool.onnx --device cpu --seconds 0");
+  };
+  EXPECT_THAT(bench_window_of(100).out, HasSubstr("x[1,1,256]"));
+  EXPECT_THAT(bench_window_of(5000).err, HasSubstr("give them with --shape"));
+}
+
+TEST_F(FuselineProgram, InfoSaysWhyTheGpuIsNotUsed) {
+  EXPECT_THAT(shell("fuseline info").out, HasSubstr(why_no_gpu().empty() ? "sm_" : why_no_gpu()));
 }
 
 TEST_F(FuselineProgram, SizesCarryOverToTheOtherInputs) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "backends/engine.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/made_up.h"
 #include "tools/conformance/case_folder.h"
 #include "tools/dump/dump.h"
 
@@ -25,11 +26,13 @@ std::vector<DataSet> data_sets_for(const std::filesystem::path& file, const Mode
   const GraphSource source = source_of(model);
   const InputSpec given = input_spec(flags, source);
   if (!data_sets.empty() && given.shapes.empty() && given.values.empty()) return data_sets;
-  for (const InputSpec& spec : with_two_sizes(given)) {
-    Tensors inputs = make_inputs(source, spec);
-    const std::string name = describe_shapes(inputs);
-    if (data_sets.empty() || data_sets.back().name != name)
-      data_sets.push_back({name, std::move(inputs), {}});
+  std::vector<InputSpec> specs = with_two_sizes(with_workable_sizes(source, given));
+  if (input_shapes(source, specs[0]) == input_shapes(source, specs[1]) ||
+      !try_shapes(source, specs[1]).ok())
+    specs.pop_back();
+  for (const InputSpec& spec : specs) {
+    const Tensors inputs = make_inputs(source, spec);
+    data_sets.push_back({describe_shapes(inputs), inputs, {}});
   }
   return data_sets;
 }

@@ -87,6 +87,7 @@ int fuseline_main(int argc, char** argv) {
   CLI::App* bench =
       add_model_command(app, "bench", "Time single calls, with the data on the device", flags);
   bench->add_flag("--json", flags.json, "Print JSON");
+  bench->add_flag("--profile", flags.profile, "Also time each node on its own");
   bench->add_option("--seconds", flags.seconds, "Stop timing after about this long")
       ->check(CLI::Range(0.0, 3600.0))
       ->capture_default_str();

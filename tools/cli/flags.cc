@@ -104,14 +104,6 @@ InputSpec input_spec(const Flags& flags, const GraphSource& source) {
   return spec;
 }
 
-Tensors complete_inputs(const GraphSource& source, const InputSpec& spec) {
-  Tensors inputs = make_inputs(source, spec);
-  Tensors random = inputs;
-  std::erase_if(random, [&](const auto& entry) { return spec.values.contains(entry.first); });
-  if (!random.empty()) std::cerr << "note: random data for " << describe_shapes(random) << "\n";
-  return inputs;
-}
-
 void require_output_folder(const Flags& flags) {
   const std::filesystem::path folder = std::filesystem::path(flags.output).parent_path();
   if (!folder.empty() && !std::filesystem::is_directory(folder)) {

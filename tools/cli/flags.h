@@ -25,6 +25,7 @@ struct Flags {
   std::string output;
 
   bool json = false;
+  bool profile = false;
   double seconds = 1;
   std::string stage = "fused";
   std::string format;
@@ -38,9 +39,6 @@ SessionOptions session_options(const Flags& flags, const Target& target);
 // Parses --shape, and reads --input and --inputs. A real array of another width than the model's
 // is converted, with a notice on stderr, and so is an integer one.
 InputSpec input_spec(const Flags& flags, const GraphSource& source);
-
-// `make_inputs`, with a notice on stderr of those that are random.
-Tensors complete_inputs(const GraphSource& source, const InputSpec& spec);
 
 // Throws unless --output is absent or its folder exists, so that no work is done in vain.
 void require_output_folder(const Flags& flags);

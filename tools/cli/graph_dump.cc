@@ -4,27 +4,11 @@
 #include "backends/engine.h"
 #include "serialization/files.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/made_up.h"
 #include "tools/dump/dump.h"
 
 namespace fuseline::cli {
 namespace {
-
-// Inputs to plan for. Large ones have no data, as nothing reads it.
-std::vector<Tensor> planning_inputs(const GraphSource& source, const InputSpec& spec,
-                                    const std::map<std::string, Extents>& shapes) {
-  std::vector<Tensor> inputs;
-  for (const DeclaredInput& input : source.inputs) {
-    const Extents& shape = shapes.at(input.name);
-    if (spec.values.contains(input.name)) {
-      inputs.push_back(spec.values.at(input.name));
-    } else if (element_count(shape) <= kMostDecisiveBytes) {
-      inputs.push_back(random_tensor(input.element, shape, 0));
-    } else {
-      inputs.push_back(Tensor::borrow(input.element, shape, nullptr));
-    }
-  }
-  return inputs;
-}
 
 void note_made_up_facts(const InputFacts& facts, const InputSpec& spec) {
   for (const auto& [name, value] : facts.values) {
@@ -61,8 +45,9 @@ void graph_dump_command(const Flags& flags) {
   Binding binding = {.variant = specializer.general_variant()};
   std::map<std::string, Extents> shapes;
   if (planned || binding.variant == nullptr || !spec.shapes.empty() || !spec.values.empty()) {
-    shapes = input_shapes(source, spec);
-    binding = specializer.bind(planning_inputs(source, spec, shapes), {});
+    const InputSpec workable = with_workable_sizes(source, spec);
+    shapes = input_shapes(source, workable);
+    binding = specializer.bind(planning_inputs(source, workable), {});
   }
   const Variant& variant = *binding.variant;
   note_made_up_facts(variant.facts, spec);

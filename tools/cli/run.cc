@@ -7,6 +7,7 @@
 #include "fuseline/session.h"
 #include "graph/host_tensor.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/made_up.h"
 #include "tools/dump/dump.h"
 
 namespace fuseline::cli {

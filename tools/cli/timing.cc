@@ -16,12 +16,33 @@ constexpr std::size_t kFewestCalls = 5;
 // More would only heat a GPU until it lowers its clock.
 constexpr std::size_t kMostCalls = 200;
 
+Tensors copies_on(Device device, Tensors tensors) {
+  for (auto& [name, tensor] : tensors) {
+    if (tensor.device() != device) tensor = copy_of(tensor, device);
+  }
+  return tensors;
+}
+
 }  // namespace
 
 double microseconds_of(const std::function<void()>& work) {
   const Clock::time_point start = Clock::now();
   work();
   return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+}
+
+std::vector<double> time_calls(const std::function<void()>& call, Device device, double seconds) {
+  const auto time_call = [&] {
+    return device == Device::kCuda ? cuda::time_between_events(call) : microseconds_of(call);
+  };
+  for (int i = 0; i < kWarmUpCalls; ++i) time_call();
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  std::vector<double> times;
+  while (times.size() < kFewestCalls || (times.size() < kMostCalls && Clock::now() < deadline)) {
+    times.push_back(time_call());
+  }
+  std::ranges::sort(times);
+  return times;
 }
 
 Timing time_session(const Session& session, const Tensors& inputs, double seconds) {
@@ -37,26 +58,9 @@ Timing time_session(const Session& session, const Tensors& inputs, double second
     const absl::Status status = session.run(resident, outputs);
     if (!status.ok()) throw Error(status.code(), std::string(status.message()));
   };
-  const auto time_call = [&] {
-    return session.device() == Device::kCuda ? cuda::time_between_events(call)
-                                             : microseconds_of(call);
-  };
-  for (int i = 0; i < kWarmUpCalls; ++i) time_call();
-  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
-  std::vector<double>& times = timing.calls_us;
-  while (times.size() < kFewestCalls || (times.size() < kMostCalls && Clock::now() < deadline)) {
-    times.push_back(time_call());
-  }
-  std::ranges::sort(times);
+  timing.calls_us = time_calls(call, session.device(), seconds);
   timing.outputs = copies_on(Device::kCpu, outputs);
   return timing;
-}
-
-Tensors copies_on(Device device, Tensors tensors) {
-  for (auto& [name, tensor] : tensors) {
-    if (tensor.device() != device) tensor = copy_of(tensor, device);
-  }
-  return tensors;
 }
 
 }  // namespace fuseline::cli

@@ -11,17 +11,20 @@ namespace fuseline::cli {
 // By the wall clock.
 double microseconds_of(const std::function<void()>& work);
 
+// The sorted times of single calls after a warm-up, between two events on a GPU. It makes as many
+// as fit in `seconds`, but from 5 to 200.
+std::vector<double> time_calls(const std::function<void()>& call, Device device, double seconds);
+
+inline double median_of(const std::vector<double>& sorted) { return sorted.at(sorted.size() / 2); }
+
 struct Timing {
   double first_us = 0;           // Of the first call, by the wall clock, with any compilation.
-  std::vector<double> calls_us;  // Sorted. On a GPU, each is between two events.
+  std::vector<double> calls_us;  // From `time_calls`.
   Tensors outputs;               // Of the last call, on the host.
 
-  [[nodiscard]] double median_us() const { return calls_us.at(calls_us.size() / 2); }
+  [[nodiscard]] double median_us() const { return median_of(calls_us); }
 };
 
-// Calls for about `seconds`, and at least five times, after warming up.
 Timing time_session(const Session& session, const Tensors& inputs, double seconds);
-
-Tensors copies_on(Device device, Tensors tensors);
 
 }  // namespace fuseline::cli
