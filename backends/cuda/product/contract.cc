@@ -118,7 +118,7 @@ class ContractLowering final : public OneKernelLowering {
         precision_(precision) {}
 
   void load_libraries() const override {
-    if (layout_) load_cublas();
+    if (layout_) load_cublas(node_.operand(0)->element());
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {

@@ -158,7 +158,13 @@ class CublasProduct {
 
 }  // namespace
 
-void load_cublas() { cublas_handle(); }
+// The first search for an algorithm takes hundreds of times as long as the rest.
+void load_cublas(ElementType type) {
+  constexpr std::int64_t kSide = 256;
+  const Matrices square = {.leading_stride = kSide};
+  const MatrixProduct sample = {type, type, 1, kSide, kSide, kSide, square, square, square};
+  CublasProduct(sample).choose_algorithm();
+}
 
 // The descriptors hold the bias's address, so each call makes its own.
 Command prepare(const MatrixProduct& product, const Preparation& /*preparation*/) {
