@@ -15,14 +15,17 @@ PairBlocks::PairBlocks(const TriangleForm& form, ElementType type, const Dim& li
 }
 
 Value* PairBlocks::random(Extents shape, double scale) {
-  return builder_.cast(builder_.constant(random_tensor(form_.type, std::move(shape), ++seed_, scale)), x()->element());
+  return builder_.cast(
+      builder_.constant(random_tensor(form_.type, std::move(shape), ++seed_, scale)),
+      x()->element());
 }
 
 Values PairBlocks::layer_norms(Values xs) {
   const std::int64_t width = xs.front()->shape().back().constant();
   Value* scale = random({width}, 1);
   Value* bias = random({width}, 1);
-  for (Value*& x : xs) x = builder_.add(builder_.mul(builder_.emit(Normalize{1e-5F}, {x}), scale), bias);
+  for (Value*& x : xs)
+    x = builder_.add(builder_.mul(builder_.emit(Normalize{1e-5F}, {x}), scale), bias);
   return xs;
 }
 
@@ -70,13 +73,13 @@ Value* PairBlocks::triangle(Value* lines, Value* pairs) {
     a = builder_.slice(a, 3, 0, hidden);
   } else {
     const Shape& rows = lines->shape();
- Value* both = builder_.reshape(a, {rows[0], rows[1], rows[2], hidden, 2});
+    Value* both = builder_.reshape(a, {rows[0], rows[1], rows[2], hidden, 2});
     a = builder_.reshape(builder_.slice(both, 4, 0, 1), {rows[0], rows[1], rows[2], hidden});
     b = builder_.reshape(builder_.slice(both, 4, 1, 1), a->shape());
   }
   Value* t = layer_norm(contract(a, b));
-  Value* gate = builder_.pointwise(PointwiseKind::kSigmoid,
-                                   {linear(normalized.back(), form_.gate_last ? form_.width : hidden)});
+  Value* gate = builder_.pointwise(
+      PointwiseKind::kSigmoid, {linear(normalized.back(), form_.gate_last ? form_.width : hidden)});
   return form_.gate_last ? builder_.add(pairs, builder_.mul(linear(t, form_.width), gate))
                          : linear(builder_.mul(t, gate), form_.width);
 }

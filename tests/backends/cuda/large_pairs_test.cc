@@ -32,17 +32,22 @@ Tensor runs_of(const Tensor& tensor, const std::vector<std::int64_t>& runs, Exte
   const Tensor host = host_tensor(tensor.type(), std::move(shape));
   const std::int64_t bytes = host.size_bytes() / std::ssize(runs);
   for (std::int64_t i = 0; i < std::ssize(runs); ++i) {
-    cuda::copy(static_cast<char*>(tensor.data()) + runs[i] * bytes, static_cast<char*>(host.data()) + i * bytes, bytes);
+    cuda::copy(static_cast<char*>(tensor.data()) + runs[i] * bytes,
+               static_cast<char*>(host.data()) + i * bytes, bytes);
   }
   return host;
 }
 
-Tensor converted(const Tensor& tensor, ElementType type) { return tensor_of_reals(type, tensor.shape(), reals_of(tensor)); }
+Tensor converted(const Tensor& tensor, ElementType type) {
+  return tensor_of_reals(type, tensor.shape(), reals_of(tensor));
+}
 
 // Compares with float64 where the first, a middle and the last line cross.
-void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n, std::int64_t memory_limit) {
+void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n,
+                                std::int64_t memory_limit) {
   const Graph graph = triangle_graph(form);
-  Engine engine(source_of(graph), engine_options({.memory_limit = memory_limit}, value_or_throw(cuda::probe())));
+  Engine engine(source_of(graph),
+                engine_options({.memory_limit = memory_limit}, value_or_throw(cuda::probe())));
   const Tensor x = repeating_on_gpu(form.type, {1, n, n, form.width});
   const Tensor mask = repeating_on_gpu(form.mask.value_or(form.type), {1, n, n});
   const Tensor y = engine.run({{"x", x}, {"mask", mask}}).at("y");
@@ -55,12 +60,17 @@ void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n, std::i
   const Extents crossed = {1, 3, 3, form.width};
   constexpr ElementType kExact = ElementType::kFloat64;
   PairBlocks sampled(form, kExact, 3);
-  Value* pairs = sampled.builder().graph().add_input("pairs", {kExact, {Dim::symbol("batch"), 3, 3, form.width}});
+  Value* pairs = sampled.builder().graph().add_input(
+      "pairs", {kExact, {Dim::symbol("batch"), 3, 3, form.width}});
   const std::array inputs = {converted(runs_of(x, lines, {1, 3, n, form.width}), kExact),
-                             runs_of(mask, lines, {1, 3, n}), converted(runs_of(x, crossings, crossed), kExact)};
-  const Tensor expected = interpret(sampled.finish(sampled.triangle(sampled.x(), pairs)), inputs, {{"batch", 1}, {"n", n}}).front();
+                             runs_of(mask, lines, {1, 3, n}),
+                             converted(runs_of(x, crossings, crossed), kExact)};
+  const Tensor expected = interpret(sampled.finish(sampled.triangle(sampled.x(), pairs)), inputs,
+                                    {{"batch", 1}, {"n", n}})
+                              .front();
 
-  const Comparison comparison = compare({{"y", runs_of(y, crossings, crossed)}}, {{"y", converted(expected, form.type)}}, {.fast = true});
+  const Comparison comparison = compare({{"y", runs_of(y, crossings, crossed)}},
+                                        {{"y", converted(expected, form.type)}}, {.fast = true});
   EXPECT_EQ(comparison.fault, "");
   testing::Test::RecordProperty("error", absl::StrCat(comparison.error));
 }
@@ -68,16 +78,21 @@ void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n, std::i
 class LargePairsOnGpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (std::getenv("FUSELINE_LARGE_TESTS") == nullptr) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
+    if (std::getenv("FUSELINE_LARGE_TESTS") == nullptr)
+      GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
     REQUIRE_GPU();
   }
 };
 
-TEST_F(LargePairsOnGpu, IndexPast32Bits) { expect_sampled_pairs_agree({.width = 128, .hidden = 128}, 4099, 0); }
+TEST_F(LargePairsOnGpu, IndexPast32Bits) {
+  expect_sampled_pairs_agree({.width = 128, .hidden = 128}, 4099, 0);
+}
 
 TEST_F(LargePairsOnGpu, WorkThroughChannelGroupsUnderALimit) {
   constexpr ElementType kType = ElementType::kBFloat16;
-  expect_sampled_pairs_agree({.type = kType, .width = 128, .hidden = 128, .mask = kType, .gate_last = true}, 8192, 26LL << 30);
+  expect_sampled_pairs_agree(
+      {.type = kType, .width = 128, .hidden = 128, .mask = kType, .gate_last = true}, 8192,
+      26LL << 30);
 }
 
 }  // namespace
