@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -17,6 +19,9 @@ namespace fuseline::cuda {
 
 // The GPU, or the reason that there is no usable one.
 absl::StatusOr<Target> probe();
+
+// For `fuseline info`: each CUDA library with its version or why it is missing, and the cache.
+std::vector<std::pair<std::string, std::string>> describe_environment();
 
 // Uninitialised device memory, aligned to 256 bytes. Throws kResourceExhausted.
 std::shared_ptr<void> allocate(std::int64_t bytes);

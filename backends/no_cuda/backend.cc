@@ -12,6 +12,8 @@ constexpr const char* kNoBackEnd = "this build of Fuseline has no CUDA back end"
 
 absl::StatusOr<Target> probe() { return absl::UnavailableError(kNoBackEnd); }
 
+std::vector<std::pair<std::string, std::string>> describe_environment() { return {}; }
+
 std::shared_ptr<void> allocate(std::int64_t /*bytes*/) { refuse(); }
 
 void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/) { refuse(); }

@@ -1,5 +1,6 @@
 #include <iostream>
 
+#include "backends/cuda/backend.h"
 #include "backends/device.h"
 #include "tools/cli/commands.h"
 #include "tools/dump/dump.h"
@@ -17,10 +18,13 @@ std::string describe_gpu() {
 }  // namespace
 
 void info_command() {
-  std::cout << format_table({{"version", FUSELINE_VERSION},
-                             {"default device", describe_target(find_target(std::nullopt))},
-                             {"CPU threads", absl::StrCat(find_target(Device::kCpu).processors)},
-                             {"GPU", describe_gpu()}});
+  std::vector<std::vector<std::string>> rows = {
+      {"version", FUSELINE_VERSION},
+      {"default device", describe_target(find_target(std::nullopt))},
+      {"CPU threads", absl::StrCat(find_target(Device::kCpu).processors)},
+      {"GPU", describe_gpu()}};
+  for (const auto& [name, state] : cuda::describe_environment()) rows.push_back({name, state});
+  std::cout << format_table(rows);
 }
 
 }  // namespace fuseline::cli

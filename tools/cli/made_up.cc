@@ -1,10 +1,19 @@
 #include "tools/cli/made_up.h"
 
+#include <array>
 #include <iostream>
+#include <utility>
 
 #include "backends/specializer.h"
 
 namespace fuseline::cli {
+namespace {
+
+// The last two are for models whose sizes must be equal although they have different names.
+constexpr std::array<std::pair<int, int>, 6> kSizeGuesses = {
+    {{2, 16}, {2, 64}, {2, 256}, {2, 1024}, {16, 16}, {256, 256}}};
+
+}  // namespace
 
 std::vector<Tensor> planning_inputs(const GraphSource& source, const InputSpec& spec) {
   const std::map<std::string, Extents> shapes = input_shapes(source, spec);
@@ -34,7 +43,8 @@ InputSpec with_workable_sizes(const GraphSource& source, InputSpec spec) {
   const std::vector<InputSpec> two = with_two_sizes(spec);
   if (input_shapes(source, two[0]) == input_shapes(source, two[1])) return spec;
   absl::Status first_refusal;
-  for (const std::int64_t size : {16, 64, 256, 1024}) {
+  for (const auto& [batch, size] : kSizeGuesses) {
+    spec.open_batch = batch;
     spec.open_size = size;
     const absl::Status status = try_shapes(source, spec);
     if (!absl::IsInvalidArgument(status)) return spec;
