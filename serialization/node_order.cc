@@ -8,8 +8,6 @@
 namespace fuseline {
 namespace {
 
-using ValueNames = std::vector<std::string>;
-
 constexpr int kDefinedByNoNode = -1;
 
 // The position of the node that defines each name.
@@ -31,8 +29,8 @@ std::unordered_map<std::string, int> definitions_in(const OnnxGraph& graph) {
 std::set<std::string> order_and_find_outer_names(OnnxGraph& graph);
 
 // Orders the node's subgraphs, and returns what the node and they read.
-ValueNames names_read_by(OnnxNode& node) {
-  ValueNames names = node.inputs;
+std::vector<std::string> names_read_by(OnnxNode& node) {
+  std::vector<std::string> names = node.inputs;
   for (auto& [name, attribute] : node.attributes) {
     auto* subgraph = std::get_if<std::shared_ptr<const OnnxGraph>>(&attribute);
     if (subgraph == nullptr) continue;
@@ -49,7 +47,7 @@ std::set<std::string> order_and_find_outer_names(OnnxGraph& graph) {
   enum class Visit : std::uint8_t { kNotYet, kOpen, kDone };
   struct Step {
     int node;
-    ValueNames unvisited;
+    std::vector<std::string> unvisited;
   };
   const std::unordered_map<std::string, int> definitions = definitions_in(graph);
   std::vector<OnnxNode> nodes = std::exchange(graph.nodes, {});

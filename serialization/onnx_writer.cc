@@ -65,7 +65,7 @@ void write_attributes(const OnnxAttributes& attributes,
   }
 }
 
-void write_node(const OnnxNode& node, proto::NodeProto& message) {
+void write_node_message(const OnnxNode& node, proto::NodeProto& message) {
   message.set_op_type(node.op);
   message.mutable_input()->Assign(node.inputs.begin(), node.inputs.end());
   message.mutable_output()->Assign(node.outputs.begin(), node.outputs.end());
@@ -96,7 +96,7 @@ void write_graph(const OnnxGraph& graph, proto::GraphProto& message) {
   message.set_name("graph");
   for (const OnnxPort& port : graph.inputs) write_port(port, *message.add_input());
   for (const OnnxPort& port : graph.outputs) write_port(port, *message.add_output());
-  for (const OnnxNode& node : graph.nodes) write_node(node, *message.add_node());
+  for (const OnnxNode& node : graph.nodes) write_node_message(node, *message.add_node());
   for (const auto& [name, tensor] : graph.initializers) {
     proto::TensorProto& initializer = *message.add_initializer();
     initializer.set_name(name);
@@ -121,7 +121,7 @@ void write_function(const std::array<std::string, 3>& key, const OnnxFunction& f
   if (!overload.empty()) message.set_overload(overload);
   for (const OnnxPort& port : function.body.inputs) message.add_input(port.name);
   for (const OnnxPort& port : function.body.outputs) message.add_output(port.name);
-  for (const OnnxNode& node : function.body.nodes) write_node(node, *message.add_node());
+  for (const OnnxNode& node : function.body.nodes) write_node_message(node, *message.add_node());
   message.mutable_attribute()->Assign(function.attributes.begin(), function.attributes.end());
   write_attributes(function.defaults, *message.mutable_attribute_proto());
   write_opsets(function.opsets, message);

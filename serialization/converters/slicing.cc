@@ -16,14 +16,15 @@ bool holds_nonnegative(Conversion& node, const Dim& size, bool likely) {
   return likely;
 }
 
-// A bound of a Slice, counted from the start and clamped to [lowest, extent + lowest].
-Dim slice_bound(Conversion& node, const Dim& bound, const Dim& extent, std::int64_t lowest) {
+// A bound of a Slice, counted from the start and clamped to [lowest, highest].
+Dim slice_bound(Conversion& node, const Dim& bound, const Dim& extent, std::int64_t lowest,
+                const Dim& highest) {
   // Exporters write a very large number for "to the end".
   constexpr std::int64_t kFar = std::int64_t{1} << 30;
   constexpr std::int64_t kBeyondAny = std::int64_t{1} << 62;
   const bool is_far =
       bound.is_constant() && (bound.constant() >= kFar || bound.constant() <= -kFar);
-  const Dim highest = extent + lowest;
+
   if (is_far && bound.constant() >= kBeyondAny) return highest;
   if (is_far && bound.constant() <= -kBeyondAny) return lowest;
   if (holds_nonnegative(node, bound, /*likely=*/!(0 - bound).is_nonnegative())) {
@@ -38,10 +39,9 @@ Value* slice_axis(Conversion& node, Value* x, int axis, const Dim& from, const D
   const Dim extent = x->shape()[axis];
   if (extent == 0) return x;
   step = std::clamp<std::int64_t>(step, -(std::int64_t{1} << 40), std::int64_t{1} << 40);
-  const std::int64_t lowest = step > 0 ? 0 : -1;
-  Dim start = slice_bound(node, from, extent, lowest);
-  if (start == -1) start = 0;
-  const Dim end = slice_bound(node, to, extent, lowest);
+  const Dim highest = step > 0 ? extent : extent - 1;
+  const Dim start = slice_bound(node, from, extent, 0, highest);
+  const Dim end = slice_bound(node, to, extent, step > 0 ? 0 : -1, highest);
   const Dim distance = step > 0 ? end - start : start - end;
   if (!holds_nonnegative(node, distance, true) || distance == 0) return node.slice(x, axis, 0, 0);
   const Dim size = ceil_div(distance, std::abs(step));

@@ -1,0 +1,327 @@
+// Each IR op in standard ONNX ops.
+#include <algorithm>
+#include <array>
+
+#include "ops/contract.h"
+#include "ops/control_flow.h"
+#include "ops/fusion.h"
+#include "ops/indexing.h"
+#include "ops/movement.h"
+#include "ops/planes.h"
+#include "ops/pointwise.h"
+#include "ops/recurrent.h"
+#include "ops/reduction.h"
+#include "ops/source.h"
+#include "ops/window.h"
+#include "serialization/export/body_writer.h"
+
+namespace fuseline {
+namespace {
+
+// One node on its way out.
+struct Outgoing {
+  BodyWriter& out;
+  const Node& node;
+  ValueNames x;         // The operands.
+  ElementType element;  // That the last of them is given in.
+
+  [[nodiscard]] const Shape& operand_shape() const { return node.operand(0)->shape(); }
+  [[nodiscard]] const Shape& result_shape() const { return node.result()->shape(); }
+};
+
+OnnxAttribute integer_attribute(std::int64_t value) { return value; }
+OnnxAttribute truth_attribute(bool value) { return integer_attribute(value ? 1 : 0); }
+
+ValueName write_transpose(BodyWriter& out, const ValueName& x, const std::vector<int>& order) {
+  return out.add("Transpose", {x}, {{"perm", Extents(order.begin(), order.end())}});
+}
+
+ValueNames write_op(const Constant& op, const Outgoing& n) { return {n.out.constant(op.value)}; }
+ValueNames write_op(const SizeValue& op, const Outgoing& n) { return {n.out.size(op.size)}; }
+ValueNames write_op(const Cast& op, const Outgoing& n) { return {n.out.cast(n.x[0], op.to)}; }
+ValueNames write_op(const Reshape& op, const Outgoing& n) {
+  return {n.out.reshape(n.x[0], op.shape)};
+}
+
+ValueNames write_op(const Iota& op, const Outgoing& n) {
+  return {n.out.add("Range", {n.out.size(0), n.out.size(op.size), n.out.size(1)})};
+}
+
+ValueNames write_op(const Transpose& op, const Outgoing& n) {
+  return {write_transpose(n.out, n.x[0], op.permutation)};
+}
+
+// Going backward, ONNX's Slice would take an end of -1 as the last element.
+ValueNames write_op(const Slice& op, const Outgoing& n) {
+  BodyWriter& out = n.out;
+  const Dim end = op.start + op.size * op.step;
+  if (op.step > 0) {
+    return {out.add("Slice", {n.x[0], out.sizes({op.start}), out.sizes({end}), out.sizes({op.axis}),
+                              out.sizes({op.step})})};
+  }
+  const ValueName places = out.add("Range", {out.size(op.start), out.size(end), out.size(op.step)});
+  return {out.add("Gather", {n.x[0], places}, {{"axis", integer_attribute(op.axis)}})};
+}
+
+ValueNames write_op(const Broadcast& op, const Outgoing& n) {
+  return {n.out.add("Expand", {n.x[0], n.out.sizes(op.shape)})};
+}
+
+ValueNames write_op(const Concat& op, const Outgoing& n) {
+  return {n.out.add("Concat", n.x, {{"axis", integer_attribute(op.axis)}})};
+}
+
+ValueNames write_op(const ToPlanes& /*op*/, const Outgoing& n) {
+  const int rank = n.node.result()->rank();
+  std::vector<int> order = identity_permutation(rank);
+  std::ranges::rotate(order, order.end() - 1);
+  const Shape unpadded = permuted(n.operand_shape(), order);
+  Shape pads(rank, 0);
+  for (int axis = 0; axis < rank; ++axis) pads.push_back(n.result_shape()[axis] - unpadded[axis]);
+  return {n.out.add("Pad", {write_transpose(n.out, n.x[0], order), n.out.sizes(pads)})};
+}
+
+ValueNames write_op(const FromPlanes& op, const Outgoing& n) {
+  std::vector<int> order = identity_permutation(n.node.result()->rank());
+  std::ranges::rotate(order, order.begin() + 1);
+  return {n.out.add("Slice", {write_transpose(n.out, n.x[0], order),
+                              n.out.sizes(Shape(order.size(), 0)), n.out.sizes(op.shape)})};
+}
+
+// Most kinds have the name of their ONNX op.
+ValueNames write_op(const Pointwise& op, const Outgoing& n) {
+  using enum PointwiseKind;
+  BodyWriter& out = n.out;
+  const ValueNames& x = n.x;
+  switch (op.kind) {
+    case kRem:
+      return {out.add("Mod", x, {{"fmod", truth_attribute(true)}})};
+    case kMod:
+      if (!is_real(n.element)) return {out.add("Mod", x)};
+      return {
+          out.add("Sub", {x[0], out.add("Mul", {out.add("Floor", {out.add("Div", x)}), x[1]})})};
+    case kSilu:
+      return {out.add("Mul", {x[0], out.add("Sigmoid", x)})};
+    case kAnd:
+    case kOr:
+    case kXor:
+      return {out.add((n.element == ElementType::kBool ? "" : "Bitwise") + op.name(), x)};
+    case kComplement:
+      return {out.add("BitwiseNot", x)};
+    case kShiftLeft:
+    case kShiftRight:
+      return {out.add("BitShift", x, {{"direction", op.kind == kShiftLeft ? "LEFT" : "RIGHT"}})};
+    case kSelect:
+      return {out.add("Where", x)};
+    default:
+      return {out.add(op.name(), x)};
+  }
+}
+
+ValueNames write_op(const Contract& op, const Outgoing& n) {
+  BodyWriter& out = n.out;
+  if (is_row_product(n.node)) return {out.add("MatMul", n.x)};
+  const std::string equation = absl::StrCat(op.lhs, ",", op.rhs, "->", op.result);
+  ValueName y = out.add("Einsum", n.x, {{"equation", equation}});
+  if (op.scale != 1) y = out.add("Mul", {y, out.scalar(n.element, op.scale)});
+  if (op.divisor != 1) y = out.add("Div", {y, out.cast(out.size(max(op.divisor, 1)), n.element)});
+  return {y};
+}
+
+ValueName write_reduction(BodyWriter& out, const std::string& op, const ValueName& x,
+                          const std::vector<int>& axes) {
+  return out.add(op, {x, out.sizes(Shape(axes.begin(), axes.end()))},
+                 {{"noop_with_empty_axes", truth_attribute(true)}});
+}
+
+ValueName write_mean_square(BodyWriter& out, const ValueName& x, const std::vector<int>& axes) {
+  return write_reduction(out, "ReduceMean", out.add("Mul", {x, x}), axes);
+}
+
+ValueNames write_op(const Reduce& op, const Outgoing& n) {
+  if (op.kind != ReduceKind::kVariance) {
+    const std::string name = op.kind == ReduceKind::kProduct ? "ReduceProd" : op.name();
+    return {write_reduction(n.out, name, n.x[0], op.axes)};
+  }
+  const ValueName mean = write_reduction(n.out, "ReduceMean", n.x[0], op.axes);
+  return {write_mean_square(n.out, n.out.add("Sub", {n.x[0], mean}), op.axes)};
+}
+
+ValueNames write_op(const Normalize& op, const Outgoing& n) {
+  BodyWriter& out = n.out;
+  if (op.centered) {
+    const ValueName ones =
+        out.add("Expand", {out.scalar(n.element, 1), out.sizes({n.result_shape().back()})});
+    return {out.add("LayerNormalization", {n.x[0], ones}, {{"epsilon", op.epsilon}})};
+  }
+  const ValueName square =
+      out.add("Add", {write_mean_square(out, n.x[0], {-1}), out.scalar(n.element, op.epsilon)});
+  return {out.add("Div", {n.x[0], out.add("Sqrt", {square})})};
+}
+
+ValueNames write_op(const Softmax& op, const Outgoing& n) { return {n.out.add(op.name(), n.x)}; }
+
+ValueNames write_op(const Gather& op, const Outgoing& n) {
+  const OnnxAttributes axis = {{"axis", integer_attribute(op.axis)}};
+  const Shape& indices = n.node.operand(1)->shape();
+  if (element_count(indices) == indices[op.axis]) {
+    return {n.out.add("Gather", {n.x[0], n.out.reshape(n.x[1], {indices[op.axis]})}, axis)};
+  }
+  const ValueName all = n.out.add("Expand", {n.x[1], n.out.sizes(n.result_shape())});
+  return {n.out.add("GatherElements", {n.x[0], all}, axis)};
+}
+
+ValueNames write_op(const Scatter& op, const Outgoing& n) {
+  constexpr std::array kReductions = {"none", "add", "mul", "min", "max"};
+  const ValueName all = n.out.add("Expand", {n.x[1], n.out.sizes(n.node.operand(2)->shape())});
+  return {n.out.add("ScatterElements", {n.x[0], all, n.x[2]},
+                    {{"axis", integer_attribute(op.axis)},
+                     {"reduction", kReductions.at(static_cast<std::size_t>(op.kind))}})};
+}
+
+ValueNames write_op(const TopK& op, const Outgoing& n) {
+  return n.out.add_with_outputs(2, "TopK", {n.x[0], n.out.sizes({op.count})},
+                                {{"largest", truth_attribute(op.largest)}});
+}
+
+ValueNames write_op(const CumSum& /*op*/, const Outgoing& n) {
+  return {n.out.add("CumSum", {n.x[0], n.out.size(-1)})};
+}
+
+OnnxAttributes window_attributes(const std::vector<Window>& windows) {
+  const auto each = [&](std::int64_t Window::* member) {
+    Extents values;
+    for (const Window& window : windows)
+      values.push_back(std::max<std::int64_t>(window.*member, 0));
+    return values;
+  };
+  Extents pads = each(&Window::pad_before);
+  std::ranges::copy(each(&Window::pad_after), std::back_inserter(pads));
+  return {{"kernel_shape", each(&Window::size)},
+          {"strides", each(&Window::stride)},
+          {"dilations", each(&Window::dilation)},
+          {"pads", pads}};
+}
+
+ValueNames write_op(const Convolution& op, const Outgoing& n) {
+  OnnxAttributes attributes = window_attributes(op.windows);
+  attributes["group"] = op.groups;
+  if (op.transposed) {
+    Extents extra;
+    for (const Window& window : op.windows)
+      extra.push_back(std::max<std::int64_t>(-window.pad_after, 0));
+    attributes["output_padding"] = extra;
+  }
+  return {n.out.add(op.name(), n.x, attributes)};
+}
+
+ValueNames write_op(const Pool& op, const Outgoing& n) {
+  OnnxAttributes attributes = window_attributes(op.windows);
+  if (op.kind == PoolKind::kPaddedMean) attributes["count_include_pad"] = truth_attribute(true);
+  return {n.out.add(op.kind == PoolKind::kMax ? "MaxPool" : "AveragePool", n.x, attributes)};
+}
+
+// A function that takes an alpha or a beta has the next one of that list.
+void add_gate_functions(const std::vector<GateFunction>& functions, OnnxAttributes& attributes) {
+  using enum GateFunction::Kind;
+  std::vector<std::string> names;
+  std::vector<float> alphas;
+  std::vector<float> betas;
+  for (const auto& [kind, alpha, beta] : functions) {
+    names.emplace_back(GateFunction::kNames.at(static_cast<std::size_t>(kind)));
+    const bool has_beta = kind == kAffine || kind == kScaledTanh || kind == kHardSigmoid;
+    if (has_beta || kind == kLeakyRelu || kind == kThresholdedRelu || kind == kElu)
+      alphas.push_back(alpha);
+    if (has_beta) betas.push_back(beta);
+  }
+  if (!names.empty()) attributes["activations"] = names;
+  if (!alphas.empty()) attributes["activation_alpha"] = alphas;
+  if (!betas.empty()) attributes["activation_beta"] = betas;
+}
+
+ValueNames write_op(const Recurrent& op, const Outgoing& n) {
+  constexpr std::array kCells = {"RNN", "GRU", "LSTM"};
+  constexpr std::array kDirections = {"forward", "reverse", "bidirectional"};
+  OnnxAttributes attributes = {
+      {"direction", kDirections.at(static_cast<std::size_t>(op.direction))},
+      {"hidden_size", n.node.result(Recurrent::kFinalHidden)->shape().back().constant()}};
+  add_gate_functions(op.functions, attributes);
+  if (op.clip) attributes["clip"] = *op.clip;
+  if (op.coupled_gates) attributes["input_forget"] = truth_attribute(true);
+  if (op.linear_before_reset) attributes["linear_before_reset"] = truth_attribute(true);
+
+  // ONNX has the lengths before the initial states.
+  ValueNames inputs = n.x;
+  if (op.has_lengths) inputs.pop_back();
+  inputs.insert(inputs.begin() + Recurrent::kHidden, op.has_lengths ? n.x.back() : "");
+  ValueNames results = n.out.add_with_outputs(
+      1 + state_count(op.cell), kCells.at(static_cast<std::size_t>(op.cell)), inputs, attributes);
+  results[0] = n.out.reshape(write_transpose(n.out, results[0], {0, 2, 1, 3}), n.result_shape());
+  return results;
+}
+
+ValueNames write_op(const Fusion& op, const Outgoing& n) {
+  return n.out.call(op.attributes() + "_fusion", *op.body, n.x);
+}
+
+ValueNames write_op(const If& op, const Outgoing& n) {
+  const ValueNames arguments(n.x.begin() + 1, n.x.end());
+  return n.out.add_with_outputs(static_cast<int>(n.node.results().size()), "If", {n.x[0]},
+                                {{"then_branch", n.out.subgraph(*op.then_branch, {}, arguments)},
+                                 {"else_branch", n.out.subgraph(*op.else_branch, {}, arguments)}});
+}
+
+// ONNX's body also takes the condition, and sees the invariant values by their names.
+ValueNames write_op(const Loop& op, const Outgoing& n) {
+  const ValueNames inputs(n.x.begin(), n.x.begin() + 2 + op.carried);
+  ValueNames arguments = n.x;
+  std::vector<OnnxPort> parameters;
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    arguments[i] = n.out.new_name();
+    parameters.push_back(port_of(arguments[i], n.node.operand(i)->type()));
+  }
+  arguments.erase(arguments.begin() + 1);
+  return n.out.add_with_outputs(static_cast<int>(n.node.results().size()), "Loop", inputs,
+                                {{"body", n.out.subgraph(*op.body, parameters, arguments)}});
+}
+
+// Nothing if the node's op is none of `Ops`.
+template <class... Ops>
+ValueNames write_one_of(const Outgoing& n) {
+  ValueNames results;
+  const auto write_if_set = [&](const auto* op) {
+    if (op != nullptr) results = write_op(*op, n);
+  };
+  (write_if_set(n.node.as<Ops>()), ...);
+  return results;
+}
+
+}  // namespace
+
+// Few runtimes have every op for 16-bit reals, so those that compute do it in float32.
+ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& operands) {
+  Outgoing outgoing = {writer, node, operands};
+  ValueNames results = write_one_of<Constant, SizeValue, Iota, Cast, Reshape, Transpose, Slice,
+                                    Concat, Fusion, If, Loop>(outgoing);
+  if (!results.empty()) return results;
+
+  for (int i = 0; i < std::ssize(operands); ++i) {
+    outgoing.element = node.operand(i)->element();
+    if (!is_half(outgoing.element)) continue;
+    outgoing.element = ElementType::kFloat32;
+    outgoing.x[i] = writer.cast(operands[i], outgoing.element);
+  }
+  results =
+      write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather, Scatter,
+                   TopK, CumSum, Convolution, Pool, Recurrent, ToPlanes, FromPlanes>(outgoing);
+  if (results.empty()) unsupported(node.op().name(), " has no form in ONNX");
+  for (const Value* result : node.results()) {
+    ValueName& name = results.at(result->index());
+    const bool is_other_real = is_real(result->element()) &&
+                               result->element() != outgoing.element && is_real(outgoing.element);
+    if (is_half(result->element()) || is_other_real) name = writer.cast(name, result->element());
+  }
+  return results;
+}
+
+}  // namespace fuseline
