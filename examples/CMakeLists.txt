@@ -11,3 +11,6 @@ target_link_libraries(triangle-example PRIVATE fuseline::fuseline)
 
 add_executable(streaming-example streaming.cc)
 target_link_libraries(streaming-example PRIVATE fuseline::fuseline)
+
+add_executable(denoise denoise/main.cc)
+target_link_libraries(denoise PRIVATE fuseline::fuseline)
