@@ -18,6 +18,11 @@ add_subdirectory(support)
 
 fuseline_tests(graph DEPENDS fuseline_ops)
 fuseline_tests(conformance DEPENDS fuseline_test_support)
+fuseline_tests(serialization DEPENDS fuseline_test_support fuseline_onnx_schema)
+target_compile_definitions(serialization_tests PRIVATE FUSELINE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+fuseline_tests(onnx_suite DEPENDS fuseline_test_support)
+target_compile_definitions(onnx_suite_tests PRIVATE
+                           FUSELINE_NEWER_ONNX_CASES="${PROJECT_BINARY_DIR}/onnx_node_cases")
 fuseline_tests(random DEPENDS fuseline_test_support)
 fuseline_tests(tools DEPENDS fuseline_test_support fuseline_example_models)
 add_dependencies(tools_tests fuseline graph-dump)

@@ -1,0 +1,62 @@
+#include "tests/onnx_suite/exceptions.h"
+
+namespace fuseline {
+
+const std::vector<const char*>& refused_cases() {
+  static const std::vector<const char*> kCases = {
+      // Strings, sequences and optionals.
+      "*STRING*", "equal_string*", "identity_opt", "identity_sequence", "if_opt", "if_seq",
+      "loop13_seq", "loop16_seq_none", "optional_*", "regex_full_match_*", "sequence_*",
+      "split_to_sequence_*", "string_*", "strnormalizer_*", "tfidfvectorizer_*",
+      // Reals of 8 bits or fewer, integers of fewer than 8, and packed data.
+      "*FLOAT[468]*", "*INT[24]*", "*quantizelinear_e[45]m*", "*quantizelinear_float[46]*",
+      "*quantizelinear_*int[24]", "bitcast_*", "dequantizepacked_*",
+      // Random results, and training.
+      "adagrad*", "adam*", "bernoulli*", "*momentum*", "training_dropout",
+      "training_dropout_default", "training_dropout_default_mask", "training_dropout_mask",
+      // Results whose shape the data decides.
+      "compress_*", "image_decoder_*", "nonmaxsuppression_*", "nonzero_*", "unique_*",
+      // Forms of supported ops.
+      "maxpool_with_argmax_*", "scan_sum", "scatter_elements_mean*", "scatternd_mean*",
+      // Other ops.
+      "ai_onnx_ml_*", "*convinteger*", "*deform_conv_*", "col2im*", "cumprod_*", "det_*", "dft*",
+      "gridsample*", "maxunpool_*", "melweightmatrix", "qlinear*", "roialign_*", "stft*",
+      "tensorscatter*"};
+  return kCases;
+}
+
+const std::vector<const char*>& refused_function_cases() {
+  static const std::vector<const char*> kCases = {"affine_grid_*",
+                                                  "blackmanwindow*",
+                                                  "causal_conv_with_state_*",
+                                                  "flexattention*",
+                                                  "groupedmatmul*",
+                                                  "hammingwindow*",
+                                                  "hannwindow*",
+                                                  "linear_attention_*",
+                                                  "logcumsumexp_*",
+                                                  "pack_*",
+                                                  "unpack_*"};
+  return kCases;
+}
+
+const std::vector<DisputedCases>& disputed_cases() {
+  using enum SuiteRelease;
+  static const std::vector<DisputedCases> kCases = {
+      // The stored bfloat16 tensors are marked as uint16. The newer release has them right.
+      {kDebian, "cast*_BFLOAT16_to_FLOAT*"},
+      {kDebian, "cast*_FLOAT_to_BFLOAT16*"},
+      // These align the corners to a fractional output size, and not to the result's own. The newer
+      // release has them right.
+      {kDebian, "resize_downsample_scales_*_align_corners"},
+      // The stored values have four digits.
+      {kNewer, "averagepool_2d_ceil_last_window_starts_on_pad"},
+      // The stored values count what ceil_mode overhangs toward the mean. ONNX Runtime gives ours.
+      {kNewer, "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"},
+      // The loss is log(1 + 8e-18). Fuseline, like ONNX Runtime, rounds it to zero.
+      {kNewer, "sce_small_loss_float64_*"},
+  };
+  return kCases;
+}
+
+}  // namespace fuseline

@@ -1,0 +1,181 @@
+#include "fuseline/model.h"
+
+#include "fuseline/graph_builder.h"
+#include "graph/interpret.h"
+#include "onnx_schema.pb.h"
+#include "serialization/arrays.h"
+#include "serialization/files.h"
+#include "serialization/import_limits.h"
+#include "serialization/support.h"
+#include "tests/serialization/support.h"
+
+namespace fuseline {
+namespace {
+
+using namespace std::string_literals;
+
+std::string load_failure(const std::filesystem::path& path) {
+  return std::string(Model::load(path).status().message());
+}
+
+std::vector<double> first_output(const Model& model, const Tensor& input) {
+  const InputFacts facts = {.shapes = {{model.input_names()[0], input.shape()}}};
+  return reals_of(interpret(import_graph(model, facts), {&input, 1}, {})[0]);
+}
+
+// y = x + w, where w is {10, 20}.
+proto::ModelProto sum_message() {
+  proto::ModelProto message;
+  message.ParseFromString(serialize_model({.graph = {{float_port("x", {2})},
+                                                     {{"y"}},
+                                                     {{"w", floats({2}, {10, 20})}},
+                                                     {{"Add", {"x", "w"}, {"y"}}}},
+                                           .opsets = {{"", 21}}}));
+  return message;
+}
+
+// Writes that model into `folder`, with w at offset 4 of the file `location`.
+std::filesystem::path write_with_external_data(const std::filesystem::path& folder,
+                                               const std::string& location) {
+  proto::ModelProto message = sum_message();
+  proto::TensorProto& weight = *message.mutable_graph()->mutable_initializer(0);
+  replace_file(folder / "weights", "skip" + weight.raw_data());
+  weight.clear_raw_data();
+  weight.set_data_location(proto::TensorProto::EXTERNAL);
+  for (const auto& [key, value] : {std::pair("location", location), std::pair("offset", "4"s)}) {
+    proto::StringStringEntryProto& entry = *weight.add_external_data();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
+  replace_file(folder / "model.onnx", message.SerializeAsString());
+  return folder / "model.onnx";
+}
+
+TEST(Model, ABuiltModelSurvivesSaving) {
+  GraphBuilder graph;
+  const auto x = graph.input("x", ElementType::kFloat32, {"rows", 2});
+  const auto product = graph.node("MatMul", {x, graph.constant(floats({2, 2}, {1, 0, 1, -1}))});
+  const auto swapped = graph.node("Transpose", {product}, {{"perm", {1, 0}}});
+  graph.output("y", graph.node("LeakyRelu", {swapped}, {{"alpha", 0.5}}));
+  const auto path = fresh_folder() / "model.onnx";
+  ASSERT_TRUE(value_or_throw(graph.build()).save(path).ok());
+
+  const Model model = value_or_throw(Model::load(path));
+  EXPECT_THAT(model.output_names(), ElementsAre("y"));
+  EXPECT_EQ(import_graph(model).outputs()[0]->type().to_string(), "float32[2,rows]");
+  EXPECT_THAT(first_output(model, floats({2, 2}, {1, 2, 3, 4})), ElementsAre(3, 7, -1, -2));
+}
+
+TEST(Model, TheBuilderReportsMistakes) {
+  GraphBuilder graph;
+  const auto x = graph.input("x", ElementType::kFloat32, {3});
+  graph.output("y", graph.node("Add", {x, graph.constant(floats({2}, {1, 2}))}));
+  EXPECT_THAT(std::string(graph.build().status().message()),
+              AllOf(HasSubstr("Add"), HasSubstr("3 and 2")));
+}
+
+TEST(Model, NamesEverythingUnsupportedAtOnce) {
+  const OnnxGraph branch = {.outputs = {{"c"}}, .nodes = {{"Det", {"x"}, {"c"}}}};
+  const OnnxGraph graph = {
+      .inputs = {float_port("x", {2})},
+      .outputs = {{"y"}},
+      .nodes = {{"NonZero", {"x"}, {"a"}},
+                {.op = "Relu", .inputs = {"x"}, .outputs = {"b"}, .domain = "com.example"},
+                {"Relu", {"x"}, {"d"}, {{"leak", 0.5F}}},
+                {"Cast", {"x"}, {"e"}, {{"to", 8}}},
+                {"If", {"x"}, {"y"}, {{"then_branch", graph_attribute(branch)}}}}};
+  EXPECT_THAT(failure_of([&] { model_of(graph); }),
+              AllOf(HasSubstr("op NonZero"), HasSubstr("op com.example.Relu"), HasSubstr("op Det"),
+                    HasSubstr("attribute 'leak' of Relu"), HasSubstr("type string")));
+}
+
+TEST(Model, SaysWhatAWrongFileIs) {
+  const auto path = fresh_folder() / "model.onnx";
+  EXPECT_THAT(load_failure(path), HasSubstr("model.onnx: cannot open the file: No such file"));
+  const std::map<std::string, std::string> kinds = {
+      {"", "empty"},
+      {"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
+      {"\n<!DOCTYPE html><html>", "HTML page"},
+      {"PK\3\4....archive/data.pkl", "PyTorch checkpoint"},
+      {"\x50\0\0\0\0\0\0\0{\"weight\":"s, "safetensors"}};
+  for (const auto& [contents, kind] : kinds) {
+    replace_file(path, contents);
+    EXPECT_THAT(load_failure(path), HasSubstr(kind));
+  }
+}
+
+TEST(Model, RefusesEveryTruncation) {
+  const std::string bytes = sum_message().SerializeAsString();
+  const auto whole = std::as_bytes(std::span(bytes));
+  EXPECT_TRUE(Model::from_bytes(whole).ok());
+  for (std::size_t size = 1; size < whole.size(); ++size) {
+    EXPECT_THAT(Model::from_bytes(whole.first(size)).status().ToString(), HasSubstr("truncated"));
+  }
+}
+
+TEST(Model, ATensorCannotClaimMoreThanItHolds) {
+  proto::ModelProto message = sum_message();
+  message.mutable_graph()->mutable_initializer(0)->set_dims(0, 1LL << 40);
+  const std::string bytes = message.SerializeAsString();
+  EXPECT_THAT(Model::from_bytes(std::as_bytes(std::span(bytes))).status().ToString(),
+              HasSubstr("tensor 'w': float32[1099511627776] does not match the 8 bytes"));
+}
+
+TEST(Model, ExternalDataStaysInsideTheFolder) {
+  const auto outer = fresh_folder();
+  const auto folder = outer / "inner";
+  std::filesystem::create_directory(folder);
+  const Model model = value_or_throw(Model::load(write_with_external_data(folder, "./weights")));
+  EXPECT_THAT(first_output(model, floats({2}, {1, 2})), ElementsAre(11, 22));
+
+  std::filesystem::copy(folder / "weights", outer / "secret");
+  std::filesystem::create_symlink(outer / "secret", folder / "link");
+  for (const std::string& location : {"../secret"s, (outer / "secret").string(), "link"s}) {
+    EXPECT_THAT(load_failure(write_with_external_data(folder, location)),
+                HasSubstr("inside the model's folder"));
+  }
+  EXPECT_THAT(load_failure(write_with_external_data(folder, "gone")),
+              HasSubstr("gone: this external data file is missing"));
+  replace_file(folder / "short", "12345678");
+  EXPECT_THAT(load_failure(write_with_external_data(folder, "short")), HasSubstr("too few"));
+}
+
+TEST(Model, AnInitializerIsNotAnInput) {
+  proto::ModelProto message = sum_message();
+  message.mutable_graph()->add_input()->set_name("w");
+  const auto folder = fresh_folder();
+  replace_file(folder / "model.onnx", message.SerializeAsString());
+  EXPECT_THAT(value_or_throw(Model::load(folder / "model.onnx")).input_names(), ElementsAre("x"));
+
+  proto::TensorProto halves;
+  halves.set_data_type(proto::TensorProto::FLOAT16);
+  halves.add_int32_data(0x3E00);
+  replace_file(folder / "half.pb", halves.SerializeAsString());
+  EXPECT_THAT(reals_of(read_array(folder / "half.pb")), ElementsAre(1.5));
+}
+
+TEST(Model, NodesMayComeInAnyOrder) {
+  OnnxGraph graph = {
+      .inputs = {float_port("x", {1})},
+      .outputs = {{"y"}},
+      .nodes = {{"Add", {"b", "a"}, {"y"}}, {"Mul", {"a", "a"}, {"b"}}, {"Neg", {"x"}, {"a"}}}};
+  EXPECT_THAT(first_output(model_of(graph), floats({1}, {3})), ElementsAre(6));
+  const auto failure_reading = [&](const char* name) {
+    graph.nodes.back().inputs = {name};
+    return failure_of([&] { model_of(graph); });
+  };
+  EXPECT_THAT(failure_reading("b"), HasSubstr("cycle"));
+  EXPECT_THAT(failure_reading("z"), HasSubstr("'z' is used but never defined"));
+  graph.nodes.push_back({"Neg", {"x"}, {"a"}});
+  EXPECT_THAT(failure_reading("x"), HasSubstr("'a' is defined twice"));
+}
+
+TEST(Model, TheManualListsTheSupportedOps) {
+  const std::string manual = read_file(FUSELINE_SOURCE_DIR "/docs/operators.md");
+  EXPECT_TRUE(manual.ends_with(supported_ops_table())) << "docs/operators.md must end with:\n"
+                                                       << supported_ops_table();
+  EXPECT_THAT(manual, HasSubstr(absl::StrCat("opsets 7 to ", kNewestOpset)));
+}
+
+}  // namespace
+}  // namespace fuseline
