@@ -88,6 +88,14 @@ ValueNames write_op(const FromPlanes& op, const Outgoing& n) {
                               n.out.sizes(Shape(order.size(), 0)), n.out.sizes(op.shape)})};
 }
 
+// For reals, this opset has only the remainder with the dividend's sign.
+ValueName write_floored_remainder(BodyWriter& out, const ValueNames& x, ElementType type) {
+  const ValueName rest = out.add("Mod", x, {{"fmod", truth_attribute(true)}});
+  const ValueName signed_rest = out.add("Mul", {rest, out.add("Sign", {x[1]})});
+  const ValueName has_wrong_sign = out.add("Less", {signed_rest, out.scalar(type, 0)});
+  return out.add("Where", {has_wrong_sign, out.add("Add", {rest, x[1]}), rest});
+}
+
 // Most kinds have the name of their ONNX op.
 ValueNames write_op(const Pointwise& op, const Outgoing& n) {
   using enum PointwiseKind;
@@ -97,9 +105,7 @@ ValueNames write_op(const Pointwise& op, const Outgoing& n) {
     case kRem:
       return {out.add("Mod", x, {{"fmod", truth_attribute(true)}})};
     case kMod:
-      if (!is_real(n.element)) return {out.add("Mod", x)};
-      return {
-          out.add("Sub", {x[0], out.add("Mul", {out.add("Floor", {out.add("Div", x)}), x[1]})})};
+      return {is_real(n.element) ? write_floored_remainder(out, x, n.element) : out.add("Mod", x)};
     case kSilu:
       return {out.add("Mul", {x[0], out.add("Sigmoid", x)})};
     case kAnd:

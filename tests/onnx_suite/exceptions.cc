@@ -53,8 +53,8 @@ const std::vector<DisputedCases>& disputed_cases() {
       {kNewer, "averagepool_2d_ceil_last_window_starts_on_pad"},
       // The stored values count what ceil_mode overhangs toward the mean. ONNX Runtime gives ours.
       {kNewer, "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"},
-      // The loss is log(1 + 8e-18). Fuseline, like ONNX Runtime, rounds it to zero.
-      {kNewer, "sce_small_loss_float64_*"},
+      // Each loss is log(1 + x) for an x below the type's precision. Fuseline rounds it to zero.
+      {kNewer, "sce_small_loss_float[36]*"},
   };
   return kCases;
 }

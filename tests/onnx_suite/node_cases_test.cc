@@ -98,7 +98,9 @@ class NodeCases : public testing::TestWithParam<SuitePart> {};
 
 TEST_P(NodeCases, OnHost) { check_suite_part(GetParam(), source_of, host_configurations()); }
 
-TEST_P(NodeCases, AfterExport) { check_suite_part(GetParam(), exported_source, {}); }
+TEST_P(NodeCases, AfterExport) {
+  check_suite_part(GetParam(), exported_source, std::vector{host_configurations().front()});
+}
 
 // Most cases are one node, which compiles to the same kernel with fusion as without.
 TEST_P(NodeCases, OnGpu) {
