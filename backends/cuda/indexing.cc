@@ -36,10 +36,11 @@ class GatherLowering final : public OneKernelLowering {
 
   void plan(const NodePlanner& planner) const override {
     const Extents result = extents_of(planner.node.result(), planner.sizes);
-    planner.add(launch_of_threads(
-        kernel(), element_count(result),
-        {planner.operand(0), planner.operand(1), planner.result(0),
-         pack_indexed_elements(planner, planner.node.as<Gather>()->axis, result)}));
+    planner.add(
+        launch_of_threads(kernel(), element_count(result),
+                          {planner.operand(0), planner.operand(1), planner.result(0),
+                           pack_indexed_elements(planner, planner.node.as<Gather>()->axis, result),
+                           IndexAlarm{&planner.node}}));
   }
 };
 
@@ -53,10 +54,10 @@ class ScatterLowering final : public OneKernelLowering {
                            node.result()->type().bytes().evaluate(planner.sizes)});
     const Extents updates = extents_of(node.operand(2), planner.sizes);
     if (element_count(updates) == 0) return;
-    planner.add(
-        launch_of_threads(kernel(), element_count(updates),
-                          {planner.operand(2), planner.operand(1), planner.result(0),
-                           pack_indexed_elements(planner, node.as<Scatter>()->axis, updates)}));
+    planner.add(launch_of_threads(
+        kernel(), element_count(updates),
+        {planner.operand(2), planner.operand(1), planner.result(0),
+         pack_indexed_elements(planner, node.as<Scatter>()->axis, updates), IndexAlarm{&node}}));
   }
 };
 

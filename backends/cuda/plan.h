@@ -34,9 +34,15 @@ struct TensorMap {
   int swizzle_bytes = 0;  // 0, 32, 64 or 128.
 };
 
+// Lets a kernel report an index of `node` that is out of range, which fails a call that waits for
+// its results. It arrives as the IndexAlarm of kernels/indexed_elements.cuh.
+struct IndexAlarm {
+  const Node* node;
+};
+
 // One kernel parameter. A Location arrives as a pointer, and Extents as a struct of int64s.
-using Argument =
-    std::variant<Location, std::int32_t, std::int64_t, float, double, Extents, TensorMap>;
+using Argument = std::variant<Location, std::int32_t, std::int64_t, float, double, Extents,
+                              TensorMap, IndexAlarm>;
 
 struct KernelLaunch {
   std::shared_ptr<const Kernel> kernel;

@@ -1,6 +1,7 @@
 #include "backends/cuda/program.h"
 
 #include <algorithm>
+#include <functional>
 #include <string_view>
 #include <unordered_set>
 
@@ -10,14 +11,26 @@
 namespace fuseline::cuda {
 namespace {
 
-// The positions of those of `values` that lie in one input or output.
-std::vector<int> positions_in(const Values& values, const Plan& plan, Space space, int index) {
-  std::vector<int> positions;
-  for (int i = 0; i < std::ssize(values); ++i) {
-    const Location& location = plan.memory.values.at(values[i]);
-    if (location.space == space && location.index == index) positions.push_back(i);
+// The bytes of an input or an output that one operand or result takes.
+struct BufferPart {
+  int position;
+  std::int64_t begin;
+  std::int64_t end;
+
+  [[nodiscard]] bool overlaps(const BufferPart& other) const {
+    return std::max(begin, other.begin) < std::min(end, other.end);
   }
-  return positions;
+};
+
+std::vector<BufferPart> parts_of(const Location& buffer, const Values& values, const Plan& plan,
+                                 const Sizes& sizes) {
+  std::vector<BufferPart> parts;
+  for (int i = 0; i < std::ssize(values); ++i) {
+    const auto [space, index, offset] = plan.memory.values.at(values[i]);
+    if (space != buffer.space || index != buffer.index) continue;
+    parts.push_back({i, offset, offset + values[i]->type().bytes().evaluate(sizes)});
+  }
+  return parts;
 }
 
 void move_into(const Frame& frame, Location& location) {
@@ -136,21 +149,23 @@ std::vector<Step> Program::steps_in(const Frame& frame, const Sizes& sizes) cons
   return plan_in(std::move(memory), sizes).steps;
 }
 
-bool Program::may_share_buffer(const Plan& plan, int input, int output) const {
-  bool is_written = false;
+bool Program::may_share_buffer(const Plan& plan, const Sizes& sizes, int input, int output) const {
+  std::vector<BufferPart> written;
   for (const Node* node : graph_.nodes()) {
     if (!lowerings_.contains(node)) continue;
-    const std::vector<int> reads = positions_in(node->operands(), plan, Space::kInput, input);
-    const std::vector<int> writes = positions_in(node->results(), plan, Space::kOutput, output);
-    if (is_written && !reads.empty()) return false;
-    for (const int read : reads) {
-      for (const int write : writes) {
-        const bool coincide = plan.memory.values.at(node->operand(read)).offset ==
-                              plan.memory.values.at(node->result(write)).offset;
-        if (!coincide || !lowerings_.at(node)->may_overwrite(read, write)) return false;
+    const auto writes = parts_of({Space::kOutput, output}, node->results(), plan, sizes);
+    for (const BufferPart& read : parts_of({Space::kInput, input}, node->operands(), plan, sizes)) {
+      const auto spoils = [&](const BufferPart& write) {
+        return read.overlaps(write) &&
+               (read.begin != write.begin || read.end != write.end ||
+                !lowerings_.at(node)->may_overwrite(read.position, write.position));
+      };
+      if (std::ranges::any_of(written, std::bind_front(&BufferPart::overlaps, read)) ||
+          std::ranges::any_of(writes, spoils)) {
+        return false;
       }
     }
-    is_written |= !writes.empty();
+    written.insert(written.end(), writes.begin(), writes.end());
   }
   return std::ranges::none_of(plan.memory.final_copies, [&](const MemoryCopy& copy) {
     return copy.from.space == Space::kInput && copy.from.index == input;

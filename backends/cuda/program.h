@@ -35,7 +35,8 @@ class Program {
   [[nodiscard]] std::vector<Step> steps_in(const Frame& frame, const Sizes& sizes) const;
 
   // Whether `plan` stays right when the output is the very buffer of the input.
-  [[nodiscard]] bool may_share_buffer(const Plan& plan, int input, int output) const;
+  [[nodiscard]] bool may_share_buffer(const Plan& plan, const Sizes& sizes, int input,
+                                      int output) const;
 
  private:
   [[nodiscard]] bool has_work(const Node& node, const Sizes& sizes) const;

@@ -3,6 +3,16 @@
 
 namespace fuseline::cuda {
 
+// See plan.h.
+struct IndexAlarm {
+  uint64_t* target;  // May be null.
+  uint64_t node;
+
+  __device__ __forceinline__ void raise() const {
+    if (target != nullptr) *target = node;
+  }
+};
+
 // The elements that are gathered or scattered. `places` leads to the data, less the indexed axis,
 // and to the indices.
 struct IndexedElements {

@@ -26,13 +26,15 @@ __device__ void combine_atomically(Element* target, Element update) {
 
 // `result` already holds the data.
 extern "C" __global__ void scatter(const Element* updates, const Index* indices, Element* result,
-                                   const __grid_constant__ IndexedElements elements) {
+                                   const __grid_constant__ IndexedElements elements,
+                                   IndexAlarm alarm) {
   const int64_t element = thread_in_grid();
   take_turn();
   if (element >= elements.count) return;
   const int64_t offset = elements.data_offset(element, indices);
-  if (offset < 0) return;
-  if constexpr (kReplaces) {
+  if (offset < 0) {
+    alarm.raise();
+  } else if constexpr (kReplaces) {
     result[offset] = updates[element];
   } else if constexpr (sizeof(Element) == 8) {
     combine_atomically<uint64_t>(result + offset, updates[element]);

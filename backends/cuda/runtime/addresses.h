@@ -32,6 +32,8 @@ struct Addresses {
   CUdeviceptr arena = 0;
   std::vector<CUdeviceptr> inputs;
   std::vector<CUdeviceptr> outputs;
+  // Where an IndexAlarm leaves its node: in page-locked memory, or null if no one will look.
+  const Node** alarm = nullptr;
 
   [[nodiscard]] CUdeviceptr of(const Location& location) const;
   [[nodiscard]] void* pointer(const Location& location) const { return pointer_to(of(location)); }

@@ -39,7 +39,7 @@ CUtensorMap encode_tensor_map(const TensorMap& map, void* base) {
 class PackedArguments {
  public:
   PackedArguments(std::span<const Argument> arguments, const Addresses& addresses) {
-    addresses_.reserve(arguments.size());  // Pointers into it must stay valid.
+    addresses_.reserve(2 * arguments.size());  // Pointers into it must stay valid.
     pointers_.reserve(arguments.size());
     for (const Argument& argument : arguments) {
       const void* packed =
@@ -60,6 +60,10 @@ class PackedArguments {
   }
   const void* pack(const Location& location, const Addresses& addresses) {
     return &addresses_.emplace_back(addresses.of(location));
+  }
+  const void* pack(const IndexAlarm& alarm, const Addresses& addresses) {
+    return &*addresses_.insert(addresses_.end(),
+                               {address_of(addresses.alarm), address_of(alarm.node)});
   }
   const void* pack(const TensorMap& map, const Addresses& addresses) {
     return &maps_.emplace_back(encode_tensor_map(map, addresses.pointer(map.base)));

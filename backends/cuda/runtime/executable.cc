@@ -24,11 +24,11 @@ class CachedPlan {
 
   [[nodiscard]] const PreparedPlan& prepared() const { return prepared_; }
 
-  bool may_share_buffer(int input, int output) {
+  bool may_share_buffer(const Sizes& sizes, int input, int output) {
     std::atomic<Sharing>& known = sharing_[input * outputs_ + output];
     if (known == Sharing::kUnknown) {
-      known = program_.may_share_buffer(prepared_.plan, input, output) ? Sharing::kSafe
-                                                                       : Sharing::kUnsafe;
+      known = program_.may_share_buffer(prepared_.plan, sizes, input, output) ? Sharing::kSafe
+                                                                              : Sharing::kUnsafe;
     }
     return known == Sharing::kSafe;
   }
@@ -79,8 +79,9 @@ class GpuExecutable final : public Executable {
     const std::shared_ptr<CachedPlan> cached = plan_for(call);
     const PreparedPlan& prepared = cached->prepared();
     require_within_limit(prepared.plan);
-    Staging staging = plan_staging(
-        call, [&](int input, int output) { return cached->may_share_buffer(input, output); });
+    Staging staging = plan_staging(call, [&](int input, int output) {
+      return cached->may_share_buffer(call.sizes, input, output);
+    });
 
     // The thread's own stream runs beside those of other threads, yet after the default stream.
     const Lane lane = Lane::of(call.stream ? call.stream->handle() : CU_STREAM_PER_THREAD);

@@ -1,5 +1,7 @@
 #include "backends/cuda/runtime/graph_cache.h"
 
+#include <array>
+
 namespace fuseline::cuda {
 namespace {
 
@@ -22,8 +24,9 @@ GraphCache::Key GraphCache::key(std::initializer_list<std::int64_t> work,
                                 const Addresses& addresses) {
   Key key;
   key.reserve(sizeof(CUdeviceptr) *
-              (work.size() + addresses.inputs.size() + addresses.outputs.size()));
+              (1 + work.size() + addresses.inputs.size() + addresses.outputs.size()));
   append_words(key, work);
+  append_words(key, std::array{address_of(addresses.alarm)});
   append_words(key, addresses.inputs);
   append_words(key, addresses.outputs);
   return key;

@@ -42,6 +42,10 @@ std::int64_t Invocation::staging_offset() const {
 }
 
 void Invocation::run() {
+  if (waits()) {
+    addresses_.alarm = &workspace_->pinned().alarm;
+    *addresses_.alarm = nullptr;
+  }
   if (guard_bytes_ > 0) poison_workspace();
   send_inputs();
   enqueue_plan();
@@ -54,7 +58,7 @@ void Invocation::send_inputs() {
     const Tensor& input = call_.inputs[i];
     const Placement& placement = staging_.inputs[i];
     if (placement.route == Route::kPinned) {
-      std::memcpy(workspace_->pinned() + placement.offset, input.data(), input.size_bytes());
+      std::memcpy(pinned_tensors() + placement.offset, input.data(), input.size_bytes());
     } else if (placement.route == Route::kCopied) {
       enqueue_copy(address_of(input.data()), addresses_.inputs[i], input.size_bytes(),
                    lane_.stream);
@@ -72,7 +76,7 @@ void Invocation::enqueue_plan() {
     return;
   }
 
-  const CUdeviceptr pinned = address_of(workspace_->pinned());
+  const CUdeviceptr pinned = address_of(pinned_tensors());
   const auto enqueue_with_transfers = [&](CUstream stream, GraphCache* segment_graphs) {
     enqueue_copy(pinned, staging_area_, inputs_end, stream);
     routine.enqueue({addresses_, stream, segment_graphs});
@@ -93,13 +97,15 @@ void Invocation::receive_outputs() {
     enqueue_copy(addresses_.outputs[i], address_of(output.data()), output.size_bytes(),
                  lane_.stream);
   }
-  if (call_.stream && !staging_.uses_host) return;
+  if (!waits()) return;
   workspace_->finish();
+  if (const Node* node = *addresses_.alarm) {
+    invalid("node '", node->name(), "': an index is out of range");
+  }
   for (std::size_t i = 0; i < call_.outputs.size(); ++i) {
     if (staging_.outputs[i].route != Route::kPinned) continue;
     const Tensor& output = call_.outputs[i];
-    std::memcpy(output.data(), workspace_->pinned() + staging_.outputs[i].offset,
-                output.size_bytes());
+    std::memcpy(output.data(), pinned_tensors() + staging_.outputs[i].offset, output.size_bytes());
   }
 }
 

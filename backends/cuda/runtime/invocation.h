@@ -31,6 +31,8 @@ class Invocation {
 
  private:
   [[nodiscard]] std::int64_t staging_offset() const;
+  [[nodiscard]] bool waits() const { return !call_.stream || staging_.uses_host; }
+  [[nodiscard]] std::byte* pinned_tensors() { return workspace_->pinned().tensors.data(); }
   void send_inputs();
   void enqueue_plan();
   void receive_outputs();

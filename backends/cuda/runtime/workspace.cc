@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cuda/runtime/staging.h"
-
 namespace fuseline::cuda {
 namespace {
 
@@ -35,16 +33,17 @@ Workspace::~Workspace() {
   driver().cuEventSynchronize(last_call_.get());
 }
 
-std::byte* Workspace::pinned() {
+PinnedMemory& Workspace::pinned() {
   if (pinned_ == nullptr) {
     void* memory = nullptr;
-    check(driver().cuMemHostAlloc(&memory, kPinnedBytes, 0), "allocating page-locked memory");
-    pinned_ = std::shared_ptr<void>(memory, [](void* pinned) {
+    check(driver().cuMemHostAlloc(&memory, sizeof(PinnedMemory), 0),
+          "allocating page-locked memory");
+    pinned_ = std::shared_ptr<PinnedMemory>(new (memory) PinnedMemory, [](void* pinned) {
       const GpuScope scope;
       driver().cuMemFreeHost(pinned);
     });
   }
-  return static_cast<std::byte*>(pinned_.get());
+  return *pinned_;
 }
 
 void Workspace::finish() {

@@ -1,6 +1,7 @@
 // The memory of calls in flight.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -8,6 +9,7 @@
 
 #include "backends/cuda/runtime/arena.h"
 #include "backends/cuda/runtime/graph_cache.h"
+#include "backends/cuda/runtime/staging.h"
 
 namespace fuseline::cuda {
 
@@ -21,6 +23,12 @@ struct Lane {
   bool operator==(const Lane&) const = default;
 };
 
+// Page-locked host memory, which the GPU reaches at the same address.
+struct PinnedMemory {
+  std::array<std::byte, kPinnedBytes> tensors;
+  const Node* alarm;
+};
+
 // What one call has to itself. Graphs belong here because they hold the arena's addresses.
 class Workspace {
  public:
@@ -32,8 +40,7 @@ class Workspace {
 
   [[nodiscard]] CUdeviceptr arena() const { return arena_.base(); }
   GraphCache& graphs() { return graphs_; }
-  // Page-locked host memory of kPinnedBytes, at a fixed address.
-  std::byte* pinned();
+  PinnedMemory& pinned();
 
   // Waits for the call that holds the workspace.
   void finish();
@@ -45,7 +52,7 @@ class Workspace {
 
   Arena arena_;
   GraphCache graphs_;
-  std::shared_ptr<void> pinned_;
+  std::shared_ptr<PinnedMemory> pinned_;
   Lane lane_;  // Of the last call.
   bool is_finished_ = true;
   Owned<CUevent> last_call_ = create_event(CU_EVENT_DISABLE_TIMING);  // Unless it is finished.

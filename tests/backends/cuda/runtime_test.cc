@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <future>
 
 #include "backends/cuda/driver.h"
@@ -9,6 +10,7 @@
 #include "backends/engine.h"
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
+#include "ops/indexing.h"
 #include "tests/backends/cuda/plans.h"
 #include "tests/support/conformance.h"
 #include "tools/conformance/compare.h"
@@ -80,8 +82,26 @@ TEST(Staging, AnOutputMayTakeTheBufferOfAnInputThatIsDoneWith) {
   const PassOptions options = {.target = Target::h100()};
   std::vector<Tensor> constants;
   const Program program(graph, {options, constants});
-  EXPECT_TRUE(program.may_share_buffer(program.plan({}), 0, 0));
-  EXPECT_FALSE(program.may_share_buffer(program.plan({}), 1, 0));
+  EXPECT_TRUE(program.may_share_buffer(program.plan({}), {}, 0, 0));
+  EXPECT_FALSE(program.may_share_buffer(program.plan({}), {}, 1, 0));
+}
+
+TEST(Staging, AStateMayBeUpdatedPartByPart) {
+  Graph graph;
+  Builder builder(graph);
+  Value* state = graph.add_input("state", {kFloat32, {2, 8}});
+  const auto half = [&](int at) {
+    Value* negated = builder.pointwise(PointwiseKind::kNeg, {builder.slice(state, 0, at, 1)});
+    return builder.pointwise(PointwiseKind::kExp, {negated});
+  };
+  graph.add_output("first", builder.concat({half(0), half(1)}, 0));
+  graph.add_output("last", builder.concat({half(0), half(1)}, 0));
+  graph.tidy();
+  const PassOptions options = {.target = Target::h100()};
+  std::vector<Tensor> constants;
+  const Program program(graph, {options, constants});
+  EXPECT_FALSE(program.may_share_buffer(program.plan({}), {}, 0, 0));  // Later nodes read it.
+  EXPECT_TRUE(program.may_share_buffer(program.plan({}), {}, 0, 1));
 }
 
 // Each case runs often enough to be launched directly, captured, and replayed.
@@ -163,9 +183,28 @@ TEST(GpuRuntime, WorksAfterRunningOutOfMemory) {
   Engine unlimited = strict_gpu_engine(graph);
   Engine limited = strict_gpu_engine(graph, 1 << 20);
   EXPECT_THAT([&] { unlimited.run(ones(1 << 20)); }, ThrowsMessage<Error>(HasSubstr("needs 4398")));
+  const auto just_too_many = static_cast<std::int64_t>(std::sqrt(gpu().memory_bytes / 4)) - 10;
+  EXPECT_THAT([&] { unlimited.run(ones(just_too_many)); },
+              ThrowsMessage<Error>(HasSubstr("needs")));
   EXPECT_THAT([&] { limited.run(ones(1 << 10)); }, ThrowsMessage<Error>(HasSubstr("limit")));
   EXPECT_EQ(real_at(unlimited.run(ones(5000)).at("y"), 4999), 5000);
   EXPECT_EQ(real_at(limited.run(ones(9)).at("y"), 0), 9);
+}
+
+TEST(GpuRuntime, ReportsAnIndexOutOfRange) {
+  REQUIRE_GPU();
+  Graph graph;
+  Builder builder(graph, "lookup");
+  graph.add_output("y", builder.emit(Gather{0}, {builder.constant(random_rows(5)),
+                                                 graph.add_input("id", {kInt64, {1, 1}})}));
+  Engine engine = strict_gpu_engine(graph);
+  const auto look_up = [&](std::int64_t id) {
+    return engine.run({{"id", tensor_of_integers(kInt64, {1, 1}, {&id, 1})}}).at("y");
+  };
+  for (const std::int64_t id : {5, -6, 1 << 30}) {
+    EXPECT_THAT([&] { look_up(id); }, ThrowsMessage<Error>(HasSubstr("'lookup': an index is out")));
+    EXPECT_EQ(real_at(look_up(-5), 0), real_at(random_rows(5), 0));
+  }
 }
 
 TEST(GpuRuntime, RefusesHostMemoryMarkedAsOnTheGpu) {
