@@ -9,12 +9,6 @@
 
 namespace fuseline {
 
-bool is_column(const Node& node) {
-  const auto* slice = node.as<Slice>();
-  return slice != nullptr && slice->axis == node.result()->rank() - 1 && slice->size == 1 &&
-         slice->start.is_constant() && node.operand(0)->shape().back().is_constant();
-}
-
 bool is_stack(const Node& node) {
   const auto* concat = node.as<Concat>();
   return concat != nullptr && concat->axis == node.result()->rank() - 1 &&

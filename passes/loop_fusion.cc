@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "ops/movement.h"
+#include "ops/pointwise.h"
 #include "passes/loop_trees.h"
 #include "passes/memory_plan.h"
 #include "passes/outline.h"
@@ -44,12 +45,25 @@ struct LoopCluster {
   }
 };
 
+// The cluster that holds both, if one kernel can run it.
+std::optional<LoopCluster> combined(LoopCluster a, LoopCluster b) {
+  if (b.reduced_axes) std::swap(a, b);
+  const Dim places = element_count(b.domain);
+  const bool agree = b.reduced_axes ? a.domain == b.domain && a.reduced_axes == b.reduced_axes
+                                    : places == element_count(a.domain) || places == element_count(a.rows());
+  a.excludes_reductions |= b.excludes_reductions;
+  a.size += b.size;
+  a.reductions += b.reductions;
+  if (!agree || (a.reduced_axes && a.excludes_reductions) || a.size > kMostLoopNodes ||
+      a.reductions > kMostFusedReductions) {
+    return std::nullopt;
+  }
+  return a;
+}
+
 class ClusterMerger {
  public:
-  ClusterMerger(LoopForest forest, const Target& target)
-      : forest_(std::move(forest)),
-        on_gpu_(target.device == Device::kCuda),
-        parents_(forest_.trees.size()) {
+  explicit ClusterMerger(LoopForest forest) : forest_(std::move(forest)), parents_(forest_.trees.size()) {
     std::iota(parents_.begin(), parents_.end(), 0);
     for (const LoopTree& tree : forest_.trees) {
       clusters_.push_back({tree.domain, tree.reduced_axes, tree.excludes_reductions, tree.size,
@@ -96,26 +110,6 @@ class ClusterMerger {
           std::max(depth, depth_of(operand) + (runs || cluster_of(operand->producer()) ? 1 : 0));
     }
     opaque_depths_[&node] = depth;
-  }
-
-  [[nodiscard]] bool is_same_space(const Shape& a, const Shape& b) const {
-    return on_gpu_ ? element_count(a) == element_count(b) : a == b;
-  }
-
-  // The cluster that holds both, if one kernel can run it.
-  [[nodiscard]] std::optional<LoopCluster> combined(LoopCluster a, LoopCluster b) const {
-    if (b.reduced_axes) std::swap(a, b);
-    const bool agree = b.reduced_axes
-                           ? a.domain == b.domain && a.reduced_axes == b.reduced_axes
-                           : is_same_space(a.domain, b.domain) || is_same_space(a.rows(), b.domain);
-    a.excludes_reductions |= b.excludes_reductions;
-    a.size += b.size;
-    a.reductions += b.reductions;
-    if (!agree || (a.reduced_axes && a.excludes_reductions) || a.size > kMostLoopNodes ||
-        a.reductions > kMostFusedReductions) {
-      return std::nullopt;
-    }
-    return a;
   }
 
   // Merges all of `members`, which are distinct, or none.
@@ -169,7 +163,6 @@ class ClusterMerger {
   }
 
   LoopForest forest_;
-  bool on_gpu_;
   std::vector<int> parents_;           // By tree: a union-find.
   std::vector<LoopCluster> clusters_;  // Valid at the trees that are their own parents.
   std::unordered_map<const Node*, int> opaque_depths_;
@@ -191,25 +184,45 @@ Values fusion_results(const std::vector<Node*>& members) {
   return results;
 }
 
+using ClusterMembers = std::map<int, std::vector<Node*>>;
+
+// Gives each cluster that reads a widening Cast a copy of its own, so that only the narrow value
+// goes through memory.
+void repeat_widening_cast(Graph& graph, const Node& cast, ClusterMerger& merger, ClusterMembers& clusters) {
+  Value* wide = cast.result();
+  if (wide->is_output() || size_of(wide->element()) <= size_of(cast.operand(0)->element())) return;
+  const std::vector<Node*> users = wide->users();
+  if (!std::ranges::all_of(users, [&](const Node* user) { return merger.cluster_of(user).has_value(); })) return;
+  std::map<int, Value*> copies;
+  for (Node* user : users) {
+    const int cluster = *merger.cluster_of(user);
+    if (cluster == merger.cluster_of(&cast)) continue;
+    if (!copies.contains(cluster)) {
+      copies[cluster] = clusters[cluster].emplace_back(graph.add(cast.op(), cast.operands(), cast.name()))->result();
+    }
+    const auto position = std::ranges::find(user->operands(), wide) - user->operands().begin();
+    graph.set_operand(user, static_cast<int>(position), copies[cluster]);
+  }
+}
+
 }  // namespace
 
-void fuse_loops(Graph& graph, PassContext& context) {
-  const Target& target = context.options.target;
-  ClusterMerger merger(grow_loop_trees(graph, target), target);
+void fuse_loops(Graph& graph, PassContext& /*context*/) {
+  ClusterMerger merger(grow_loop_trees(graph));
   for (const Node* node : graph.nodes()) merger.visit(*node);
 
-  std::map<int, std::vector<Node*>> clusters;
-  for (Node* node : graph.nodes()) {
-    if (const std::optional<int> cluster = merger.cluster_of(node))
-      clusters[*cluster].push_back(node);
+  ClusterMembers clusters;
+  for (Node* node : std::vector(graph.nodes())) {
+    const std::optional<int> cluster = merger.cluster_of(node);
+    if (!cluster) continue;
+    if (node->as<Cast>() != nullptr) repeat_widening_cast(graph, *node, merger, clusters);
+    if (node->is_used()) clusters[*cluster].push_back(node);
   }
   std::erase_if(clusters, [](const auto& cluster) {
-    return std::ranges::count_if(cluster.second, [](const Node* node) { return !is_free(*node); }) <
-           2;
+    return std::ranges::count_if(cluster.second, [](const Node* node) { return !is_free(*node); }) < 2;
   });
   for (const auto& [cluster, members] : clusters) {
-    outline(graph, merger.kind_of(cluster), members, fusion_results(members),
-            Captures::kScalarConstants);
+    outline(graph, merger.kind_of(cluster), members, fusion_results(members), Captures::kScalarConstants);
   }
 }
 

@@ -43,10 +43,20 @@ bool needs_tiles(const Node& node) {
          !(count.is_constant() && count.constant() <= kCachedElements);
 }
 
+bool is_fusible(const Node& node) {
+  if (node.as<Concat>() == nullptr) return is_loop_op(node);
+  return !is_free(node) && (is_stack(node) || node.operands().size() <= kMostConcatParts);
+}
+
+// A Reshape is free, and is a root only to pass on a computed value.
+bool may_be_root(const Node& node) {
+  if (node.as<Reshape>() == nullptr) return !is_free(node);
+  const Node* producer = node.operand(0)->producer();
+  return producer != nullptr && is_fusible(*producer);
+}
+
 class TreeGrower {
  public:
-  explicit TreeGrower(const Target& target) : on_gpu_(target.device == Device::kCuda) {}
-
   LoopForest grow(const Graph& graph) {
     for (auto next = graph.nodes().rbegin(); next != graph.nodes().rend(); ++next) {
       Node* node = *next;
@@ -62,13 +72,6 @@ class TreeGrower {
   }
 
  private:
-  [[nodiscard]] bool is_fusible(const Node& node) const {
-    if (node.as<Concat>() != nullptr && is_free(node)) return false;
-    if (is_stack(node) || is_column(node)) return true;
-    if (on_gpu_) return is_loop_op(node) && node.operands().size() <= kMostConcatParts;
-    return is_elementwise(node) || node.as<Broadcast>() != nullptr || reduced_axes(node);
-  }
-
   [[nodiscard]] std::optional<int> tree_of_users(const Node& node) const {
     if (node.result()->is_output()) return std::nullopt;
     std::optional<int> tree;
@@ -80,34 +83,16 @@ class TreeGrower {
     return tree;
   }
 
-  [[nodiscard]] bool excludes_reductions(const Node& node) const {
-    return on_gpu_ ? needs_tiles(node) : is_column(node);
-  }
-
   bool may_join(const Node& node, int tree) {
     const std::set<int>& routes = routes_to_[{tree, node.result()}];
     const LoopTree& joined = forest_.trees[tree];
     if (reduced_axes(node) || joined.size >= kMostLoopNodes || routes.size() > kMostRoutes ||
         node.operands().size() > kMostConcatParts ||
-        (joined.reduced_axes && excludes_reductions(node))) {
+        (joined.reduced_axes && needs_tiles(node))) {
       return false;
-    }
-    if (!on_gpu_) {
-      // The CPU reads columns only of inputs, and writes stacks only as outputs.
-      const bool feeds_column = std::ranges::any_of(
-          node.result()->users(), [](const Node* user) { return is_column(*user); });
-      if (feeds_column || is_stack(node) || (is_column(node) && routes != std::set{0}))
-        return false;
     }
     return is_cheap_to_repeat(node) ||
            std::ranges::none_of(routes, [&](int route) { return routes_[route].repeats; });
-  }
-
-  // A Reshape is free, and is a root only to pass on a computed value.
-  [[nodiscard]] bool may_be_root(const Node& node) const {
-    if (node.as<Reshape>() == nullptr) return !is_free(node);
-    const Node* producer = node.operand(0)->producer();
-    return producer != nullptr && is_fusible(*producer);
   }
 
   int plant(Node* root) {
@@ -124,7 +109,7 @@ class TreeGrower {
     LoopTree& joined = forest_.trees[tree];
     forest_.tree_of[&node] = tree;
     ++joined.size;
-    joined.excludes_reductions |= excludes_reductions(node);
+    joined.excludes_reductions |= needs_tiles(node);
     const bool is_over_operands = &node == joined.root && (is_stack(node) || joined.reduced_axes);
     for (int i = 0; i < std::ssize(node.operands()); ++i) {
       for (const int route : routes) {
@@ -167,7 +152,6 @@ class TreeGrower {
     }
   }
 
-  bool on_gpu_;
   LoopForest forest_;
   std::vector<Route> routes_ = {Route{}};
   std::unordered_map<std::string, int> route_numbers_;
@@ -176,8 +160,6 @@ class TreeGrower {
 
 }  // namespace
 
-LoopForest grow_loop_trees(const Graph& graph, const Target& target) {
-  return TreeGrower(target).grow(graph);
-}
+LoopForest grow_loop_trees(const Graph& graph) { return TreeGrower().grow(graph); }
 
 }  // namespace fuseline

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "passes/target.h"
 
 namespace fuseline {
 
@@ -39,6 +38,6 @@ struct LoopForest {
   std::unordered_map<const Node*, int> tree_of;  // Lacks the nodes that stay alone.
 };
 
-LoopForest grow_loop_trees(const Graph& graph, const Target& target);
+LoopForest grow_loop_trees(const Graph& graph);
 
 }  // namespace fuseline

@@ -30,11 +30,6 @@ Model training_model(ElementType type, std::vector<GraphBuilder::Size> shape,
   return value_or_throw(graph.build());
 }
 
-Device device_of_test() {
-  const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
-  return name.ends_with("OnGpu") ? Device::kCuda : Device::kCpu;
-}
-
 Tensor on(Device device, const Tensor& tensor) { return value_or_throw(tensor.copy_to(device)); }
 
 CONFORMANCE_TEST(BatchNorm, TrainsOnRowsAndImagesOfEachType) {

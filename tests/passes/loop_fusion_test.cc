@@ -78,6 +78,14 @@ TEST(LoopFusion, SpreadsAReductionOverLeadingAxesInASecondKernel) {
   EXPECT_EQ(running_on_h100(g), "reduction loop");
 }
 
+TEST(LoopFusion, PassesNarrowValuesBetweenKernels) {
+  Sketch g;
+  Value* x = g.cast(g.input(kFloat16, {g.n, g.m}), kFloat32);
+  g.output(g.sub(x, g.reduce(ReduceKind::kMean, x, {0})));
+  EXPECT_EQ(running_on_h100(g), "reduction loop");
+  EXPECT_EQ(g.optimized(Target::h100()).nodes().front()->results().size(), 1);
+}
+
 TEST(LoopFusion, JoinsUnrelatedOutputsOfOneShape) {
   Sketch g;
   g.output(g.apply(kSin, g.input(kFloat32, {g.n})));

@@ -26,10 +26,14 @@ bool gpu_or_skip() {
   return false;
 }
 
-std::vector<Configuration> configurations_of_test() {
+Device device_of_test() {
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
   const bool on_gpu = absl::StrContains(absl::StrCat(test.test_suite_name(), test.name()), "Gpu");
-  return on_gpu ? gpu_configurations() : host_configurations();
+  return on_gpu ? Device::kCuda : Device::kCpu;
+}
+
+std::vector<Configuration> configurations_of_test() {
+  return device_of_test() == Device::kCuda ? gpu_configurations() : host_configurations();
 }
 
 void expect_passed(std::span<const Outcome> outcomes, std::source_location where) {

@@ -37,7 +37,9 @@ namespace fuseline {
 // Whether there is a GPU. If not, it marks the current test as REQUIRE_GPU says.
 bool gpu_or_skip();
 
-// `gpu_configurations` if the current test has "Gpu" in its name, and else `host_configurations`.
+// The GPU if the current test has "Gpu" in its name, and else the CPU.
+Device device_of_test();
+// `gpu_configurations` or `host_configurations`, by the same rule.
 std::vector<Configuration> configurations_of_test();
 
 // Fails the test for each outcome that is not a pass.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
@@ -52,7 +53,7 @@ class BodyWriter {
   BodyText write() {
     std::string members = StrCat("  static constexpr int kLanes = ", lanes_, ";\n\n");
     StrAppend(&members, "  struct Loaded {\n",
-              for_each(kIsPlaceLoad,
+              for_each(&Instruction::is_early,
                        [&](int id) {
                          return Substitute("    $0 v$1;\n", pack_type(at(id).type, load_width(id)),
                                            id);
@@ -63,9 +64,6 @@ class BodyWriter {
 
  private:
   using Kind = Instruction::Kind;
-  static constexpr auto kIsPlaceLoad = [](const Instruction& instruction) {
-    return instruction.kind == Kind::kLoad && !instruction.is_shared;
-  };
 
   [[nodiscard]] const Instruction& at(int id) const { return nest_.instructions[id]; }
 
@@ -74,7 +72,7 @@ class BodyWriter {
   std::string for_each(Test test, Write write) const {
     std::string text;
     for (int id = 0; id < std::ssize(nest_.instructions); ++id) {
-      if (test(at(id))) text += write(id);
+      if (std::invoke(test, at(id))) text += write(id);
     }
     return text;
   }
@@ -218,7 +216,7 @@ class BodyWriter {
         return stride == 0 ? first : StrCat(first, " + lane * ", size(stride));
       }
       case Kind::kLoad:
-        return StrCat(instruction.is_shared ? load(id) : StrCat("loaded.v", id),
+        return StrCat(instruction.is_early ? StrCat("loaded.v", id) : load(id),
                       stride != 0 ? "[lane]" : StrCat("[", instruction.pick, "]"));
       case Kind::kCompute:
         return compute(instruction);
@@ -288,22 +286,14 @@ class BodyWriter {
                   coordinates(), text, "  }\n\n");
   }
 
-  std::string loop_members() {
-    const std::string loads = for_each(
-        kIsPlaceLoad, [&](int id) { return Substitute("    loaded.v$0 = $1;\n", id, load(id)); });
-    const std::string first = method("", "load(int64_t kept, Loaded& loaded)", loads);
-    return first + method("", "visit(int64_t kept, const Loaded& loaded)", visit(0));
+  std::string early_loads() {
+    return for_each(&Instruction::is_early,
+                    [&](int id) { return Substitute("    loaded.v$0 = $1;\n", id, load(id)); });
   }
 
-  // The first pass that needs each instruction.
-  [[nodiscard]] std::vector<int> first_uses() const {
-    std::vector<int> uses(nest_.instructions.size(), nest_.passes());
-    for (const Store& store : nest_.stores) uses[store.values[0]] = at(store.values[0]).pass;
-    for (int id = static_cast<int>(uses.size()) - 1; id >= 0; --id) {
-      const int pass = at(id).kind == Kind::kTotal ? at(id).pass - 1 : uses[id];
-      for (const int operand : at(id).operands) uses[operand] = std::min(uses[operand], pass);
-    }
-    return uses;
+  std::string loop_members() {
+    const std::string first = method("", "load(int64_t kept, Loaded& loaded)", early_loads());
+    return first + method("", "visit(int64_t kept, const Loaded& loaded)", visit(0));
   }
 
   template <class Write>
@@ -336,7 +326,7 @@ class BodyWriter {
       text += for_each_total(pass, [&](int id) { return field(total_type(at(id)), id); });
     }
     return StrCat(text, "  };\n\n  struct Row {\n",
-                  for_each([](const Instruction& i) { return i.is_shared; },
+                  for_each(&Instruction::is_shared,
                            [&](int id) { return field(compute_type_name(at(id).type), id); }),
                   "  };\n\n");
   }
@@ -344,14 +334,8 @@ class BodyWriter {
   std::string reduction_members() {
     const std::string for_pass = "template <int kPass>\n  ";
     const int passes = nest_.passes();
-    const std::vector<int> uses = first_uses();
     std::string text = reduction_types();
-    text += method(
-        "template <int kFirstPass, int kPass>\n  ",
-        "load(int64_t kept, int64_t reduced, Loaded& loaded)", for_each(kIsPlaceLoad, [&](int id) {
-          return Substitute("    if constexpr (kFirstPass <= $0 && $0 <= kPass) loaded.v$1 = $2;\n",
-                            uses[id], id, load(id));
-        }));
+    text += method("", "load(int64_t kept, int64_t reduced, Loaded& loaded)", early_loads());
     text += method(for_pass,
                    "visit(int64_t kept, int64_t reduced, const Loaded& loaded, const Row& row, "
                    "Totals& totals)",

@@ -43,7 +43,7 @@ std::function<Argument(const NodePlanner&)> argument_for(const BodyParameter& pa
 GeneratedKernel generate_kernel(const LoopNest& nest, int lanes, const KernelFrame& frame,
                                 const LoweringContext& context) {
   const BodyText body = write_body(nest, lanes, context.options.precision);
-  GeneratedKernel generated = {.lanes = lanes};
+  GeneratedKernel generated = {.lanes = lanes, .unroll = frame.unroll};
   std::string fields;
   std::string parameters = frame.parameters;
   std::string arguments;
@@ -53,6 +53,7 @@ GeneratedKernel generate_kernel(const LoopNest& nest, int lanes, const KernelFra
     absl::StrAppend(&arguments, "p", i++, ", ");
     generated.body_arguments.push_back(argument_for(parameter, context));
   }
+  absl::StrAppend(&fields, "\n  static constexpr int kUnroll = ", frame.unroll, ";\n");
   constexpr const char* kSource = R"(#include "$0"
 #include "backends/cuda/kernels/approximate.cuh"
 #include "backends/cuda/kernels/simple.cuh"

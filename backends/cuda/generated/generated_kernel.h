@@ -17,6 +17,7 @@ struct KernelFrame {
   std::string entry;
   std::string header;
   int most_threads;
+  int unroll;  // The packs that a thread loads at once.
   std::string parameters;  // They come before the body's.
   std::string call;        // A statement that runs `body`.
   std::string traits;      // Further members of the body.
@@ -25,6 +26,7 @@ struct KernelFrame {
 struct GeneratedKernel {
   std::shared_ptr<const Kernel> kernel;
   int lanes;
+  int unroll;
   std::vector<std::function<Argument(const NodePlanner&)>> body_arguments;
 
   // Appends the body's arguments to those of the frame.

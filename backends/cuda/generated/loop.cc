@@ -44,12 +44,12 @@ KernelFrame loop_frame(int unroll, bool may_tile) {
   KernelFrame frame = {.entry = "loop",
                        .header = "backends/cuda/kernels/loop.cuh",
                        .most_threads = kLoopThreads,
+.unroll = unroll,
                        .parameters = "int64_t places",
-                       .call = absl::StrCat("run_loop<", unroll, ">(body, places);")};
+                       .call = "run_loop(body, places);"};
   if (may_tile) {
     frame.parameters += ", int64_t rows, int64_t middle, int64_t columns";
-    frame.call = absl::StrCat("if (rows > 0) return run_tiled_loop<", unroll,
-                              ">(body, rows, middle, columns);\n  ", frame.call);
+    frame.call = "if (rows > 0) return run_tiled_loop(body, rows, middle, columns);\n  " + frame.call;
   }
   return frame;
 }
@@ -62,12 +62,11 @@ class LoopLowering : public NestLowering {
             nest, context,
             [&](int lanes) { return loop_frame(loop_unroll(nest, lanes), tiling.has_value()); }),
         places_(nest.count(nest.kept)),
-        tiling_(std::move(tiling)),
-        unrolls_{loop_unroll(nest, 1), loop_unroll(nest, 2)} {}
+        tiling_(std::move(tiling)) {}
 
   void plan(const NodePlanner& planner) const override {
     const GeneratedKernel& kernel = kernel_for(planner.sizes);
-    const std::int64_t per_thread = kernel.lanes * unrolls_[kernel.lanes > 1 ? 1 : 0];
+    const std::int64_t per_thread = kernel.lanes * std::int64_t{kernel.unroll};
     const std::int64_t places = places_.evaluate(planner.sizes);
     if (places == 0) return;
     std::int64_t blocks = ceil_div(places, kLoopThreads * per_thread);
@@ -90,7 +89,6 @@ class LoopLowering : public NestLowering {
  private:
   Dim places_;
   std::optional<LoopTiling> tiling_;
-  std::array<int, 2> unrolls_;  // For single places, and for packs.
 };
 
 }  // namespace

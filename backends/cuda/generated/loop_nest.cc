@@ -91,6 +91,8 @@ void assign_passes(LoopNest& nest) {
       instruction.is_shared &= nest.instructions[operand].is_shared;
       instruction.pass = std::max(instruction.pass, nest.instructions[operand].pass);
     }
+    instruction.is_early &= !instruction.is_shared &&
+                            (nest.kept.empty() || moves_with(nest, instruction.index, nest.kept));
     if (instruction.kind == InstructionKind::kTotal) {
       instruction.is_shared = true;
       ++instruction.pass;

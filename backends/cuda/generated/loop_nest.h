@@ -49,6 +49,9 @@ struct Instruction {
   int width = 1;
   int pick = 0;
 
+  // Whether a load is issued ahead of the arithmetic. Those that every row repeats come from the
+  // cache, and so are not worth the registers.
+  bool is_early = false;
   bool is_shared = false;  // Whether the whole row has one value.
   int pass = 0;            // The passes over the row that come before it is known.
 };

@@ -42,7 +42,8 @@ class LongConcatLowering : public Lowering {
       const Instruction load = {.kind = Instruction::Kind::kLoad,
                                 .type = part->element(),
                                 .source = part,
-                                .index = {0, {{0, run}, {1, 1}}}};
+                                .index = {0, {{0, run}, {1, 1}}},
+ .is_early = true};
       parts_.push_back(lower_loop({.variables = {{outer}, {run}},
                                    .kept = {0, 1},
                                    .instructions = {load},

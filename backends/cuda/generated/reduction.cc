@@ -9,12 +9,12 @@ namespace {
 
 // As in kernels/reduce.cuh.
 constexpr std::int64_t kMostReduceThreads = 512;
-constexpr std::int64_t kReduceUnroll = 4;
 enum class ReduceStage : std::uint8_t { kWhole, kSplit, kMerge };
 
 constexpr std::int64_t kLeastReduceThreads = 128;
 // A thread's part of a split: enough packs to dwarf the merge that follows them.
 constexpr std::int64_t kPacksPerSplit = 32;
+constexpr std::int64_t kSplitsPerThread = 4;
 
 std::int64_t power_of_two_above(std::int64_t value) {
   return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
@@ -26,6 +26,7 @@ struct ReduceWork {
   std::int64_t length;
   bool columns;
   std::int64_t packs_per_sector;
+  std::int64_t unroll;
 };
 
 struct ReduceGeometry {
@@ -41,9 +42,8 @@ struct ReduceGeometry {
 
 // Teams that cover a row in one tile if they can, with at least `side_by_side` of them in a block.
 ReduceGeometry fit_teams(const ReduceWork& work, std::int64_t side_by_side) {
-  std::int64_t team = power_of_two_above(ceil_div(work.length, kReduceUnroll));
-  if (!work.columns)
-    team = std::max(team, std::min<std::int64_t>(power_of_two_above(work.length), 8));
+  std::int64_t team = power_of_two_above(ceil_div(work.length, work.unroll));
+  if (!work.columns) team = std::max(team, std::min(power_of_two_above(work.length), work.packs_per_sector));
   team = std::min(team, kMostReduceThreads / side_by_side);
   return {team, std::max(side_by_side, kLeastReduceThreads / team)};
 }
@@ -61,30 +61,40 @@ ReduceGeometry choose_geometry(const ReduceWork& work, bool may_split, std::int6
   const bool is_long = work.length > whole.team * kPacksPerSplit && work.length > 8 * work.rows;
   if (!may_split || !is_long || whole.blocks(work) >= 8 * processors) return whole;
 
-  // Whole waves of blocks.
+  // Whole waves of blocks. Merging a block of columns takes long, so those get as few as fill the GPU.
   const std::int64_t pieces = wide.blocks(work) * (work.length / (wide.team * kPacksPerSplit));
-  const std::int64_t waves = std::min<std::int64_t>(power_of_two_above(pieces / processors), 32);
+  const bool has_few_columns = work.columns && wide.blocks(work) <= processors / 4;
+  const std::int64_t waves = std::min<std::int64_t>(power_of_two_above(pieces / processors), has_few_columns ? 2 : 32);
   wide.splits = std::max<std::int64_t>(processors * waves / wide.blocks(work), 2);
   return wide;
 }
 
 // Whether the largest team holds a row in one tile, whatever the sizes.
-bool fits_one_tile(const LoopNest& nest, int lanes) {
+bool fits_one_tile(const LoopNest& nest, int lanes, int unroll) {
   const Dim length = nest.count(nest.reduced);
   return !nest.is_last_axis_kept && length.is_constant() &&
-         length.constant() <= kMostReduceThreads * kReduceUnroll * lanes;
+         length.constant() <= kMostReduceThreads * unroll * lanes;
+}
+
+// The packs that a thread takes of a tile. It takes twice as many if a row then stays in registers.
+int reduction_unroll(const LoopNest& nest, int lanes) {
+  const int unroll = lanes == 1 ? 8 : 4;
+  const bool doubles = nest.passes() > 1 && !fits_one_tile(nest, lanes, unroll) && fits_one_tile(nest, lanes, 2 * unroll);
+  return doubles ? 2 * unroll : unroll;
 }
 
 KernelFrame reduction_frame(const LoopNest& nest, int lanes) {
+  const int unroll = reduction_unroll(nest, lanes);
   return {
       .entry = "reduction",
       .header = "backends/cuda/kernels/reduce.cuh",
       .most_threads = kMostReduceThreads,
+      .unroll = unroll,
       .parameters =
           "int64_t kept, int64_t reduced, int team, ReduceStage stage, int splits, void* scratch",
       .call = "Reduction<Body>(body, {kept, reduced, team, stage, splits, scratch}).run();",
       .traits = absl::StrCat("  static constexpr bool kOneTile = ",
-                             fits_one_tile(nest, lanes) ? "true" : "false", ";\n")};
+                             fits_one_tile(nest, lanes, unroll) ? "true" : "false", ";\n")};
 }
 
 class ReductionLowering : public NestLowering {
@@ -129,7 +139,7 @@ class ReductionLowering : public NestLowering {
       planner.add(std::move(step));
     };
     launch(splits > 1 ? ReduceStage::kSplit : ReduceStage::kWhole, geometry);
-    if (splits > 1) launch(ReduceStage::kMerge, fit_teams({work.rows, splits}, 1));
+    if (splits > 1) launch(ReduceStage::kMerge, fit_teams({work.rows, splits, work.columns, 1, kSplitsPerThread}, 1));
   }
 
  private:
@@ -138,7 +148,7 @@ class ReductionLowering : public NestLowering {
     const int lanes = kernel_for(sizes).lanes;
     return {kept_.evaluate(sizes) / (columns_ ? lanes : 1),
             reduced_.evaluate(sizes) / (columns_ ? 1 : lanes), columns_,
-            ceil_div(kSectorBytes, lanes * element_bytes_)};
+            ceil_div(kSectorBytes, lanes * element_bytes_), kernel_for(sizes).unroll};
   }
 
   Dim kept_;

@@ -1,6 +1,6 @@
 // The loop kernel: a generated body at each place of a flat index space.
 //
-// A thread takes kUnroll packs of Body::kLanes neighbouring places, and issues all of their loads
+// A thread takes Body::kUnroll packs of Body::kLanes neighbouring places, and issues all of their loads
 // before it computes any. Warps have no roles, and there are no barriers.
 //
 // A block takes a run of places. Where an operand is contiguous along another axis than the results
@@ -17,29 +17,29 @@ constexpr int kTilePacks = 8;
 constexpr int kTileRows = kLoopThreads / kTilePacks;
 
 // Visits the packs that start `step` apart from `first`, and less than `count` places past it.
-template <int kUnroll, class Body>
+template <class Body>
 __device__ __forceinline__ void visit_places(const Body& body, int64_t first, int step,
                                              int64_t count) {
-  typename Body::Loaded loaded[kUnroll];
+  typename Body::Loaded loaded[Body::kUnroll];
 #pragma unroll
-  for (int u = 0; u < kUnroll; ++u) {
+  for (int u = 0; u < Body::kUnroll; ++u) {
     if (u * step < count) body.load(first + u * step, loaded[u]);
   }
 #pragma unroll
-  for (int u = 0; u < kUnroll; ++u) {
+  for (int u = 0; u < Body::kUnroll; ++u) {
     if (u * step < count) body.visit(first + u * step, loaded[u]);
   }
 }
 
-template <int kUnroll, class Body>
+template <class Body>
 __device__ __forceinline__ void run_loop(const Body& body, int64_t places) {
   constexpr int kStep = kLoopThreads * Body::kLanes;
-  const int64_t first = int64_t{blockIdx.x} * (kStep * kUnroll) + threadIdx.x * Body::kLanes;
-  visit_places<kUnroll>(body, first, kStep, places - first);
+  const int64_t first = int64_t{blockIdx.x} * (kStep * Body::kUnroll) + threadIdx.x * Body::kLanes;
+  visit_places(body, first, kStep, places - first);
 }
 
 // The index space is [outer, rows, middle, columns].
-template <int kUnroll, class Body>
+template <class Body>
 __device__ __forceinline__ void run_tiled_loop(const Body& body, int64_t rows, int64_t middle,
                                                int64_t columns) {
   constexpr int kStep = kTilePacks * Body::kLanes;
@@ -49,15 +49,15 @@ __device__ __forceinline__ void run_tiled_loop(const Body& body, int64_t rows, i
     block /= base;
     return digit;
   };
-  const int64_t tile_column = next_digit((columns + kStep * kUnroll - 1) / (kStep * kUnroll));
+  const int64_t tile_column = next_digit((columns + kStep * Body::kUnroll - 1) / (kStep * Body::kUnroll));
   const int64_t between = next_digit(middle);
   const int64_t tile_row = next_digit((rows + kTileRows - 1) / kTileRows);
 
   const int64_t row = tile_row * kTileRows + threadIdx.x / kTilePacks;
-  const int64_t column = tile_column * (kStep * kUnroll) + threadIdx.x % kTilePacks * Body::kLanes;
+  const int64_t column = tile_column * (kStep * Body::kUnroll) + threadIdx.x % kTilePacks * Body::kLanes;
   if (row >= rows) return;
   const int64_t first = ((block * rows + row) * middle + between) * columns + column;
-  visit_places<kUnroll>(body, first, kStep, columns - column);
+  visit_places(body, first, kStep, columns - column);
 }
 
 }  // namespace fuseline::cuda

@@ -21,6 +21,12 @@ FUSELINE_PTX unsigned opaque(unsigned value) {
 
 // ---- Arithmetic
 
+FUSELINE_PTX float approximate_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 FUSELINE_PTX float approximate_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));

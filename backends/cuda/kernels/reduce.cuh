@@ -23,7 +23,6 @@
 namespace fuseline::cuda {
 
 constexpr int kMostReduceThreads = 512;
-constexpr int kReduceUnroll = 4;
 
 enum class ReduceStage { kWhole, kSplit, kMerge };
 
@@ -87,6 +86,7 @@ class Reduction {
   using Loaded = typename Body::Loaded;
   using Totals = typename Body::Totals;
   static constexpr bool kColumns = Body::kColumns;
+  static constexpr int kUnroll = Body::kUnroll;
   static constexpr bool kMaySplit = Body::kPasses == 1 && !Body::kOneTile;
   static constexpr int kRowLanes = kColumns ? Body::kLanes : 1;
   static constexpr int kPlaceLanes = kColumns ? 1 : Body::kLanes;
@@ -96,39 +96,36 @@ class Reduction {
     return static_cast<Totals*>(shape_.scratch) + index_ * shape_.splits;
   }
 
-  // `loaded` already has what the passes before kFirstLoad read.
-  template <int kFirstLoad, int kPass>
-  __device__ __forceinline__ void read_tile(int64_t first, int64_t end,
-                                            Loaded (&loaded)[kReduceUnroll]) {
+  // Unless kLoads, `loaded` still has the tile from an earlier pass.
+  template <int kPass, bool kLoads>
+  __device__ __forceinline__ void read_tile(int64_t first, Loaded (&loaded)[kUnroll]) {
     const int step = shape_.team * kPlaceLanes;
+    const int count = is_active_ ? min(shape_.reduced - first, int64_t{kUnroll * step}) : 0;
 #pragma unroll
-    for (int u = 0; u < kReduceUnroll; ++u) {
-      const int64_t place = first + u * step;
-      if (place < end) body_.template load<kFirstLoad, kPass>(kept_, place, loaded[u]);
+    for (int u = 0; u < kUnroll; ++u) {
+      if (kLoads && u * step < count) body_.load(kept_, first + u * step, loaded[u]);
     }
 #pragma unroll
-    for (int u = 0; u < kReduceUnroll; ++u) {
-      const int64_t place = first + u * step;
-      if (place < end) body_.template visit<kPass>(kept_, place, loaded[u], row_, totals_);
+    for (int u = 0; u < kUnroll; ++u) {
+      if (u * step >= count) break;
+      body_.template visit<kPass>(kept_, first + u * step, loaded[u], row_, totals_);
     }
   }
 
+  // Tiles are read from the last to the first. The end of a large tensor is likely to be in the
+  // cache from the kernel before, and its start is then there for the kernel after.
   template <int kPass>
   __device__ __forceinline__ void read_row() {
-    const int64_t end = is_active_ ? shape_.reduced : 0;
-    const int64_t tile = shape_.team * (kPlaceLanes * kReduceUnroll);
-    int64_t first = member_ * kPlaceLanes;
-    if constexpr (kMaySplit) {
-      first += blockIdx.y * tile;
-    } else {
-      read_tile<kPass, kPass>(first, end, held_);
-      first += tile;
-    }
+    const int own = member_ * kPlaceLanes;
+    const int tile = shape_.team * (kPlaceLanes * kUnroll);
+    if constexpr (!kMaySplit) read_tile<kPass, kPass == 0>(own, held_);
     if constexpr (!Body::kOneTile) {
+      const int64_t last = (shape_.reduced - 1) & -int64_t{tile};
 #pragma unroll 1
-      for (; first < end; first += tile * gridDim.y) {
-        Loaded loaded[kReduceUnroll];
-        read_tile<0, kPass>(first, end, loaded);
+      for (int64_t start = last - int64_t{blockIdx.y} * tile; start >= (kMaySplit ? 0 : tile);
+           start -= int64_t{gridDim.y} * tile) {
+        Loaded loaded[kUnroll];
+        read_tile<kPass, true>(start + own, loaded);
       }
     }
   }
@@ -171,7 +168,7 @@ class Reduction {
   int64_t index_;  // Of the team, among all of the grid's.
   bool is_active_;
   int64_t kept_;
-  Loaded held_[kReduceUnroll];
+  Loaded held_[kUnroll];
   Totals totals_;
   typename Body::Row row_;
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/element.cuh"
+#include "backends/cuda/kernels/ptx.cuh"
 #include "ops/scalar_functions.h"
 
 namespace fuseline::cuda {
@@ -55,7 +56,7 @@ struct Moments {
   T offset = 0;
   T squares = 0;
 
-  static __device__ float ratio(float a, float b) { return __fdividef(a, b); }
+  static __device__ float ratio(float a, float b) { return a * ptx::approximate_reciprocal(b); }
   static __device__ double ratio(double a, double b) { return a / b; }
 
   __device__ void add(T x) {
@@ -63,13 +64,16 @@ struct Moments {
     count += 1;
     const T shifted = x - origin;
     const T deviation = shifted - offset;
-    offset += deviation * ratio(T(1), count);
+    offset += ratio(deviation, count);
     squares += deviation * (shifted - offset);
   }
 
   __device__ void merge(const Moments& other) {
     if (other.count == 0) return;
-    if (count == 0) origin = other.origin;
+    if (count == 0) {
+      *this = other;
+      return;
+    }
     const T distance = (other.origin - origin) + (other.offset - offset);
     const T share = ratio(other.count, count + other.count);
     offset += distance * share;
