@@ -25,6 +25,7 @@ add_subdirectory(ops)
 add_subdirectory(passes)
 add_subdirectory(serialization)
 add_subdirectory(backends)
+add_subdirectory(records)
 include(cmake/library.cmake)
 
 if(FUSELINE_TOOLS OR FUSELINE_TESTS)

@@ -3,7 +3,8 @@ include(CMakePackageConfigHelpers)
 
 # These layers define the public surface; the linker takes from the others what they need.
 add_library(fuseline_library SHARED $<TARGET_OBJECTS:fuseline_backends>
-            $<TARGET_OBJECTS:fuseline_serialization> $<TARGET_OBJECTS:fuseline_graph>)
+            $<TARGET_OBJECTS:fuseline_serialization> $<TARGET_OBJECTS:fuseline_graph>
+            $<TARGET_OBJECTS:fuseline_records>)
 add_library(fuseline::fuseline ALIAS fuseline_library)
 set(exported_symbols ${CMAKE_CURRENT_LIST_DIR}/exported_symbols.map)
 set_target_properties(fuseline_library PROPERTIES

@@ -14,3 +14,8 @@ target_link_libraries(streaming-example PRIVATE fuseline::fuseline)
 
 add_executable(denoise denoise/main.cc)
 target_link_libraries(denoise PRIVATE fuseline::fuseline)
+
+foreach(example find_pattern kv_store)
+  add_executable(${example} ${example}/main.cc)
+  target_link_libraries(${example} PRIVATE fuseline::fuseline)
+endforeach()

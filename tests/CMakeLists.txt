@@ -29,7 +29,18 @@ add_dependencies(tools_tests fuseline graph-dump)
 fuseline_tests(backends/session DEPENDS fuseline_test_support fuseline_example_models)
 fuseline_tests(backends/cpu DEPENDS fuseline_test_support hwy::hwy)
 fuseline_tests(passes DEPENDS fuseline_test_support)
+fuseline_tests(records DEPENDS fuseline_test_support fuseline_records)
 if(FUSELINE_CUDA)
   fuseline_tests(backends/cuda DEPENDS fuseline_test_support)
   target_include_directories(backends_cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
+
+add_test(NAME Records.BranchingOnATracedValuePointsToSelect
+         COMMAND ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}/include
+                 ${CMAKE_CURRENT_SOURCE_DIR}/records/branch_on_traced_value.cpp)
+set_tests_properties(Records.BranchingOnATracedValuePointsToSelect PROPERTIES
+                     PASS_REGULAR_EXPRESSION "use fuseline::records::select")
+# The examples check every record against the plain function.
+foreach(example find_pattern kv_store)
+  add_test(NAME RecordExamples.${example} COMMAND ${example} 1000)
+endforeach()

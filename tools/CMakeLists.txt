@@ -25,4 +25,12 @@ target_link_libraries(triangle-example PRIVATE fuseline_example_models)
 add_executable(streaming-example EXCLUDE_FROM_ALL ../examples/streaming.cc)
 target_link_libraries(streaming-example PRIVATE fuseline_example_models)
 
+# The examples of record functions time plain loops, which get the compiler's best.
+foreach(example find_pattern kv_store)
+  add_executable(${example} ../examples/${example}/main.cc)
+  fuseline_configure(${example})
+  target_compile_options(${example} PRIVATE $<$<CONFIG:Release>:-O3>)
+  target_link_libraries(${example} PRIVATE fuseline_records)
+endforeach()
+
 install(TARGETS fuseline graph-dump)

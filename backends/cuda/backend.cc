@@ -21,6 +21,18 @@ std::shared_ptr<void> allocate(std::int64_t bytes) {
           }};
 }
 
+std::shared_ptr<void> allocate_page_locked(std::int64_t bytes) {
+  const GpuScope scope;
+  void* address = nullptr;
+  const CUresult result = driver().cuMemHostAlloc(&address, std::max<std::int64_t>(bytes, 1), 0);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) exhausted("cannot lock ", bytes, " bytes of host memory");
+  check(result, "allocating page-locked memory");
+  return {address, [](void* memory) {
+            const GpuScope release_scope;
+            driver().cuMemFreeHost(memory);
+          }};
+}
+
 void copy(const void* from, void* to, std::int64_t bytes) {
   const GpuScope scope;
   enqueue_copy(address_of(from), address_of(to), bytes, nullptr);

@@ -26,6 +26,9 @@ std::vector<std::pair<std::string, std::string>> describe_environment();
 // Uninitialised device memory, aligned to 256 bytes. Throws kResourceExhausted.
 std::shared_ptr<void> allocate(std::int64_t bytes);
 
+// Uninitialised host memory that the GPU transfers at full speed. Throws kResourceExhausted.
+std::shared_ptr<void> allocate_page_locked(std::int64_t bytes);
+
 // Copies between host or device addresses, after the work on the default stream, and waits.
 void copy(const void* from, void* to, std::int64_t bytes);
 

@@ -16,6 +16,8 @@ std::vector<std::pair<std::string, std::string>> describe_environment() { return
 
 std::shared_ptr<void> allocate(std::int64_t /*bytes*/) { refuse(); }
 
+std::shared_ptr<void> allocate_page_locked(std::int64_t /*bytes*/) { refuse(); }
+
 void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/) { refuse(); }
 
 void synchronize(Stream /*stream*/) { refuse(); }
