@@ -43,7 +43,8 @@ inline std::size_t read_command_line(int argc, char** argv, const fuseline::Mode
   char* end = nullptr;
   const std::int64_t count = argc > 1 ? std::strtoll(argv[1], &end, 10) : 100'000;
   if (argc > 3 || count < 0 || (argc > 1 && (end == argv[1] || *end != '\0'))) {
-    require(absl::InvalidArgumentError(std::string("usage: ") + argv[0] + " [RECORDS [MODEL.onnx]]"));
+    require(
+        absl::InvalidArgumentError(std::string("usage: ") + argv[0] + " [RECORDS [MODEL.onnx]]"));
   }
   if (argc > 2) require(model.save(argv[2]));
   return count;
@@ -73,14 +74,17 @@ void report(const fuseline::records::Function<Result, Arguments...>& function,
   std::printf("%d live operations, depth %d\n", function.live_operations(), function.depth());
   std::vector<Result> expected(records.size());
   print_time("plain function", [&] {
-    std::ranges::transform(records, expected.begin(), [&](const auto& record) { return std::apply(plain, record); });
+    std::ranges::transform(records, expected.begin(),
+                           [&](const auto& record) { return std::apply(plain, record); });
   });
   const auto time_on = [&](const char* what, const auto& batch) {
     std::vector<Result> results(records.size());
     print_time(what, [&] { require(batch.run(records, results)); });
-    if (results != expected) require(absl::InternalError("the results differ from the plain function's"));
+    if (results != expected)
+      require(absl::InternalError("the results differ from the plain function's"));
   };
-  time_on("CPU, one thread", require(function.batch({.device = fuseline::Device::kCpu, .threads = 1})));
+  time_on("CPU, one thread",
+          require(function.batch({.device = fuseline::Device::kCpu, .threads = 1})));
   const auto gpu = function.batch({.device = fuseline::Device::kCuda});
   if (gpu.ok()) {
     time_on("GPU, with checking, upload and read-back", *gpu);

@@ -1,14 +1,14 @@
 // What the bodies of loop and reduction fusions hold.
 //
-// A loop fusion holds Pointwise, Cast, movement, Iota, SizeValue and one-element Constant nodes. Its
-// outputs have equally many elements, and the shape of any is its domain. Where the domain's last
-// axis has size 1, each place in it may be a record: an output may then be a stack, which is a
+// A loop fusion holds Pointwise, Cast, movement, Iota, SizeValue and one-element Constant nodes.
+// Its outputs have equally many elements, and the shape of any is its domain. Where the domain's
+// last axis has size 1, each place in it may be a record: an output may then be a stack, which is a
 // Concat on the last axis of fields that have the domain's shape.
 //
 // A reduction fusion also holds Reduce, Normalize and Softmax nodes. All of them combine the same
 // axes of operands with the same shape, which is the domain. An output has as many elements as the
-// domain, or one for each row. What is reduced feeds only its own row, and feeds a value as large as
-// the domain only if the reduced axes are the last ones.
+// domain, or one for each row. What is reduced feeds only its own row, and feeds a value as large
+// as the domain only if the reduced axes are the last ones.
 #pragma once
 
 #include <optional>

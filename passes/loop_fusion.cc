@@ -49,8 +49,9 @@ struct LoopCluster {
 std::optional<LoopCluster> combined(LoopCluster a, LoopCluster b) {
   if (b.reduced_axes) std::swap(a, b);
   const Dim places = element_count(b.domain);
-  const bool agree = b.reduced_axes ? a.domain == b.domain && a.reduced_axes == b.reduced_axes
-                                    : places == element_count(a.domain) || places == element_count(a.rows());
+  const bool agree = b.reduced_axes
+                         ? a.domain == b.domain && a.reduced_axes == b.reduced_axes
+                         : places == element_count(a.domain) || places == element_count(a.rows());
   a.excludes_reductions |= b.excludes_reductions;
   a.size += b.size;
   a.reductions += b.reductions;
@@ -63,7 +64,8 @@ std::optional<LoopCluster> combined(LoopCluster a, LoopCluster b) {
 
 class ClusterMerger {
  public:
-  explicit ClusterMerger(LoopForest forest) : forest_(std::move(forest)), parents_(forest_.trees.size()) {
+  explicit ClusterMerger(LoopForest forest)
+      : forest_(std::move(forest)), parents_(forest_.trees.size()) {
     std::iota(parents_.begin(), parents_.end(), 0);
     for (const LoopTree& tree : forest_.trees) {
       clusters_.push_back({tree.domain, tree.reduced_axes, tree.excludes_reductions, tree.size,
@@ -188,17 +190,22 @@ using ClusterMembers = std::map<int, std::vector<Node*>>;
 
 // Gives each cluster that reads a widening Cast a copy of its own, so that only the narrow value
 // goes through memory.
-void repeat_widening_cast(Graph& graph, const Node& cast, ClusterMerger& merger, ClusterMembers& clusters) {
+void repeat_widening_cast(Graph& graph, const Node& cast, ClusterMerger& merger,
+                          ClusterMembers& clusters) {
   Value* wide = cast.result();
   if (wide->is_output() || size_of(wide->element()) <= size_of(cast.operand(0)->element())) return;
   const std::vector<Node*> users = wide->users();
-  if (!std::ranges::all_of(users, [&](const Node* user) { return merger.cluster_of(user).has_value(); })) return;
+  if (!std::ranges::all_of(users,
+                           [&](const Node* user) { return merger.cluster_of(user).has_value(); }))
+    return;
   std::map<int, Value*> copies;
   for (Node* user : users) {
     const int cluster = *merger.cluster_of(user);
     if (cluster == merger.cluster_of(&cast)) continue;
     if (!copies.contains(cluster)) {
-      copies[cluster] = clusters[cluster].emplace_back(graph.add(cast.op(), cast.operands(), cast.name()))->result();
+      copies[cluster] = clusters[cluster]
+                            .emplace_back(graph.add(cast.op(), cast.operands(), cast.name()))
+                            ->result();
     }
     const auto position = std::ranges::find(user->operands(), wide) - user->operands().begin();
     graph.set_operand(user, static_cast<int>(position), copies[cluster]);
@@ -219,10 +226,12 @@ void fuse_loops(Graph& graph, PassContext& /*context*/) {
     if (node->is_used()) clusters[*cluster].push_back(node);
   }
   std::erase_if(clusters, [](const auto& cluster) {
-    return std::ranges::count_if(cluster.second, [](const Node* node) { return !is_free(*node); }) < 2;
+    return std::ranges::count_if(cluster.second, [](const Node* node) { return !is_free(*node); }) <
+           2;
   });
   for (const auto& [cluster, members] : clusters) {
-    outline(graph, merger.kind_of(cluster), members, fusion_results(members), Captures::kScalarConstants);
+    outline(graph, merger.kind_of(cluster), members, fusion_results(members),
+            Captures::kScalarConstants);
   }
 }
 

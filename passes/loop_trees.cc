@@ -87,8 +87,7 @@ class TreeGrower {
     const std::set<int>& routes = routes_to_[{tree, node.result()}];
     const LoopTree& joined = forest_.trees[tree];
     if (reduced_axes(node) || joined.size >= kMostLoopNodes || routes.size() > kMostRoutes ||
-        node.operands().size() > kMostConcatParts ||
-        (joined.reduced_axes && needs_tiles(node))) {
+        node.operands().size() > kMostConcatParts || (joined.reduced_axes && needs_tiles(node))) {
       return false;
     }
     return is_cheap_to_repeat(node) ||

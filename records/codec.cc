@@ -16,13 +16,15 @@ Interval leaf_range(const PartLayout& part, std::size_t index) {
   if (part.low.empty()) return Interval::of(leaf.type);
   const auto bound = [&](const std::vector<Integer>& bounds) {
     if (bounds.size() != 1 && bounds.size() != part.leaves.size()) {
-      invalid("a bound of '", part.name, "' must be one integer, or one for each of its ", part.leaves.size(), " leaves");
+      invalid("a bound of '", part.name, "' must be one integer, or one for each of its ",
+              part.leaves.size(), " leaves");
     }
     return value_of(bounds[index % bounds.size()]);
   };
   const Interval range = {bound(part.low), bound(part.high)};
   if (range.low > range.high || !range.fits(leaf.type)) {
-    invalid("the range ", range.to_string(), " of ", leaf.name, " is empty or does not fit ", name_of(leaf.type));
+    invalid("the range ", range.to_string(), " of ", leaf.name, " is empty or does not fit ",
+            name_of(leaf.type));
   }
   return range;
 }
@@ -97,7 +99,8 @@ bool is_in_range(const Field& field, const std::byte* data, std::int64_t count) 
 std::vector<Rows> rows_of(const std::vector<Field>& fields, const Tensors& tensors) {
   std::vector<Rows> rows;
   rows.reserve(fields.size());
-  for (const Field& field : fields) rows.push_back({static_cast<std::byte*>(tensors.at(field.name).data()), field.bytes()});
+  for (const Field& field : fields)
+    rows.push_back({static_cast<std::byte*>(tensors.at(field.name).data()), field.bytes()});
   return rows;
 }
 
@@ -108,18 +111,22 @@ Codec::Codec(const Definition& definition)
       result_bytes_(static_cast<std::int64_t>(definition.result_bytes)) {
   for (const PartLayout& argument : definition.arguments) append_fields(argument, inputs_);
   append_fields(definition.result, outputs_);
-  if (inputs_.empty() || outputs_.empty()) invalid("a record function needs arguments and a result");
+  if (inputs_.empty() || outputs_.empty())
+    invalid("a record function needs arguments and a result");
 }
 
-void Codec::encode(const void* records, std::int64_t first, std::int64_t count, const Tensors& inputs) const {
+void Codec::encode(const void* records, std::int64_t first, std::int64_t count,
+                   const Tensors& inputs) const {
   auto* bytes = static_cast<std::byte*>(const_cast<void*>(records));
   std::vector<Rows> rows = rows_of(inputs_, inputs);
   for (std::int64_t start = first; start < first + count; start += kBlockRecords) {
     const std::int64_t block = std::min(kBlockRecords, first + count - start);
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
       const Field& field = inputs_[i];
-      copy_field(field, {bytes + start * record_bytes_ + field.offset, record_bytes_}, rows[i], block);
-      if (field.range != Interval::of(field.type) && !is_in_range(field, rows[i].data, block * field.width())) {
+      copy_field(field, {bytes + start * record_bytes_ + field.offset, record_bytes_}, rows[i],
+                 block);
+      if (field.range != Interval::of(field.type) &&
+          !is_in_range(field, rows[i].data, block * field.width())) {
         report_out_of_range(bytes, start);
       }
       rows[i].data += block * rows[i].pitch;
@@ -127,14 +134,16 @@ void Codec::encode(const void* records, std::int64_t first, std::int64_t count, 
   }
 }
 
-void Codec::decode(const Tensors& outputs, std::int64_t first, std::int64_t count, void* results) const {
+void Codec::decode(const Tensors& outputs, std::int64_t first, std::int64_t count,
+                   void* results) const {
   auto* bytes = static_cast<std::byte*>(results);
   std::vector<Rows> rows = rows_of(outputs_, outputs);
   for (std::int64_t start = first; start < first + count; start += kBlockRecords) {
     const std::int64_t block = std::min(kBlockRecords, first + count - start);
     for (std::size_t i = 0; i < outputs_.size(); ++i) {
       const Field& field = outputs_[i];
-      copy_field(field, rows[i], {bytes + start * result_bytes_ + field.offset, result_bytes_}, block);
+      copy_field(field, rows[i], {bytes + start * result_bytes_ + field.offset, result_bytes_},
+                 block);
       rows[i].data += block * rows[i].pitch;
     }
   }
@@ -145,11 +154,13 @@ void Codec::report_out_of_range(const std::byte* records, std::int64_t first) co
   for (std::int64_t record = first; record < first + kBlockRecords; ++record) {
     for (const Field& field : inputs_) {
       const std::byte* data = records + record * record_bytes_ + field.offset;
-      const Tensor leaves = Tensor::borrow(field.type, {field.width()}, const_cast<std::byte*>(data));
+      const Tensor leaves =
+          Tensor::borrow(field.type, {field.width()}, const_cast<std::byte*>(data));
       for (std::int64_t i = 0; i < field.width(); ++i) {
         const Wide value = wrapped(integer_at(leaves, i), field.type);
         if (field.range.contains({value, value})) continue;
-        throw Error(absl::StatusCode::kOutOfRange, absl::StrCat("record ", record, ": ", field.leaves[i], " is ", to_text(value),
+        throw Error(absl::StatusCode::kOutOfRange,
+                    absl::StrCat("record ", record, ": ", field.leaves[i], " is ", to_text(value),
                                  ", outside its range ", field.range.to_string()));
       }
     }
@@ -159,7 +170,8 @@ void Codec::report_out_of_range(const std::byte* records, std::int64_t first) co
 
 Tensors allocate_fields(const std::vector<Field>& fields, std::int64_t count) {
   Tensors tensors;
-  for (const Field& field : fields) tensors[field.name] = host_tensor(field.type, {count, field.width()});
+  for (const Field& field : fields)
+    tensors[field.name] = host_tensor(field.type, {count, field.width()});
   return tensors;
 }
 

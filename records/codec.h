@@ -30,7 +30,8 @@ class Codec {
   [[nodiscard]] const std::vector<Field>& outputs() const { return outputs_; }
 
   // Fills host tensors from `count` records, starting at `first`. Throws if one is out of range.
-  void encode(const void* records, std::int64_t first, std::int64_t count, const Tensors& inputs) const;
+  void encode(const void* records, std::int64_t first, std::int64_t count,
+              const Tensors& inputs) const;
   void decode(const Tensors& outputs, std::int64_t first, std::int64_t count, void* results) const;
 
  private:

@@ -9,7 +9,8 @@ namespace {
 std::vector<Term> trace_arguments(Trace& trace, const Codec& codec) {
   std::vector<Term> arguments;
   for (const Field& field : codec.inputs()) {
-    for (const std::string& leaf : field.leaves) arguments.push_back(trace.argument(leaf, field.range));
+    for (const std::string& leaf : field.leaves)
+      arguments.push_back(trace.argument(leaf, field.range));
   }
   return arguments;
 }
@@ -45,13 +46,16 @@ absl::StatusOr<Compiled> compile(const Definition& definition, const LeafFunctio
     std::vector<Term> results = traced(arguments);
     const std::vector<LeafLayout>& leaves = definition.result.leaves;
     if (results.size() != leaves.size()) {
-      invalid("the function gives ", leaves.size(), " values when it is called, but ", results.size(), " when it is traced");
+      invalid("the function gives ", leaves.size(), " values when it is called, but ",
+              results.size(), " when it is traced");
     }
-    for (std::size_t i = 0; i < results.size(); ++i) results[i] = trace.convert(results[i], leaves[i].type, Overflow::kRefuse);
+    for (std::size_t i = 0; i < results.size(); ++i)
+      results[i] = trace.convert(results[i], leaves[i].type, Overflow::kRefuse);
     if (const std::optional<std::string>& refusal = trace.refusal()) invalid(*refusal);
 
     const std::vector<bool> live = live_terms(trace, results);
-    Compiled compiled = {write_model(trace, live, *codec, arguments, results), codec, definition.plain, 0, 0};
+    Compiled compiled = {write_model(trace, live, *codec, arguments, results), codec,
+                         definition.plain, 0, 0};
     measure(trace, live, compiled);
     return compiled;
   });

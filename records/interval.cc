@@ -70,7 +70,9 @@ Interval Interval::of(ElementType type) {
   return is_signed_integer(type) ? Interval{-count / 2, count / 2 - 1} : Interval{0, count - 1};
 }
 
-std::string Interval::to_string() const { return absl::StrCat("[", to_text(low), ", ", to_text(high), "]"); }
+std::string Interval::to_string() const {
+  return absl::StrCat("[", to_text(low), ", ", to_text(high), "]");
+}
 
 Interval hull(const Interval& a, const Interval& b) {
   return {std::min(a.low, b.low), std::max(a.high, b.high)};

@@ -22,7 +22,9 @@ struct Interval {
   static Interval of(ElementType type);
 
   [[nodiscard]] bool is_point() const { return low == high; }
-  [[nodiscard]] bool contains(const Interval& other) const { return low <= other.low && other.high <= high; }
+  [[nodiscard]] bool contains(const Interval& other) const {
+    return low <= other.low && other.high <= high;
+  }
   [[nodiscard]] bool fits(ElementType type) const { return of(type).contains(*this); }
   [[nodiscard]] std::string to_string() const;
   bool operator==(const Interval&) const = default;

@@ -17,7 +17,8 @@ constexpr int kRecordOpset = 18;
 // With more than `least_bits` bits.
 ElementType narrowest_integer(const Interval& interval, Wide least_bits = 0) {
   using enum ElementType;
-  for (const ElementType type : {kUInt8, kInt8, kUInt16, kInt16, kUInt32, kInt32, kUInt64, kInt64}) {
+  for (const ElementType type :
+       {kUInt8, kInt8, kUInt16, kInt16, kUInt32, kInt32, kUInt64, kInt64}) {
     if (interval.fits(type) && 8 * size_of(type) > least_bits) return type;
   }
   internal_error("no type holds ", interval.to_string());
@@ -30,13 +31,15 @@ ElementType unsigned_counterpart(ElementType type) {
 
 class ModelWriter {
  public:
-  explicit ModelWriter(const Trace& trace) : terms_(trace.terms()), homes_(terms_.size()), varies_(terms_.size()) {}
+  explicit ModelWriter(const Trace& trace)
+      : terms_(trace.terms()), homes_(terms_.size()), varies_(terms_.size()) {}
 
   void read(const Field& field, std::span<const Term> leaves) {
     const Value input = graph_.input(field.name, field.type, {"records", field.width()});
     for (std::int64_t i = 0; const Term leaf : leaves) {
-      const Value column = leaves.size() == 1 ? input
-                                              : graph_.node("Slice", {input, index(i), index(i + 1), index(1)});
+      const Value column = leaves.size() == 1
+                               ? input
+                               : graph_.node("Slice", {input, index(i), index(i + 1), index(1)});
       if (!any_column_) any_column_ = column;
       keep(leaf, {column, field.type});
       varies_[leaf] = true;
@@ -48,16 +51,20 @@ class ModelWriter {
     const TermDefinition& definition = terms_[term];
     if (definition.operands.empty()) return;
     keep(term, write(definition));
-    varies_[term] = std::ranges::any_of(definition.operands, [&](Term operand) -> bool { return varies_[operand]; });
+    varies_[term] = std::ranges::any_of(definition.operands,
+                                        [&](Term operand) -> bool { return varies_[operand]; });
   }
 
   void give(const Field& field, std::span<const Term> leaves) {
     std::vector<Value> columns;
     for (const Term leaf : leaves) {
       const Value value = as(leaf, field.type);
-      columns.push_back(varies_[leaf] ? value : graph_.node("Expand", {value, graph_.node("Shape", {*any_column_})}));
+      columns.push_back(varies_[leaf]
+                            ? value
+                            : graph_.node("Expand", {value, graph_.node("Shape", {*any_column_})}));
     }
-    graph_.output(field.name, columns.size() == 1 ? columns[0] : graph_.node("Concat", columns, {{"axis", 1}}));
+    graph_.output(field.name,
+                  columns.size() == 1 ? columns[0] : graph_.node("Concat", columns, {{"axis", 1}}));
   }
 
   [[nodiscard]] Model build() const { return value_or_throw(graph_.build()); }
@@ -106,7 +113,8 @@ class ModelWriter {
   }
 
   // A type for `operands` and the result.
-  [[nodiscard]] ElementType working_type(const TermDefinition& definition, std::span<const Term> operands,
+  [[nodiscard]] ElementType working_type(const TermDefinition& definition,
+                                         std::span<const Term> operands,
                                          Wide least_bits = 0) const {
     Interval all = definition.interval;
     for (const Term operand : operands) all = hull(all, terms_[operand].interval);
@@ -123,25 +131,32 @@ class ModelWriter {
     if (operation >= kAnd && operation <= kXor && is_flag(operands[0]) && is_flag(operands[1])) {
       return {write_logic(operation, operands[0], operands[1]), ElementType::kBool};
     }
-    constexpr std::array kOps = {"Add", "Sub", "Mul", "Div", "Mod", "", "", "BitwiseAnd", "BitwiseOr", "BitwiseXor",
-                                 "Min", "Max", "Equal", "Less", "LessOrEqual"};
+    constexpr std::array kOps = {"Add", "Sub", "Mul",        "Div",       "Mod",
+                                 "",    "",    "BitwiseAnd", "BitwiseOr", "BitwiseXor",
+                                 "Min", "Max", "Equal",      "Less",      "LessOrEqual"};
     std::vector<GraphBuilder::Attribute> attributes;
     if (operation == kRem && is_signed_integer(type)) attributes.emplace_back("fmod", 1);
-    return {graph_.node(kOps.at(static_cast<std::size_t>(operation)), {as(operands[0], type), as(operands[1], type)}, attributes),
+    return {graph_.node(kOps.at(static_cast<std::size_t>(operation)),
+                        {as(operands[0], type), as(operands[1], type)}, attributes),
             operation >= kEqual ? ElementType::kBool : type};
   }
 
   Value write_logic(Operation operation, Term a, Term b) {
     const Value left = as(a, ElementType::kBool);
-    if (operation == kXor && terms_[b].interval == Interval{1, 1}) return graph_.node("Not", {left});
+    if (operation == kXor && terms_[b].interval == Interval{1, 1})
+      return graph_.node("Not", {left});
     const char* disjunction = operation == kOr ? "Or" : "Xor";
     return graph_.node(operation == kAnd ? "And" : disjunction, {left, as(b, ElementType::kBool)});
   }
 
   Held write_select(const TermDefinition& definition) {
     const std::vector<Term>& operands = definition.operands;
-    const ElementType type = is_flag(operands[1]) && is_flag(operands[2]) ? ElementType::kBool : working_type(definition, {});
-    return {graph_.node("Where", {as(operands[0], ElementType::kBool), as(operands[1], type), as(operands[2], type)}), type};
+    const ElementType type = is_flag(operands[1]) && is_flag(operands[2])
+                                 ? ElementType::kBool
+                                 : working_type(definition, {});
+    return {graph_.node("Where", {as(operands[0], ElementType::kBool), as(operands[1], type),
+                                  as(operands[2], type)}),
+            type};
   }
 
   // ONNX shifts only unsigned types. A negative number shifts right as its complement does.
@@ -152,12 +167,15 @@ class ModelWriter {
     const ElementType bits = unsigned_counterpart(type);
     const bool is_left = definition.operation == kShiftLeft;
     const auto shift = [&](const Value& operand) {
-      return graph_.node("BitShift", {operand, as(count, bits)}, {{"direction", is_left ? "LEFT" : "RIGHT"}});
+      return graph_.node("BitShift", {operand, as(count, bits)},
+                         {{"direction", is_left ? "LEFT" : "RIGHT"}});
     };
     Value shifted = shift(as(value, bits));
     if (!is_left && terms_[value].interval.low < 0) {
-      const Value negative = graph_.node("BitwiseNot", {shift(graph_.node("BitwiseNot", {as(value, bits)}))});
-      shifted = graph_.node("Where", {graph_.node("Less", {as(value, type), as(0, type)}), negative, shifted});
+      const Value negative =
+          graph_.node("BitwiseNot", {shift(graph_.node("BitwiseNot", {as(value, bits)}))});
+      shifted = graph_.node(
+          "Where", {graph_.node("Less", {as(value, type), as(0, type)}), negative, shifted});
     }
     return {cast(shifted, bits, type), type};
   }

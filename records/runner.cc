@@ -22,13 +22,16 @@ std::int64_t bytes_per_record(const Codec& codec) {
   return bytes;
 }
 
+}  // namespace
+
 // Host memory for the tensors of a chunk. For a GPU it is page-locked, which doubles the speed of
 // transfers.
 class ChunkMemory {
  public:
   ChunkMemory(const Codec& codec, std::int64_t capacity, Device device) : capacity_(capacity) {
     const std::int64_t bytes =
-        capacity * bytes_per_record(codec) + kFieldAlignment * (std::ssize(codec.inputs()) + std::ssize(codec.outputs()));
+        capacity * bytes_per_record(codec) +
+        kFieldAlignment * (std::ssize(codec.inputs()) + std::ssize(codec.outputs()));
     if (device == Device::kCuda) {
       memory_ = cuda::allocate_page_locked(bytes);
     } else {
@@ -57,8 +60,6 @@ class ChunkMemory {
   std::int64_t capacity_;
   std::shared_ptr<void> memory_;
 };
-
-}  // namespace
 
 struct Runner::State {
   Compiled function;
@@ -89,10 +90,13 @@ absl::StatusOr<Runner> Runner::create(const Compiled& function, const SessionOpt
     if (!options.outputs.empty()) invalid("a batch computes all of its function's outputs");
     Session session = value_or_throw(Session::create(function.model, options));
     const std::int64_t chunk_bytes =
-        session.device() == Device::kCuda ? kGpuChunkBytes : kCpuChunkBytes * find_target(Device::kCpu, options.threads).processors;
+        session.device() == Device::kCuda
+            ? kGpuChunkBytes
+            : kCpuChunkBytes * find_target(Device::kCpu, options.threads).processors;
     Runner runner;
-    runner.state_ = std::make_shared<State>(function, std::move(session),
-                                            round_up(ceil_div(chunk_bytes, bytes_per_record(*function.codec)), 1024));
+    runner.state_ = std::make_shared<State>(
+        function, std::move(session),
+        round_up(ceil_div(chunk_bytes, bytes_per_record(*function.codec)), 1024));
     return runner;
   });
 }
@@ -135,7 +139,8 @@ absl::Status Runner::decode(const Tensors& outputs, std::size_t count, void* res
         invalid("expected an output '", field.name, "' of type ", expected.to_string());
       }
       const Tensor& tensor = found->second;
-      on_host[field.name] = tensor.device() == Device::kCpu ? tensor : copy_of(tensor, Device::kCpu);
+      on_host[field.name] =
+          tensor.device() == Device::kCpu ? tensor : copy_of(tensor, Device::kCpu);
     }
     codec.decode(on_host, 0, rows, results);
     return absl::OkStatus();

@@ -44,7 +44,8 @@ class Trace {
  private:
   [[nodiscard]] Interval interval(Term term) const;
   Term define(TermDefinition definition);
-  [[nodiscard]] std::optional<std::string> undefined_behaviour(const TermDefinition& definition, ElementType type) const;
+  [[nodiscard]] std::optional<std::string> undefined_behaviour(const TermDefinition& definition,
+                                                               ElementType type) const;
   [[nodiscard]] std::optional<Term> unchanged_operand(Operation operation, Term a, Term b) const;
   [[nodiscard]] std::string describe(Term term, int depth) const;
   [[nodiscard]] std::string describe(const TermDefinition& definition, int depth) const;

@@ -17,7 +17,8 @@ using LeafBits = std::vector<std::uint64_t>;
 // Every record in turn, if there are few enough, and otherwise random ones.
 class RecordSampler {
  public:
-  RecordSampler(const std::vector<Field>& fields, std::int64_t count, std::uint64_t seed) : random_(seed) {
+  RecordSampler(const std::vector<Field>& fields, std::int64_t count, std::uint64_t seed)
+      : random_(seed) {
     Wide all = 1;
     for (const Field& field : fields) {
       for (std::int64_t i = 0; i < field.width(); ++i) {
@@ -45,7 +46,8 @@ class RecordSampler {
  private:
   // Half are at or beside an end, or zero. That also makes leaves equal far more often than chance.
   Wide draw(const Interval& range) {
-    const std::array<Wide, 8> edges = {range.low, range.low, range.low + 1, range.high - 1, range.high, range.high, 0, -1};
+    const std::array<Wide, 8> edges = {
+        range.low, range.low, range.low + 1, range.high - 1, range.high, range.high, 0, -1};
     const std::uint64_t choice = random_() % (2 * edges.size());
     if (choice < edges.size()) return std::clamp(edges[choice], range.low, range.high);
     return range.low + random_() % (range.high - range.low + 1);
@@ -59,10 +61,12 @@ class RecordSampler {
 
 // Calls `visit(tensor, element, record, leaf)` for each leaf of each of `count` records.
 template <class Visit>
-void for_each_element(const std::vector<Field>& fields, const Tensors& tensors, std::int64_t count, Visit visit) {
+void for_each_element(const std::vector<Field>& fields, const Tensors& tensors, std::int64_t count,
+                      Visit visit) {
   for (std::size_t leaf = 0; const Field& field : fields) {
     const Tensor& tensor = tensors.at(field.name);
-    for (std::int64_t i = 0; i < count * field.width(); ++i) visit(tensor, i, i / field.width(), leaf + i % field.width());
+    for (std::int64_t i = 0; i < count * field.width(); ++i)
+      visit(tensor, i, i / field.width(), leaf + i % field.width());
     leaf += field.width();
   }
 }
@@ -72,7 +76,8 @@ std::vector<std::string> describe_leaves(const std::vector<Field>& fields, const
   std::vector<std::string> texts;
   for (const Field& field : fields) {
     for (const std::string& name : field.leaves) {
-      texts.push_back(absl::StrCat(name, " = ", to_text(wrapped(leaves[texts.size()], field.type))));
+      texts.push_back(
+          absl::StrCat(name, " = ", to_text(wrapped(leaves[texts.size()], field.type))));
     }
   }
   return texts;
@@ -84,14 +89,15 @@ void compare_record(const Compiled& function, const LeafBits& record, const Leaf
   const auto leaf = std::ranges::mismatch(actual, expected).in1 - actual.begin();
   const Codec& codec = *function.codec;
   throw Error(absl::StatusCode::kFailedPrecondition,
-              absl::StrCat("the graph gives ", describe_leaves(codec.outputs(), actual)[leaf], " and the function ",
-                           describe_leaves(codec.outputs(), expected)[leaf], ", for ",
-                           absl::StrJoin(describe_leaves(codec.inputs(), record), ", ")));
+              absl::StrCat("the graph gives ", describe_leaves(codec.outputs(), actual)[leaf],
+                           " and the function ", describe_leaves(codec.outputs(), expected)[leaf],
+                           ", for ", absl::StrJoin(describe_leaves(codec.inputs(), record), ", ")));
 }
 
 }  // namespace
 
-std::int64_t compare_with_function(const Compiled& function, const Session& session, std::int64_t count, std::uint64_t seed) {
+std::int64_t compare_with_function(const Compiled& function, const Session& session,
+                                   std::int64_t count, std::uint64_t seed) {
   if (count < 0) invalid("cannot verify ", count, " records");
   const Codec& codec = *function.codec;
   RecordSampler sampler(codec.inputs(), count, seed);
@@ -100,18 +106,21 @@ std::int64_t compare_with_function(const Compiled& function, const Session& sess
     std::vector<LeafBits> records(size);
     for (std::int64_t i = 0; i < size; ++i) records[i] = sampler.record(first + i);
     const Tensors inputs = allocate_fields(codec.inputs(), size);
-    for_each_element(codec.inputs(), inputs, size, [&](const Tensor& tensor, auto element, auto record, auto leaf) {
-      set_integer(tensor, element, static_cast<std::int64_t>(records[record][leaf]));
-    });
+    for_each_element(codec.inputs(), inputs, size,
+                     [&](const Tensor& tensor, auto element, auto record, auto leaf) {
+                       set_integer(tensor, element,
+                                   static_cast<std::int64_t>(records[record][leaf]));
+                     });
 
     const Tensors outputs = allocate_fields(codec.outputs(), size);
     if (const absl::Status status = session.run(inputs, outputs); !status.ok()) {
       throw Error(status.code(), std::string(status.message()));
     }
     std::vector<LeafBits> results(size);
-    for_each_element(codec.outputs(), outputs, size, [&](const Tensor& tensor, auto element, auto record, auto) {
-      results[record].push_back(integer_at(tensor, element));
-    });
+    for_each_element(codec.outputs(), outputs, size,
+                     [&](const Tensor& tensor, auto element, auto record, auto) {
+                       results[record].push_back(integer_at(tensor, element));
+                     });
     for (std::int64_t i = 0; i < size; ++i) compare_record(function, records[i], results[i]);
   }
   return sampler.count();

@@ -32,7 +32,7 @@ const Nvrtc& nvrtc() {
   return api;
 }
 
-void check(nvrtcResult result) {
+void check_nvrtc(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) internal_error("NVRTC: ", nvrtc().nvrtcGetErrorString(result));
 }
 
@@ -40,7 +40,7 @@ void check(nvrtcResult result) {
 int nvrtc_version() {
   int major = 0;
   int minor = 0;
-  check(nvrtc().nvrtcVersion(&major, &minor));
+  check_nvrtc(nvrtc().nvrtcVersion(&major, &minor));
   return major * 100 + minor;
 }
 
@@ -62,17 +62,18 @@ nvrtcProgram create_nvrtc_program(const Kernel& kernel) {
     texts.push_back(header.text);
   }
   nvrtcProgram program = nullptr;
-  check(nvrtc().nvrtcCreateProgram(&program, kernel.source.c_str(), (kernel.entry + ".cu").c_str(),
-                                   static_cast<int>(paths.size()), texts.data(), paths.data()));
+  check_nvrtc(
+      nvrtc().nvrtcCreateProgram(&program, kernel.source.c_str(), (kernel.entry + ".cu").c_str(),
+                                 static_cast<int>(paths.size()), texts.data(), paths.data()));
   return program;
 }
 
 template <class GetSize, class Get>
 std::string read_nvrtc_output(nvrtcProgram program, GetSize get_size, Get get) {
   std::size_t size = 0;
-  check(get_size(program, &size));
+  check_nvrtc(get_size(program, &size));
   std::string bytes(size, '\0');
-  check(get(program, bytes.data()));
+  check_nvrtc(get(program, bytes.data()));
   return bytes;
 }
 

@@ -23,7 +23,8 @@ constexpr auto kFind = [](const auto& text, const auto& pattern) {
   records::Like<bool, decltype(text)> found = false;
   records::Like<std::uint8_t, decltype(text)> position = 0;
   for (int i = 29; i >= 0; --i) {
-    const auto here = text[i] == pattern[0] && text[i + 1] == pattern[1] && text[i + 2] == pattern[2];
+    const auto here =
+        text[i] == pattern[0] && text[i + 1] == pattern[1] && text[i + 2] == pattern[2];
     position = records::select(here, i, position);
     found = found || here;
   }
@@ -31,19 +32,23 @@ constexpr auto kFind = [](const auto& text, const auto& pattern) {
 };
 
 inline auto compile() {
-  return records::compile(kFind, records::Argument<Text>("text"), records::Argument<Pattern>("pattern"));
+  return records::compile(kFind, records::Argument<Text>("text"),
+                          records::Argument<Pattern>("pattern"));
 }
 
 // The same, as one would write it for a CPU.
-constexpr auto kFindPlainly = [](const Text& text, const Pattern& pattern) -> std::pair<bool, std::uint8_t> {
+constexpr auto kFindPlainly = [](const Text& text,
+                                 const Pattern& pattern) -> std::pair<bool, std::uint8_t> {
   for (std::uint8_t i = 0; i < 30; ++i) {
-    if (text[i] == pattern[0] && text[i + 1] == pattern[1] && text[i + 2] == pattern[2]) return {true, i};
+    if (text[i] == pattern[0] && text[i + 1] == pattern[1] && text[i + 2] == pattern[2])
+      return {true, i};
   }
   return {false, 0};
 };
 
 inline std::vector<Record> make_records(std::size_t count) {
-  constexpr std::array kWords = {"cat ", "dog ", "the ", "cart ", "scatter ", "a ", "category ", "doge "};
+  constexpr std::array kWords = {"cat ",     "dog ", "the ",      "cart ",
+                                 "scatter ", "a ",   "category ", "doge "};
   Xorshift64 random;
   std::vector<Record> made(count);
   std::string words;

@@ -6,7 +6,8 @@ int main(int argc, char** argv) {
   namespace example = examples::find_pattern;
 
   const auto function = require(example::compile());
-  const auto records = example::make_records(examples::read_command_line(argc, argv, function.model()));
+  const auto records =
+      example::make_records(examples::read_command_line(argc, argv, function.model()));
 
   std::size_t matches = 0;
   std::size_t positions = 0;
@@ -14,6 +15,7 @@ int main(int argc, char** argv) {
     matches += found ? 1 : 0;
     positions += position;
   }
-  std::printf("%zu of %zu records match, and their positions sum to %zu\n", matches, records.size(), positions);
+  std::printf("%zu of %zu records match, and their positions sum to %zu\n", matches, records.size(),
+              positions);
   examples::report(function, records, example::kFindPlainly);
 }

@@ -54,8 +54,9 @@ constexpr auto kStep = [](auto keys, auto values, auto op, auto key, auto value)
 
 inline auto compile() {
   using records::Argument;
-  return records::compile(kStep, Argument<Keys>("keys", kEmpty, kLargestKey), Argument<Values>("values"),
-                          Argument<std::uint8_t>("op", kGet, kDelete), Argument<std::uint8_t>("key", 1, kLargestKey),
+  return records::compile(kStep, Argument<Keys>("keys", kEmpty, kLargestKey),
+                          Argument<Values>("values"), Argument<std::uint8_t>("op", kGet, kDelete),
+                          Argument<std::uint8_t>("key", 1, kLargestKey),
                           Argument<std::uint16_t>("value"));
 }
 

@@ -52,7 +52,8 @@ class Batch {
 
   /// Checks the records as `encode` does, and returns the function's result for each.
   [[nodiscard]] absl::StatusOr<std::vector<Result>> run(std::span<const Record> records) const {
-    return collect(records.size(), [&](std::span<Result> results) { return run(records, results); });
+    return collect(records.size(),
+                   [&](std::span<Result> results) { return run(records, results); });
   }
 
   /// The same, into the caller's array. On an error, some of it may have been written.
@@ -71,9 +72,10 @@ class Batch {
   /// The results in the model's outputs, which may be on either device.
   [[nodiscard]] absl::StatusOr<std::vector<Result>> decode(const Tensors& outputs) const {
     const bool has_rows = !outputs.empty() && !outputs.begin()->second.shape().empty();
-    return collect(has_rows ? outputs.begin()->second.shape()[0] : 0, [&](std::span<Result> results) {
-      return runner_.decode(outputs, results.size(), results.data());
-    });
+    return collect(has_rows ? outputs.begin()->second.shape()[0] : 0,
+                   [&](std::span<Result> results) {
+                     return runner_.decode(outputs, results.size(), results.data());
+                   });
   }
 
   /// Runs encoded records, as for data that stays on the GPU.
@@ -82,7 +84,8 @@ class Batch {
   /// Compares the graph with the function on `count` seeded records that favour the ends of their
   /// ranges, or on all records if there are no more than that. Returns how many it checked, or the
   /// first difference as an error.
-  [[nodiscard]] absl::StatusOr<std::int64_t> verify(std::int64_t count, std::uint64_t seed = 0) const {
+  [[nodiscard]] absl::StatusOr<std::int64_t> verify(std::int64_t count,
+                                                    std::uint64_t seed = 0) const {
     return runner_.verify(count, seed);
   }
 
@@ -116,17 +119,20 @@ class Function {
 
   /// `compile`, for callers who name the result's type.
   template <class Generic>
-  static absl::StatusOr<Function> create(const Generic& function, const Argument<Arguments>&... arguments) {
+  static absl::StatusOr<Function> create(const Generic& function,
+                                         const Argument<Arguments>&... arguments) {
     absl::StatusOr<detail::Compiled> compiled = detail::compile(
         define(function, {arguments.layout_...}), [&](std::span<const detail::Term> terms) {
-          const auto record = detail::from_terms<detail::Lift<Record>>([&, i = 0]() mutable { return terms[i++]; });
+          const auto record =
+              detail::from_terms<detail::Lift<Record>>([&, i = 0]() mutable { return terms[i++]; });
           return detail::terms_of(std::apply(function, record));
         });
     if (!compiled.ok()) return compiled.status();
     return Function(*std::move(compiled));
   }
 
-  [[nodiscard]] absl::StatusOr<Batch<Result, Arguments...>> batch(const SessionOptions& options = {}) const {
+  [[nodiscard]] absl::StatusOr<Batch<Result, Arguments...>> batch(
+      const SessionOptions& options = {}) const {
     absl::StatusOr<detail::Runner> runner = detail::Runner::create(compiled_, options);
     if (!runner.ok()) return runner.status();
     return Batch<Result, Arguments...>(*std::move(runner));
@@ -151,28 +157,35 @@ class Function {
   template <class Part>
   static void locate_leaves(const void* whole, const Part& part, detail::PartLayout& layout) {
     const auto locate = [&]<class T>(const T& leaf, const std::string& name) {
-      const std::size_t offset = reinterpret_cast<const char*>(&leaf) - static_cast<const char*>(whole);
+      const std::size_t offset =
+          reinterpret_cast<const char*>(&leaf) - static_cast<const char*>(whole);
       layout.leaves.push_back({name, element_type_of<T>(), offset});
     };
     detail::for_each_leaf(part, locate, layout.name);
   }
 
   template <class Generic>
-  static detail::Definition define(const Generic& function, std::vector<detail::PartLayout> arguments) {
+  static detail::Definition define(const Generic& function,
+                                   std::vector<detail::PartLayout> arguments) {
     const auto plain = [function](std::span<const std::uint64_t> leaves) {
       Record record{};
       std::size_t next = 0;
-      detail::for_each_leaf(record, [&]<class T>(T& leaf, const auto&) { leaf = static_cast<T>(leaves[next++]); });
+      detail::for_each_leaf(
+          record, [&]<class T>(T& leaf, const auto&) { leaf = static_cast<T>(leaves[next++]); });
       const Result result = std::apply(function, std::as_const(record));
       std::vector<std::uint64_t> results;
-      detail::for_each_leaf(result, [&](auto leaf, const auto&) { results.push_back(detail::integer_of(leaf).bits); });
+      detail::for_each_leaf(result, [&](auto leaf, const auto&) {
+        results.push_back(detail::integer_of(leaf).bits);
+      });
       return results;
     };
-    detail::Definition definition = {std::move(arguments), {"result", {}, {}, {}}, sizeof(Record), sizeof(Result), plain};
+    detail::Definition definition = {
+        std::move(arguments), {"result", {}, {}, {}}, sizeof(Record), sizeof(Result), plain};
     const Record record{};
     const Result result{};
     auto layout = definition.arguments.begin();
-    std::apply([&](const auto&... parts) { (locate_leaves(&record, parts, *layout++), ...); }, record);
+    std::apply([&](const auto&... parts) { (locate_leaves(&record, parts, *layout++), ...); },
+               record);
     locate_leaves(&result, result, definition.result);
     return definition;
   }

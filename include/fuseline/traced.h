@@ -25,8 +25,9 @@ class Traced {
   Traced(const From& value);  // NOLINT(google-explicit-constructor)
 
   explicit operator bool() const {
-    static_assert(sizeof(T) == 0, "a traced value cannot decide an `if`, a loop or `?:`; use "
-                                  "fuseline::records::select(condition, if_true, if_false)");
+    static_assert(sizeof(T) == 0,
+                  "a traced value cannot decide an `if`, a loop or `?:`; use "
+                  "fuseline::records::select(condition, if_true, if_false)");
     return false;
   }
 
@@ -97,7 +98,8 @@ Traced<T> traced(Term term) {
 
 // `operation` in type `T`, giving a `Result`.
 template <class T, class Result = T, class A, class B>
-Traced<Result> operate(Operation operation, const A& a, const B& b, Overflow overflow = Overflow::kRefuse) {
+Traced<Result> operate(Operation operation, const A& a, const B& b,
+                       Overflow overflow = Overflow::kRefuse) {
   constexpr ElementType kType = element_type_of<T>();
   const bool shifts = operation == Operation::kShiftLeft || operation == Operation::kShiftRight;
   const Term left = convert(term_of(a), kType, overflow);
@@ -133,30 +135,32 @@ auto wrapping(Operation operation, const A& a, const B& b, Function function) {
 template <std::integral T>
 template <detail::Leaf From>
 Traced<T>::Traced(const From& value)
-    : term_(detail::convert(detail::term_of(value), element_type_of<T>(), detail::Overflow::kRefuse)) {}
+    : term_(detail::convert(detail::term_of(value), element_type_of<T>(),
+                            detail::Overflow::kRefuse)) {}
 
 /// `T` if all of `Others` are ordinary, and otherwise its traced form: the type for a variable.
 template <class T, class... Others>
-using Like = std::conditional_t<(detail::holds_traced<std::remove_cvref_t<Others>>() || ...), detail::Lift<T>, T>;
+using Like = std::conditional_t<(detail::holds_traced<std::remove_cvref_t<Others>>() || ...),
+                                detail::Lift<T>, T>;
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are operators.
-#define FUSELINE_ARITHMETIC(symbol, operation)                                                  \
-  template <class A, class B>                                                                   \
-    requires detail::TracedPair<A, B>                                                           \
-  auto operator symbol(const A& a, const B& b) {                                                \
+#define FUSELINE_ARITHMETIC(symbol, operation)                                                    \
+  template <class A, class B>                                                                     \
+    requires detail::TracedPair<A, B>                                                             \
+  auto operator symbol(const A& a, const B& b) {                                                  \
     using T = decltype(std::declval<detail::Plain<A>>() symbol std::declval<detail::Plain<B>>()); \
-    return detail::operate<T>(detail::Operation::operation, a, b);                              \
-  }                                                                                             \
-  template <class T, detail::Leaf B>                                                            \
-  Traced<T>& operator symbol##=(Traced<T>& a, const B& b) {                                     \
-    return a = a symbol b;                                                                      \
+    return detail::operate<T>(detail::Operation::operation, a, b);                                \
+  }                                                                                               \
+  template <class T, detail::Leaf B>                                                              \
+  Traced<T>& operator symbol##=(Traced<T>& a, const B & b) {                                      \
+    return a = a symbol b;                                                                        \
   }
-#define FUSELINE_BOOLEAN(symbol, ...) \
-  template <class A, class B>         \
-    requires detail::TracedPair<A, B> \
-  Traced<bool> operator symbol(const A& a, const B& b) { \
-    using enum detail::Operation;     \
-    return __VA_ARGS__;               \
+#define FUSELINE_BOOLEAN(symbol, ...)                      \
+  template <class A, class B>                              \
+    requires detail::TracedPair<A, B>                      \
+  Traced<bool> operator symbol(const A & a, const B & b) { \
+    using enum detail::Operation;                          \
+    return __VA_ARGS__;                                    \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -219,7 +223,8 @@ Like<T, From> as(const From& value) {
 template <std::integral T, detail::Leaf From>
 Like<T, From> wrap(const From& value) {
   if constexpr (detail::kIsTraced<From>) {
-    return detail::traced<T>(detail::convert(detail::term_of(value), element_type_of<T>(), detail::Overflow::kWrap));
+    return detail::traced<T>(
+        detail::convert(detail::term_of(value), element_type_of<T>(), detail::Overflow::kWrap));
   } else {
     return static_cast<T>(value);
   }
@@ -241,7 +246,8 @@ auto wrapping_mul(const A& a, const B& b) {
 /// `count` must still be less than the bits of `a`.
 template <detail::Leaf A, detail::Leaf B>
 auto wrapping_shift_left(const A& a, const B& count) {
-  return detail::wrapping(detail::Operation::kShiftLeft, a, count, [](auto x, auto y) { return x << y; });
+  return detail::wrapping(detail::Operation::kShiftLeft, a, count,
+                          [](auto x, auto y) { return x << y; });
 }
 
 template <detail::Leaf A, detail::Leaf B>

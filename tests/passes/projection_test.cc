@@ -35,7 +35,7 @@ Graph optimized_for_h100(const Graph& graph, int channel_groups = 1) {
   return copy;
 }
 
-std::int64_t running_nodes(const Graph& graph) {
+std::int64_t launches(const Graph& graph) {
   return std::ranges::count_if(graph.nodes(), [](const Node* node) { return !is_free(*node); });
 }
 
@@ -68,7 +68,7 @@ TEST(Projection, EveryTriangleFormIsTwoFusionsAroundAContraction) {
     const Graph graph = optimized_for_h100(triangle_graph(form));
     const bool scales_by_mask = form.mask && form.mask != kBool && form.type != kBFloat16;
     EXPECT_EQ(projection_fusions(graph), 2) << to_string(graph);
-    EXPECT_EQ(running_nodes(graph), scales_by_mask ? 4 : 3) << to_string(graph);
+    EXPECT_EQ(launches(graph), scales_by_mask ? 4 : 3) << to_string(graph);
   }
 }
 
@@ -90,7 +90,7 @@ CONFORMANCE_TEST(Projection, Transitions) {
         transition_graph({.hidden = 128, .mask = std::nullopt, .biases = true}, gate);
     const Graph fused = optimized_for_h100(graph);
     EXPECT_EQ(projection_fusions(fused), 2);
-    EXPECT_EQ(running_nodes(fused), 2);
+    EXPECT_EQ(launches(fused), 2);
     expect_conforms(graph, {pairs_of(2, 6)});
   }
 }
@@ -98,7 +98,7 @@ CONFORMANCE_TEST(Projection, Transitions) {
 CONFORMANCE_TEST(Projection, ScalesKeepHugeAndTinyWeightsInRange) {
   for (const double scale : {3e4, 1e-3}) {
     const Graph graph = triangle_graph({.weight_scale = scale});
-    EXPECT_EQ(running_nodes(optimized_for_h100(graph)), 4);
+    EXPECT_EQ(launches(optimized_for_h100(graph)), 4);
     expect_conforms(graph, {pairs_of(1, 6)});
   }
 }
@@ -136,7 +136,7 @@ CONFORMANCE_TEST(Projection, TakesInputsThatAreBroadcastAlongRows) {
       builder.graph().add_input("by_line", {kFloat32, {Dim::symbol("batch"), n, 1, 1}});
   Value* product = blocks.linear(builder.emit(Normalize{1e-6F, false}, {blocks.x()}), 64);
   const Graph graph = blocks.finish(builder.mul(builder.add(product, by_column), by_line));
-  EXPECT_EQ(running_nodes(optimized_for_h100(graph)), 1);
+  EXPECT_EQ(launches(optimized_for_h100(graph)), 1);
   expect_conforms(graph, {pairs_of(3, 5)});
 }
 

@@ -17,7 +17,8 @@ namespace kv_store = examples::kv_store;
 
 template <class Function>
 Function reloaded(const Function& function) {
-  const std::filesystem::path path = std::filesystem::path(testing::TempDir()) / absl::StrCat("records", getpid(), ".onnx");
+  const std::filesystem::path path =
+      std::filesystem::path(testing::TempDir()) / absl::StrCat("records", getpid(), ".onnx");
   EXPECT_TRUE(function.model().save(path).ok());
   const Model model = value_or_throw(Model::load(path));
   std::filesystem::remove(path);
@@ -26,7 +27,8 @@ Function reloaded(const Function& function) {
 
 // As built and as reloaded, on none of the records, one, and all.
 template <class Function, class Plain>
-void expect_agrees(const Function& function, const std::vector<typename Function::Record>& records, Plain plain) {
+void expect_agrees(const Function& function, const std::vector<typename Function::Record>& records,
+                   Plain plain) {
   for (const Function& variant : {function, reloaded(function)}) {
     const auto batch = batch_of(variant);
     for (const std::size_t count : {std::size_t{0}, std::size_t{1}, records.size()}) {
@@ -61,7 +63,8 @@ CONFORMANCE_TEST(FindPattern, AgreesWithThePlainFunction) {
 }
 
 CONFORMANCE_TEST(KvStore, AgreesWithThePlainFunction) {
-  expect_agrees(value_or_throw(kv_store::compile()), kv_store::make_records(20'000), kv_store::kStepPlainly);
+  expect_agrees(value_or_throw(kv_store::compile()), kv_store::make_records(20'000),
+                kv_store::kStepPlainly);
 }
 
 // The state stays on the device, and each step overwrites it.
@@ -72,7 +75,8 @@ CONFORMANCE_TEST(KvStore, CarriesItsStateInPlace) {
     return tensors;
   };
   std::array script = {kv_store::Record({}, {}, kv_store::kGet, 1, 0)};
-  Tensors outputs = value_or_throw(batch.session().run(resident(value_or_throw(batch.encode(script)))));
+  Tensors outputs =
+      value_or_throw(batch.session().run(resident(value_or_throw(batch.encode(script)))));
   auto& [keys, values, op, key, value] = script[0];
   for (const kv_store::Record& command : kv_store::make_records(200)) {
     std::tie(std::ignore, std::ignore, op, key, value) = command;
@@ -95,7 +99,8 @@ TEST(RecordExamples, FuseIntoOneKernel) {
 TEST(RecordExamples, ALongFunctionFusesIntoOneKernel) {
   const auto function = value_or_throw(compile(
       [](auto words, auto other) {
-        for (int i = 0; i < 360; ++i) words[i % 40] = wrapping_add(words[i % 40], words[(i + 7) % 40] >> 3) ^ 0x55U;
+        for (int i = 0; i < 360; ++i)
+          words[i % 40] = wrapping_add(words[i % 40], words[(i + 7) % 40] >> 3) ^ 0x55U;
         return std::tuple(words, other + 1, std::array{1, 2}, words[3] < words[9]);
       },
       Argument<std::array<uint32_t, 40>>("words"), Argument<uint8_t>("other")));

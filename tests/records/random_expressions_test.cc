@@ -10,7 +10,8 @@ namespace fuseline::records {
 namespace {
 
 // Two of each type.
-using Registers = std::array<std::tuple<bool, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>, 2>;
+using Registers = std::array<
+    std::tuple<bool, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>, 2>;
 constexpr int kTypes = std::tuple_size_v<Registers::value_type>;
 constexpr int kOperators = 30;
 constexpr std::size_t kSteps = 30;
@@ -84,7 +85,8 @@ struct RandomProgram {
       evaluate_step(step.op, a, std::get<kType>(registers[1]), use);
     }
     if (step.target < 2) {
-      std::get<kType>(registers[step.target]) = wrap<std::tuple_element_t<kType, Registers::value_type>>(result);
+      std::get<kType>(registers[step.target]) =
+          wrap<std::tuple_element_t<kType, Registers::value_type>>(result);
     }
   }
 };
@@ -95,14 +97,17 @@ Argument<Registers> random_ranges(std::mt19937_64& random) {
   Registers high;
   std::vector<uint64_t> highs;
   detail::for_each_leaf(low, [&]<class T>(T& leaf, const auto&) {
-    const auto bound = [&] { return static_cast<T>(static_cast<T>(random()) >> random() % (8 * sizeof(T))); };
+    const auto bound = [&] {
+      return static_cast<T>(static_cast<T>(random()) >> random() % (8 * sizeof(T)));
+    };
     const auto [least, most] = std::minmax({bound(), bound()});
     const bool is_whole = std::same_as<T, bool> || random() % 4 == 0;
     leaf = is_whole ? std::numeric_limits<T>::min() : least;
     highs.push_back(is_whole ? std::numeric_limits<T>::max() : most);
   });
   std::size_t next = 0;
-  detail::for_each_leaf(high, [&]<class T>(T& leaf, const auto&) { leaf = static_cast<T>(highs[next++]); });
+  detail::for_each_leaf(
+      high, [&]<class T>(T& leaf, const auto&) { leaf = static_cast<T>(highs[next++]); });
   return {"r", low, high};
 }
 
@@ -122,7 +127,8 @@ CONFORMANCE_TEST(RandomExpressions, AgreeWithTheFunction) {
         program.steps.pop_back();
       }
     }
-    EXPECT_EQ(message_of(batch_of(value_or_throw(compile(program, ranges))).verify(500, round)), "OK");
+    EXPECT_EQ(message_of(batch_of(value_or_throw(compile(program, ranges))).verify(500, round)),
+              "OK");
   }
   EXPECT_EQ(operators.size(), kOperators);
 }

@@ -23,13 +23,17 @@ CONFORMANCE_TEST(Records, TakeStructsArraysAndTuples) {
       [](const auto& order, const auto& shift) {
         const auto& [urgent, corners, price] = order;
         const auto corner = at(corners, urgent);
-        return std::tuple(Point{corner.x + shift.x, corner.y - shift.y}, select(urgent, price * 2, price), 7, urgent);
+        return std::tuple(Point{corner.x + shift.x, corner.y - shift.y},
+                          select(urgent, price * 2, price), 7, urgent);
       },
-      Argument<Order>("order", {false, {{{0, 0}, {-9, -9}}}, 0}, {true, {{{9, 9}, {0, 0}}}, 1LL << 40}),
+      Argument<Order>("order", {false, {{{0, 0}, {-9, -9}}}, 0},
+                      {true, {{{9, 9}, {0, 0}}}, 1LL << 40}),
       Argument<Point<int32_t>>("shift", -100, 100)));
   const auto batch = batch_of(function);
-  const std::vector<decltype(batch)::Record> records = {{{true, {{{1, 2}, {-3, -4}}}, 1LL << 35}, {10, 20}}};
-  EXPECT_EQ(value_or_throw(batch.run(records)).at(0), std::tuple(Point{7, -24}, 1LL << 36, 7, true));
+  const std::vector<decltype(batch)::Record> records = {
+      {{true, {{{1, 2}, {-3, -4}}}, 1LL << 35}, {10, 20}}};
+  EXPECT_EQ(value_or_throw(batch.run(records)).at(0),
+            std::tuple(Point{7, -24}, 1LL << 36, 7, true));
   EXPECT_EQ(value_or_throw(batch.verify(2000)), 2000);
 }
 
@@ -40,24 +44,29 @@ CONFORMANCE_TEST(Records, ReadAndWriteAtComputedIndices) {
         set_at(counts, at(kTable, to), at(counts, from % 3));
         return counts;
       },
-      Argument<std::array<int8_t, 3>>("counts", -1, 1), Argument<uint8_t>("from"), Argument<int32_t>("to", 0, 3)));
+      Argument<std::array<int8_t, 3>>("counts", -1, 1), Argument<uint8_t>("from"),
+      Argument<int32_t>("to", 0, 3)));
   EXPECT_EQ(value_or_throw(batch_of(function).verify(1'000'000)), 27 * 256 * 4);
 }
 
 TEST(Records, NameWhatMayGoWrong) {
   const auto refusal = [](auto function) {
-    return message_of(compile(function, Argument<uint32_t>("a", 0, 1U << 31), Argument<int32_t>("b", -1, 40)));
+    return message_of(
+        compile(function, Argument<uint32_t>("a", 0, 1U << 31), Argument<int32_t>("b", -1, 40)));
   };
   EXPECT_EQ(refusal([](auto a, auto) { return (a + 1U) * 2U; }),
             "`(a + 1) * 2` may overflow uint32: its operands lie in [1, 2147483649] and [2, 2]");
-  EXPECT_EQ(refusal([](auto, auto b) { return 100 / b; }), "`100 / b` may divide by zero: the divisor lies in [-1, 40]");
+  EXPECT_EQ(refusal([](auto, auto b) { return 100 / b; }),
+            "`100 / b` may divide by zero: the divisor lies in [-1, 40]");
   EXPECT_EQ(refusal([](auto a, auto) { return wrap<int32_t>(a) % -1; }),
             "`wrap(a) % -1` may overflow int32 when the divisor is -1");
   EXPECT_EQ(refusal([](auto a, auto b) { return a >> max(b, 0); }),
             "`a >> max(b, 0)` may shift by more than uint32 allows: the count lies in [0, 40]");
-  EXPECT_EQ(refusal([](auto a, auto b) { return a & b; }), "`b` may not fit uint32: it lies in [-1, 40]");
-  EXPECT_EQ(refusal([](auto, auto b) { return at(std::array{1, 2, 3}, b & 3); }),
-            "the index `b & 3` may be out of bounds: it lies in [0, 3], and the array has 3 elements");
+  EXPECT_EQ(refusal([](auto a, auto b) { return a & b; }),
+            "`b` may not fit uint32: it lies in [-1, 40]");
+  EXPECT_EQ(
+      refusal([](auto, auto b) { return at(std::array{1, 2, 3}, b & 3); }),
+      "the index `b & 3` may be out of bounds: it lies in [0, 3], and the array has 3 elements");
   EXPECT_EQ(refusal([](auto a, auto b) { return wrapping_mul(a, b); }), "OK");
 }
 
@@ -70,7 +79,8 @@ TEST(Records, RefuseRangesThatMakeNoSense) {
 
 TEST(Records, NameTheFirstRecordOutOfRange) {
   const auto batch = batch_of(value_or_throw(compile([](auto x, auto y) { return x[0] < y; },
-      Argument<std::array<int8_t, 5>>("x", -3, 3), Argument<int32_t>("y", 0, 9))));
+                                                     Argument<std::array<int8_t, 5>>("x", -3, 3),
+                                                     Argument<int32_t>("y", 0, 9))));
   std::vector<decltype(batch)::Record> records(70000);
   EXPECT_EQ(value_or_throw(batch.run(records)), std::vector<bool>(70000, false));
   std::get<0>(records[69002])[4] = -4;
@@ -81,7 +91,8 @@ TEST(Records, NameTheFirstRecordOutOfRange) {
 
 TEST(Records, VerifyReportsADifference) {
   const Argument<uint8_t> x("x");
-  const auto capped = value_or_throw(compile([](auto value) { return min(value, uint8_t{254}); }, x));
+  const auto capped =
+      value_or_throw(compile([](auto value) { return min(value, uint8_t{254}); }, x));
   const auto same = value_or_throw(compile([](auto value) { return value; }, x));
   EXPECT_EQ(message_of(batch_of(same.with_model(capped.model())).verify(50)),
             "the graph gives result = 254 and the function result = 255, for x = 255");

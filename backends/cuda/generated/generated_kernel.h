@@ -17,7 +17,7 @@ struct KernelFrame {
   std::string entry;
   std::string header;
   int most_threads;
-  int unroll;  // The packs that a thread loads at once.
+  int unroll;              // The packs that a thread loads at once.
   std::string parameters;  // They come before the body's.
   std::string call;        // A statement that runs `body`.
   std::string traits;      // Further members of the body.

@@ -44,12 +44,13 @@ KernelFrame loop_frame(int unroll, bool may_tile) {
   KernelFrame frame = {.entry = "loop",
                        .header = "backends/cuda/kernels/loop.cuh",
                        .most_threads = kLoopThreads,
-.unroll = unroll,
+                       .unroll = unroll,
                        .parameters = "int64_t places",
                        .call = "run_loop(body, places);"};
   if (may_tile) {
     frame.parameters += ", int64_t rows, int64_t middle, int64_t columns";
-    frame.call = "if (rows > 0) return run_tiled_loop(body, rows, middle, columns);\n  " + frame.call;
+    frame.call =
+        "if (rows > 0) return run_tiled_loop(body, rows, middle, columns);\n  " + frame.call;
   }
   return frame;
 }

@@ -43,7 +43,7 @@ class LongConcatLowering : public Lowering {
                                 .type = part->element(),
                                 .source = part,
                                 .index = {0, {{0, run}, {1, 1}}},
- .is_early = true};
+                                .is_early = true};
       parts_.push_back(lower_loop({.variables = {{outer}, {run}},
                                    .kept = {0, 1},
                                    .instructions = {load},

@@ -43,7 +43,8 @@ struct ReduceGeometry {
 // Teams that cover a row in one tile if they can, with at least `side_by_side` of them in a block.
 ReduceGeometry fit_teams(const ReduceWork& work, std::int64_t side_by_side) {
   std::int64_t team = power_of_two_above(ceil_div(work.length, work.unroll));
-  if (!work.columns) team = std::max(team, std::min(power_of_two_above(work.length), work.packs_per_sector));
+  if (!work.columns)
+    team = std::max(team, std::min(power_of_two_above(work.length), work.packs_per_sector));
   team = std::min(team, kMostReduceThreads / side_by_side);
   return {team, std::max(side_by_side, kLeastReduceThreads / team)};
 }
@@ -61,10 +62,12 @@ ReduceGeometry choose_geometry(const ReduceWork& work, bool may_split, std::int6
   const bool is_long = work.length > whole.team * kPacksPerSplit && work.length > 8 * work.rows;
   if (!may_split || !is_long || whole.blocks(work) >= 8 * processors) return whole;
 
-  // Whole waves of blocks. Merging a block of columns takes long, so those get as few as fill the GPU.
+  // Whole waves of blocks. Merging a block of columns takes long, so those get as few as fill the
+  // GPU.
   const std::int64_t pieces = wide.blocks(work) * (work.length / (wide.team * kPacksPerSplit));
   const bool has_few_columns = work.columns && wide.blocks(work) <= processors / 4;
-  const std::int64_t waves = std::min<std::int64_t>(power_of_two_above(pieces / processors), has_few_columns ? 2 : 32);
+  const std::int64_t waves =
+      std::min<std::int64_t>(power_of_two_above(pieces / processors), has_few_columns ? 2 : 32);
   wide.splits = std::max<std::int64_t>(processors * waves / wide.blocks(work), 2);
   return wide;
 }
@@ -79,7 +82,8 @@ bool fits_one_tile(const LoopNest& nest, int lanes, int unroll) {
 // The packs that a thread takes of a tile. It takes twice as many if a row then stays in registers.
 int reduction_unroll(const LoopNest& nest, int lanes) {
   const int unroll = lanes == 1 ? 8 : 4;
-  const bool doubles = nest.passes() > 1 && !fits_one_tile(nest, lanes, unroll) && fits_one_tile(nest, lanes, 2 * unroll);
+  const bool doubles = nest.passes() > 1 && !fits_one_tile(nest, lanes, unroll) &&
+                       fits_one_tile(nest, lanes, 2 * unroll);
   return doubles ? 2 * unroll : unroll;
 }
 
@@ -139,7 +143,9 @@ class ReductionLowering : public NestLowering {
       planner.add(std::move(step));
     };
     launch(splits > 1 ? ReduceStage::kSplit : ReduceStage::kWhole, geometry);
-    if (splits > 1) launch(ReduceStage::kMerge, fit_teams({work.rows, splits, work.columns, 1, kSplitsPerThread}, 1));
+    if (splits > 1)
+      launch(ReduceStage::kMerge,
+             fit_teams({work.rows, splits, work.columns, 1, kSplitsPerThread}, 1));
   }
 
  private:

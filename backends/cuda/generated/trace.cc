@@ -190,8 +190,11 @@ class NestTracer {
     if (is_empty_value(value)) return Instruction{kZero};
     if (constant != nullptr && constant->size() == 1) return Instruction{kLiteral};
     if (node == nullptr || constant != nullptr) {
-      return Instruction{
-          .kind = kLoad, .source = value, .index = use.place.offset, .tests = use.place.tests, .is_early = true};
+      return Instruction{.kind = kLoad,
+                         .source = value,
+                         .index = use.place.offset,
+                         .tests = use.place.tests,
+                         .is_early = true};
     }
     if (is_elementwise(*node)) return Instruction{kCompute};
     if (node->as<Reduce>() != nullptr) return Instruction{kTotal};

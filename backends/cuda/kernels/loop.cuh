@@ -1,7 +1,7 @@
 // The loop kernel: a generated body at each place of a flat index space.
 //
-// A thread takes Body::kUnroll packs of Body::kLanes neighbouring places, and issues all of their loads
-// before it computes any. Warps have no roles, and there are no barriers.
+// A thread takes Body::kUnroll packs of Body::kLanes neighbouring places, and issues all of their
+// loads before it computes any. Warps have no roles, and there are no barriers.
 //
 // A block takes a run of places. Where an operand is contiguous along another axis than the results
 // are, it takes a tile instead, kTileRows along that axis by kTilePacks * kUnroll packs along the
@@ -49,12 +49,14 @@ __device__ __forceinline__ void run_tiled_loop(const Body& body, int64_t rows, i
     block /= base;
     return digit;
   };
-  const int64_t tile_column = next_digit((columns + kStep * Body::kUnroll - 1) / (kStep * Body::kUnroll));
+  const int64_t tile_column =
+      next_digit((columns + kStep * Body::kUnroll - 1) / (kStep * Body::kUnroll));
   const int64_t between = next_digit(middle);
   const int64_t tile_row = next_digit((rows + kTileRows - 1) / kTileRows);
 
   const int64_t row = tile_row * kTileRows + threadIdx.x / kTilePacks;
-  const int64_t column = tile_column * (kStep * Body::kUnroll) + threadIdx.x % kTilePacks * Body::kLanes;
+  const int64_t column =
+      tile_column * (kStep * Body::kUnroll) + threadIdx.x % kTilePacks * Body::kLanes;
   if (row >= rows) return;
   const int64_t first = ((block * rows + row) * middle + between) * columns + column;
   visit_places(body, first, kStep, columns - column);

@@ -26,7 +26,7 @@ const CublasLt& cublas() {
   return api;
 }
 
-void check(cublasStatus_t status) {
+void check_cublas(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   if (status == CUBLAS_STATUS_ALLOC_FAILED) exhausted("cuBLASLt ran out of memory");
   internal_error("cuBLASLt: ", cublas().cublasLtGetStatusString(status));
@@ -36,7 +36,7 @@ void check(cublasStatus_t status) {
 cublasLtHandle_t cublas_handle() {
   static auto* const handle = [] {
     cublasLtHandle_t created = nullptr;
-    check(cublas().cublasLtCreate(&created));
+    check_cublas(cublas().cublasLtCreate(&created));
     return created;
   }();
   return handle;
@@ -51,19 +51,19 @@ cudaDataType cublas_type(ElementType type) {
 template <class T>
 void set_attribute(cublasLtMatrixLayoutOpaque_t& layout, cublasLtMatrixLayoutAttribute_t name,
                    T value) {
-  check(cublas().cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof(T)));
+  check_cublas(cublas().cublasLtMatrixLayoutSetAttribute(&layout, name, &value, sizeof(T)));
 }
 
 template <class T>
 void set_attribute(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t name,
                    T value) {
-  check(cublas().cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof(T)));
+  check_cublas(cublas().cublasLtMatmulDescSetAttribute(&operation, name, &value, sizeof(T)));
 }
 
 template <class T>
 void set_attribute(cublasLtMatmulPreferenceOpaque_t& preference,
                    cublasLtMatmulPreferenceAttributes_t name, T value) {
-  check(cublas().cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(T)));
+  check_cublas(cublas().cublasLtMatmulPreferenceSetAttribute(&preference, name, &value, sizeof(T)));
 }
 
 // cuBLAS is column-major, so it sees each matrix transposed, and is asked for rhs' x lhs'.
@@ -72,8 +72,8 @@ cublasLtMatrixLayoutOpaque_t cublas_layout(const Matrices& matrices, ElementType
                                            std::int64_t columns) {
   if (matrices.transposed) std::swap(rows, columns);
   cublasLtMatrixLayoutOpaque_t layout;
-  check(cublas().cublasLtMatrixLayoutInit_internal(&layout, sizeof(layout), cublas_type(type),
-                                                   columns, rows, matrices.leading_stride));
+  check_cublas(cublas().cublasLtMatrixLayoutInit_internal(
+      &layout, sizeof(layout), cublas_type(type), columns, rows, matrices.leading_stride));
   set_attribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(batch));
   set_attribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrices.batch_stride);
   return layout;
@@ -93,9 +93,9 @@ class CublasProduct {
         rhs_(cublas_layout(p.rhs, p.operand_type, p.batch, p.depth, p.columns)),
         result_(cublas_layout(p.result, p.result_type, p.batch, p.rows, p.columns)) {
     const cublasComputeType_t single = p.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-    check(cublas().cublasLtMatmulDescInit_internal(&operation_, sizeof(operation_),
-                                                   is_double() ? CUBLAS_COMPUTE_64F : single,
-                                                   is_double() ? CUDA_R_64F : CUDA_R_32F));
+    check_cublas(cublas().cublasLtMatmulDescInit_internal(&operation_, sizeof(operation_),
+                                                          is_double() ? CUBLAS_COMPUTE_64F : single,
+                                                          is_double() ? CUDA_R_64F : CUDA_R_32F));
     set_attribute(operation_, CUBLASLT_MATMUL_DESC_TRANSA,
                   p.rhs.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set_attribute(operation_, CUBLASLT_MATMUL_DESC_TRANSB,
@@ -107,7 +107,7 @@ class CublasProduct {
 
   cublasLtMatmulAlgo_t choose_algorithm() {
     cublasLtMatmulPreferenceOpaque_t preference;
-    check(cublas().cublasLtMatmulPreferenceInit_internal(&preference, sizeof(preference)));
+    check_cublas(cublas().cublasLtMatmulPreferenceInit_internal(&preference, sizeof(preference)));
     set_attribute<std::uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                  product_.workspace_bytes);
     // The other schemes would add up a split sum in the result's type.
@@ -120,9 +120,9 @@ class CublasProduct {
     }
     cublasLtMatmulHeuristicResult_t best = {};
     int found = 0;
-    check(cublas().cublasLtMatmulAlgoGetHeuristic(cublas_handle(), &operation_, &rhs_, &lhs_,
-                                                  &result_, &result_, &preference, 1, &best,
-                                                  &found));
+    check_cublas(cublas().cublasLtMatmulAlgoGetHeuristic(cublas_handle(), &operation_, &rhs_, &lhs_,
+                                                         &result_, &result_, &preference, 1, &best,
+                                                         &found));
     if (found == 0) {
       unsupported("cuBLASLt has no kernel for ", product_.batch, " products of ", product_.rows,
                   "x", product_.depth, " by ", product_.depth, "x", product_.columns);
@@ -137,7 +137,7 @@ class CublasProduct {
     const void* alpha = is_double() ? static_cast<const void*>(&product_.factor) : &single_factor;
     const double beta = 0;  // Its first four bytes are a float's zero too.
     void* result = at.pointer(product_.result.data);
-    check(cublas().cublasLtMatmul(
+    check_cublas(cublas().cublasLtMatmul(
         cublas_handle(), &operation_, alpha, at.pointer(product_.rhs.data), &rhs_,
         at.pointer(product_.lhs.data), &lhs_, &beta, result, &result_, result, &result_, &algorithm,
         at.pointer(product_.workspace), product_.workspace_bytes, queue.stream));

@@ -94,7 +94,7 @@ class StepwiseLowering final : public Lowering {
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
     return {kernel_};
   }
-  void load_libraries() const override { load_cublas(); }
+  void load_libraries() const override { load_cublas(stack_.element()); }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
     return StepScratch(LayerSizes(layer_, sizes), stack_.element()).end;

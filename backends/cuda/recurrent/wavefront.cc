@@ -122,7 +122,7 @@ class WavefrontLowering final : public Lowering {
     return {kernel_};
   }
   void load_libraries() const override {
-    if (shape_.is_projected) load_cublas();
+    if (shape_.is_projected) load_cublas(stack_.element());
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {

@@ -65,7 +65,7 @@ class WideLowering final : public Lowering {
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
     return {kernel_, stepwise_->kernels().front()};
   }
-  void load_libraries() const override { load_cublas(); }
+  void load_libraries() const override { load_cublas(stack_.element()); }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
     const LayerSizes layer(*stack_.layers.front(), sizes);

@@ -54,10 +54,10 @@ auto tie_members(T& value) {
                   "a record holds bool, integers, std::array, std::tuple and plain structs");
     constexpr std::size_t kCount = member_count<Plain>();
     static_assert(kCount >= 1 && kCount <= 12, "a struct in a record has 1 to 12 members");
-#define FUSELINE_TIE(count, ...)   \
+#define FUSELINE_TIE(count, ...)     \
   if constexpr (kCount == (count)) { \
-    auto& [__VA_ARGS__] = value;   \
-    return std::tie(__VA_ARGS__);  \
+    auto& [__VA_ARGS__] = value;     \
+    return std::tie(__VA_ARGS__);    \
   }
     FUSELINE_TIE(1, a)
     FUSELINE_TIE(2, a, b)

@@ -77,8 +77,8 @@ TEST_F(GeneratedCode, OverwritesOnlyWhatItHasReadInPlace) {
   g.output(g.add(x, g.transpose(y, {1, 0})));
   const Program& lowered = program();
   const Plan plan = lowered.plan({{"n", 5}});
-  EXPECT_TRUE(lowered.may_share_buffer(plan, 0, 0));
-  EXPECT_FALSE(lowered.may_share_buffer(plan, 1, 0));
+  EXPECT_TRUE(lowered.may_share_buffer(plan, {{"n", 5}}, 0, 0));
+  EXPECT_FALSE(lowered.may_share_buffer(plan, {{"n", 5}}, 1, 0));
 }
 
 TEST_F(GeneratedCode, IndexesPast32BitsOnGpu) {

@@ -1,4 +1,3 @@
-
 #include "backends/cuda/backend.h"
 #include "backends/cuda/compiler.h"
 #include "passes/pipeline.h"
@@ -58,13 +57,13 @@ TEST_P(ProjectionKernel, AgreesWithUnfusedOverManyTilesOnGpu) {
   expect_passed(check_case(source, data, fused, {.baseline = unfused}));
 }
 
-constexpr ElementType kBFloat16 = ElementType::kBFloat16;
+using enum ElementType;
 
 INSTANTIATE_TEST_SUITE_P(
     Forms, ProjectionKernel,
     testing::Values(
         KernelCase{"Resident", {.width = 128, .hidden = 128}},
-        KernelCase{"Streamed", {.width = 384, .hidden = 128, .mask = ElementType::kInt64}},
+        KernelCase{"Streamed", {.width = 384, .hidden = 128, .mask = kInt64}},
         KernelCase{"ReadThrice", {.width = 768, .hidden = 128}},
         KernelCase{"GateRecomputed",
                    {.width = 128, .hidden = 128, .biases = true, .gate_last = true}},
