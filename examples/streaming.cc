@@ -56,7 +56,7 @@ absl::StatusOr<Tensor> stream(const fuseline::Session& session, std::vector<floa
 
   for (std::int64_t first = 0; first < kFrames; first += frames) {
     const Tensor x = Tensor::borrow(&signal[first * kFeatures], {frames, 1, kFeatures});
-    const absl::Status status =
+    absl::Status status =
         session.run({{"x", x}, {"h", *h}, {"c", *c}}, {{"next_h", *h}, {"next_c", *c}});
     if (!status.ok()) return status;
   }

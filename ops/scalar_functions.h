@@ -80,7 +80,8 @@ FUSELINE_SCALAR auto wrapping(T value) {
 
 template <class T>
 FUSELINE_SCALAR bool is_minus_one(T value) {
-  return T(0) > value && value == T(-1);
+  constexpr bool kIsSigned = T(-1) < T(0);
+  return kIsSigned && value == T(-1);
 }
 
 template <class T>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "ops/loop_body.h"
@@ -58,8 +59,7 @@ bool may_be_root(const Node& node) {
 class TreeGrower {
  public:
   LoopForest grow(const Graph& graph) {
-    for (auto next = graph.nodes().rbegin(); next != graph.nodes().rend(); ++next) {
-      Node* node = *next;
+    for (Node* node : std::views::reverse(graph.nodes())) {
       if (!is_fusible(*node)) continue;
       if (const std::optional<int> tree = tree_of_users(*node); tree && may_join(*node, *tree)) {
         add(*node, *tree, std::set(routes_to_[{*tree, node->result()}]));

@@ -70,7 +70,8 @@ std::unordered_map<const Value*, Alias> find_aliases(const Graph& graph, const S
 std::int64_t assign_offsets(std::vector<ArenaSlice>& slices, int steps) {
   std::vector<ArenaSlice*> order;
   for (ArenaSlice& slice : slices) order.push_back(&slice);
-  std::ranges::stable_sort(order, std::greater(), &ArenaSlice::bytes);
+  std::ranges::sort(order, {},
+                    [](const ArenaSlice* slice) { return std::pair(-slice->bytes, slice); });
 
   std::vector<std::vector<const ArenaSlice*>> placed_at(steps + 1);
   std::int64_t total = 0;

@@ -65,7 +65,7 @@ Values elementwise_cone(const Values& roots) {
 
 ProjectionBody analyze_projection(const Graph& body) {
   ProjectionBody parts;
-  for (int position = 0; Value * output : body.outputs()) {
+  for (int position = 0; Value* output : body.outputs()) {
     Value* value = row_major_value(output);
     parts.rows.assign(value->shape().begin(), value->shape().end() - 1);
     ProjectionBody::Section section = {value->shape().back().constant(), {}, {position++}};

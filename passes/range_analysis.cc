@@ -119,7 +119,7 @@ class RangeRules {
   [[nodiscard]] MaybeRange of_pointwise(PointwiseKind kind, const Node& node) const {
     using enum PointwiseKind;
     if (kind == kSigmoid) return uniform_range(1, 0.5);
-    const MaybeRange a = of_operand(node.operand(kind == kSelect ? 1 : 0), node.result());
+    MaybeRange a = of_operand(node.operand(kind == kSelect ? 1 : 0), node.result());
     const MaybeRange b =
         node.operands().size() > 1 ? of_operand(node.operands().back(), node.result()) : a;
     if (kind == kTanh)

@@ -99,7 +99,7 @@ Tensor parse_npy(std::string_view bytes) {
   if (is_fortran) std::ranges::reverse(shape);
   const Tensor tensor = host_tensor(type, shape);
   char* data = static_cast<char*>(tensor.data());
-  std::copy_n(bytes.data(), size, data);
+  bytes.copy(data, size);
   if (description.starts_with('>')) {
     const int step = size_of(type);
     for (char* item = data; item < data + size; item += step) std::reverse(item, item + step);

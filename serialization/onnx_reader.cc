@@ -42,7 +42,7 @@ Tensor tensor_from_field(const Field& field, int bytes, ElementType type, const 
   Tensor tensor = host_tensor(type, shape);
   auto* out = static_cast<char*>(tensor.data());
   if (held > 0 && bytes == sizeof(field[0])) {
-    std::memcpy(out, field.data(), held);
+    std::memcpy(tensor.data(), field.data(), held);
   } else {
     for (std::int64_t i = 0; i * bytes < held; ++i)
       std::memcpy(out + i * bytes, field.data() + i, bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -105,19 +106,19 @@ class NestBuilder {
   std::optional<AxisSplit> try_trace(const Value*& obstacle) {
     uses_.clear();
     for (const Root& root : roots_) uses_[root.value].try_emplace(whole());
-    for (auto node = graph_.nodes().rbegin(); node != graph_.nodes().rend(); ++node) {
-      const Value* value = (*node)->result();
+    for (const Node* node : std::views::reverse(graph_.nodes())) {
+      const Value* value = node->result();
       if (is_leaf(value) || !uses_.contains(value)) continue;
       for (auto& [access, use] : uses_[value]) {
-        for (int i = 0; i < std::ssize((*node)->operands()); ++i) {
-          const auto found = operand_access(**node, i, access, nest_.extents, sizes_);
+        for (int i = 0; i < std::ssize(node->operands()); ++i) {
+          const auto found = operand_access(*node, i, access, nest_.extents, sizes_);
           if (const auto* split = std::get_if<AxisSplit>(&found)) return *split;
           if (std::holds_alternative<NotAffine>(found)) obstacle = value;
           // Each further way of reading a value repeats its work.
-          if (uses_[value].size() > kMostWays && is_elementwise(**node)) obstacle = value;
+          if (uses_[value].size() > kMostWays && is_elementwise(*node)) obstacle = value;
           if (obstacle != nullptr) return std::nullopt;
           use.operands.push_back(std::get<Access>(found));
-          uses_[(*node)->operand(i)].try_emplace(use.operands.back());
+          uses_[node->operand(i)].try_emplace(use.operands.back());
         }
       }
     }

@@ -87,10 +87,10 @@ inline float* floats_at(std::byte* scratch, std::int64_t offset) {
 Lowering lower(const Node& node, int threads);
 
 // The kernels that `lower` picks from. These take any graph that fits them; see `graph_of`.
-Lowering lower_loops(Graph graph, int threads);
-Lowering lower_rows(Graph graph, int threads);
+Lowering lower_loops(Graph body, int threads);
+Lowering lower_rows(Graph body, int threads);
 // These take any element type.
-Lowering lower_gather(const Node& node, int threads);
+Lowering lower_gather(const Node& node, int available);
 Lowering lower_scatter(const Node& node, int threads);
 Lowering lower_if(const Node& node, int threads);
 Lowering lower_loop(const Node& node, int threads);
@@ -98,6 +98,6 @@ Lowering lower_loop(const Node& node, int threads);
 Lowering lower_contract(const Node& node, int threads);
 Lowering lower_recurrent(const Node& node, int threads);
 Lowering lower_pool(const Node& node, int threads);
-Lowering lower_top_k(const Node& node, int threads);
+Lowering lower_top_k(const Node& node, int available);
 
 }  // namespace fuseline::cpu

@@ -1,6 +1,7 @@
 #include "backends/cpu/row_schedule.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "graph/host_tensor.h"
@@ -150,10 +151,10 @@ class RowScheduler {
   void add_program(const Value* root, int destination) {
     std::unordered_set<const Value*> needed = {root};
     std::vector<const Node*> cone;
-    for (auto node = graph_.nodes().rbegin(); node != graph_.nodes().rend(); ++node) {
-      if (!needed.contains((*node)->result()) || find((*node)->result())) continue;
-      cone.push_back(*node);
-      needed.insert((*node)->operands().begin(), (*node)->operands().end());
+    for (const Node* node : std::views::reverse(graph_.nodes())) {
+      if (!needed.contains(node->result()) || find(node->result())) continue;
+      cone.push_back(node);
+      needed.insert(node->operands().begin(), node->operands().end());
     }
 
     TileProgram::Builder program;
@@ -166,11 +167,11 @@ class RowScheduler {
       return registers[value] = program.load(static_cast<int>(arrays.size()) - 1,
                                              schedule_.arrays.at(arrays.back()).type);
     };
-    for (auto node = cone.rbegin(); node != cone.rend(); ++node) {
+    for (const Node* node : std::views::reverse(cone)) {
       std::vector<int> operands;
-      for (const Value* operand : (*node)->operands()) operands.push_back(register_of(operand));
-      registers[(*node)->result()] =
-          is_elementwise(**node) ? program.apply(**node, operands) : operands[0];
+      for (const Value* operand : node->operands()) operands.push_back(register_of(operand));
+      registers[node->result()] =
+          is_elementwise(*node) ? program.apply(*node, operands) : operands[0];
     }
     const int result = register_of(root);
     program.store(static_cast<int>(arrays.size()), result, schedule_.arrays[destination].type);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <ranges>
 
 namespace fuseline::cpu {
 namespace {
@@ -90,18 +91,18 @@ Tiling::Tiling(const Extents& extents, std::span<const Stream> streams, std::int
   }
 
   for (const bool reduced : {true, false}) {
-    for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-      const std::int64_t step = &*axis == &columns ? largest_.columns
-                                : &*axis == &rows  ? largest_.rows
-                                                   : 1;
-      if (axis->is_reduced() != reduced || axis->extent == step) continue;
-      GridAxis grid = {ceil_div(axis->extent, step), {}, largest_};
+    for (const auto& axis : std::views::reverse(axes)) {
+      const std::int64_t step = &axis == &columns ? largest_.columns
+                                : &axis == &rows  ? largest_.rows
+                                                  : 1;
+      if (axis.is_reduced() != reduced || axis.extent == step) continue;
+      GridAxis grid = {ceil_div(axis.extent, step), {}, largest_};
       for (std::size_t i = 0; i < streams.size(); ++i) {
-        grid.step_bytes.push_back(axis->strides[i] * step * streams[i].element_bytes);
+        grid.step_bytes.push_back(axis.strides[i] * step * streams[i].element_bytes);
       }
-      const std::int64_t rest = axis->extent - (grid.count - 1) * step;
-      if (&*axis == &columns) grid.last.columns = rest;
-      if (&*axis == &rows) grid.last.rows = rest;
+      const std::int64_t rest = axis.extent - (grid.count - 1) * step;
+      if (&axis == &columns) grid.last.columns = rest;
+      if (&axis == &rows) grid.last.rows = rest;
       tiles_ *= grid.count;
       grid_.push_back(std::move(grid));
     }

@@ -102,7 +102,7 @@ inline absl::StatusOr<std::vector<float>> denoise_recording(const fuseline::Sess
   Denoiser denoiser(session);
   std::vector<float> clean(noisy.size());
   for (std::size_t at = 0; at + kFrame <= noisy.size(); at += kHop) {
-    const absl::Status status =
+    absl::Status status =
         denoiser.add_frame(std::span(noisy).subspan(at), std::span(clean).subspan(at));
     if (!status.ok()) return status;
   }

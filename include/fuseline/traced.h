@@ -152,15 +152,15 @@ using Like = std::conditional_t<(detail::holds_traced<std::remove_cvref_t<Others
     return detail::operate<T>(detail::Operation::operation, a, b);                                \
   }                                                                                               \
   template <class T, detail::Leaf B>                                                              \
-  Traced<T>& operator symbol##=(Traced<T>& a, const B & b) {                                      \
+  Traced<T>& operator symbol## = (Traced<T> & a, const B& b) {                                    \
     return a = a symbol b;                                                                        \
   }
-#define FUSELINE_BOOLEAN(symbol, ...)                      \
-  template <class A, class B>                              \
-    requires detail::TracedPair<A, B>                      \
-  Traced<bool> operator symbol(const A & a, const B & b) { \
-    using enum detail::Operation;                          \
-    return __VA_ARGS__;                                    \
+#define FUSELINE_BOOLEAN(symbol, ...)                    \
+  template <class A, class B>                            \
+    requires detail::TracedPair<A, B>                    \
+  Traced<bool> operator symbol(const A& a, const B& b) { \
+    using enum detail::Operation;                        \
+    return __VA_ARGS__;                                  \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 

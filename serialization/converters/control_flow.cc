@@ -18,7 +18,7 @@ const OnnxGraph& subgraph_of(const Conversion& node, const char* attribute) {
   return *node.required<std::shared_ptr<const OnnxGraph>>(attribute);
 }
 
-Value* as_scalar(Builder builder, Value* x, ElementType type) {
+Value* as_scalar(Builder& builder, Value* x, ElementType type) {
   if (x->element() != type)
     invalid("expected one ", name_of(type), ", got ", x->type().to_string());
   return builder.reshape(x, {});

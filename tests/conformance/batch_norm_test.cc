@@ -13,7 +13,7 @@ using enum ElementType;
 
 constexpr std::int64_t kChannels = 12;
 
-Model training_model(ElementType type, std::vector<GraphBuilder::Size> shape,
+Model training_model(ElementType type, const std::vector<GraphBuilder::Size>& shape,
                      const BatchNormOptions& options = {}) {
   GraphBuilder graph;
   const BatchNormOutputs step =

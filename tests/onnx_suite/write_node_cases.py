@@ -11,7 +11,7 @@ from onnx.backend.test.loader import load_node_model_tests
 
 
 def write_tensors(folder: Path, prefix: str, values: Sequence[object]) -> None:
-    """Leaves out sequences and optionals: a model that takes one is refused before they are read."""
+    """Leaves out sequences and optionals: a model that takes one is refused at load."""
     for index, value in enumerate(values):
         if isinstance(value, np.ndarray | np.generic):
             value = onnx.numpy_helper.from_array(np.asarray(value))

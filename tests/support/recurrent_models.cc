@@ -37,7 +37,7 @@ class StackWriter {
   Handle swap_axes(const Handle& x) { return graph_.node("Transpose", {x}, {{"perm", {1, 0, 2}}}); }
 
   Handle weights(const Extents& shape, double gain) {
-    const Handle values = graph_.constant(
+    Handle values = graph_.constant(
         random_tensor(spec_.element, shape, ++seed_, gain / std::sqrt(shape.back())));
     if (!spec_.weights_are_inputs) return values;
     return graph_.node(

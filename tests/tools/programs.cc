@@ -27,7 +27,7 @@ Finished ProgramTest::shell(const std::string& command) const {
   const std::filesystem::path programs = std::filesystem::canonical("/proc/self/exe").parent_path();
   const std::string line = absl::StrCat("cd '", folder.string(), "' && PATH='", programs.string(),
                                         "':$PATH && { ", command, "; } >stdout 2>stderr");
-  const int status = std::system(line.c_str());
+  const int status = std::system(line.c_str());  // NOLINT(bugprone-command-processor)
   return {WEXITSTATUS(status), read_file(folder / "stdout"), read_file(folder / "stderr")};
 }
 

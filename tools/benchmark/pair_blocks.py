@@ -43,7 +43,7 @@ def main(argv: list[str]) -> None:
     ceilings = common.measure_ceilings()
     print(ceilings)
     torch.manual_seed(0)
-    modules = {
+    modules: dict[str, nn.Module] = {
         "outgoing": models.PackedBlock(WIDTH, incoming=False),
         "incoming": models.PackedBlock(WIDTH, incoming=True),
         "SwiGLU transition": models.Transition(WIDTH),

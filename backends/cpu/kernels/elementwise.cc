@@ -1,6 +1,7 @@
 #include "backends/cpu/kernels/elementwise.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <type_traits>
 
@@ -148,7 +149,7 @@ HWY_INLINE To converted(From value) {
     using Limits = std::numeric_limits<To>;
     if (value >= static_cast<From>(Limits::max())) return Limits::max();
     if (value <= static_cast<From>(Limits::min())) return Limits::min();
-    return value == value ? static_cast<To>(value) : 0;
+    return std::isnan(value) ? 0 : static_cast<To>(value);
   } else {
     return static_cast<To>(value);
   }

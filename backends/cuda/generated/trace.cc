@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <memory>
+#include <ranges>
 #include <unordered_map>
 
 #include "backends/cuda/generated/loop_nest.h"
@@ -60,9 +61,9 @@ class NestTracer {
 
   LoopNest trace() {
     for (int result = 0; const Value* output : body_.outputs()) demand_output(result++, output);
-    for (auto node = body_.nodes().rbegin(); node != body_.nodes().rend(); ++node) {
-      if (is_empty_value((*node)->result())) continue;
-      for (Demand& use : demands_[(*node)->result()]) demand_operands(**node, use);
+    for (const Node* node : std::views::reverse(body_.nodes())) {
+      if (is_empty_value(node->result())) continue;
+      for (Demand& use : demands_[node->result()]) demand_operands(*node, use);
     }
     for (const Value* input : body_.inputs()) write(input);
     for (const Node* node : body_.nodes()) write(node->result());

@@ -51,7 +51,7 @@ std::optional<MatrixLayout> find_matrix_layout(const Subscripts& subscripts) {
   const bool swapped = !s.result.empty() && s.rhs.find(s.result.back()) == std::string::npos;
   if (swapped) std::swap(s.lhs, s.rhs);
   const Contract op = {s.lhs, s.rhs, s.result};
-  const MatrixLayout plain = {op.batch(), op.lhs_free(), op.rhs_free(), op.summed(), swapped};
+  MatrixLayout plain = {op.batch(), op.lhs_free(), op.rhs_free(), op.summed(), swapped};
   if (fits(plain, s)) return plain;
   if (!plain.batch.empty()) return std::nullopt;
 

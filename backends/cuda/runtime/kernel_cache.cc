@@ -91,9 +91,12 @@ std::vector<std::string> cached_cubins(std::span<const std::shared_ptr<const Ker
   spread_over_cores(kernels.size(), [&](std::size_t index) {
     const Kernel& kernel = *kernels[index];
     const fs::path file = folder / (digest_of(compiler + kernel.source) + ".kernel");
-    std::optional<std::string> stored = folder.empty() ? std::nullopt : read_cache_entry(file);
-    cubins[index] = stored ? *std::move(stored) : compile(kernel, target).cubin;
-    if (!stored && !folder.empty()) write_cache_entry(file, cubins[index]);
+    if (auto stored = folder.empty() ? std::nullopt : read_cache_entry(file)) {
+      cubins[index] = *std::move(stored);
+      return;
+    }
+    cubins[index] = compile(kernel, target).cubin;
+    if (!folder.empty()) write_cache_entry(file, cubins[index]);
   });
   return cubins;
 }

@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 
 class KernelCache : public testing::Test {
  protected:
-  ~KernelCache() override { fs::remove_all(folder); }
+  void TearDown() override { fs::remove_all(folder); }
 
   [[nodiscard]] std::string cubin(int value = 1, const Target& target = Target::h100()) const {
     const auto kernel = std::make_shared<const Kernel>(Kernel{

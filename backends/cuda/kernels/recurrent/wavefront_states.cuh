@@ -159,7 +159,7 @@ class StateWarps {
     ptx::wait_phase(arrived(turn), phase_of(turn.step));
     float sums[4][2];
     weights_.multiply(
-        [&](int pair, int part, uint32_t(&words)[4]) {
+        [&](int pair, int part, uint32_t (&words)[4]) {
           ptx::load_matrices_transposed(words, from + part * kPartBytes + pair * 512);
         },
         sums);
@@ -169,9 +169,8 @@ class StateWarps {
     Outcome outcome;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const UnitState moved = advance < kCell,
-                      kParts == 2 > (states[i], inputs[i],
-                                     {sums[0][i], sums[1][i], sums[2][i], sums[3][i]}, down[i]);
+      const UnitState moved = advance<kCell, kParts == 2>(
+          states[i], inputs[i], {sums[0][i], sums[1][i], sums[2][i], sums[3][i]}, down[i]);
       states[i].hidden = is_live[i] ? moved.hidden : states[i].hidden;
       states[i].cell = is_live[i] ? moved.cell : states[i].cell;
       outcome.hidden[i] = is_live[i] ? moved.hidden : 0;

@@ -99,7 +99,7 @@ class WideLayer : Config {
 #pragma unroll
       for (int i = 1; i < kWarps; ++i) sums = sums + shared_.partial[i][warp_][lane_];
       if (time < length)
-        state = advance < kCell, kParts == 2 > (state, input + bias, sums, weight_scale);
+        state = advance<kCell, kParts == 2>(state, input + bias, sums, weight_scale);
       // Lane 4 * column + unit % 8 / 2 of the right operand holds units 2k, 2k + 1, 2k + 8 and 2k
       // + 9.
       float4* fragment = exchanged(step, blockIdx.x) + 4 * column + unit % 8 / 2;
@@ -146,7 +146,7 @@ class WideLayer : Config {
 
     float sums[8][2];
     weights.multiply(
-        [&](int pair, int part, uint32_t(&words)[4]) {
+        [&](int pair, int part, uint32_t (&words)[4]) {
 
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
