@@ -74,8 +74,8 @@ void copy_rows(const Copy<T> c) {
   }
 }
 
-// Each round of unzipping rotates the bits of an element's index by one, so log2(kWidth) rounds
-// exchange its row and its column.
+// Each round of zipping or unzipping rotates the bits of an element's index by one, so log2(kWidth)
+// rounds exchange its row and its column. Zipping is one instruction, but only within 16 bytes.
 template <int kWidth, class T>
 HWY_INLINE void transpose_square(const T* from, std::int64_t from_stride, T* to,
                                  std::int64_t to_stride) {
@@ -86,8 +86,13 @@ HWY_INLINE void transpose_square(const T* from, std::int64_t from_stride, T* to,
   for (int round = 1; round < kWidth; round *= 2) {
     const auto old = lines;
     for (int i = 0; i < kWidth / 2; ++i) {
-      lines[i] = ConcatEven(tag, old[2 * i + 1], old[2 * i]);
-      lines[i + kWidth / 2] = ConcatOdd(tag, old[2 * i + 1], old[2 * i]);
+      if constexpr (kWidth * sizeof(T) == 16) {
+        lines[2 * i] = InterleaveLower(tag, old[i], old[i + kWidth / 2]);
+        lines[2 * i + 1] = InterleaveUpper(tag, old[i], old[i + kWidth / 2]);
+      } else {
+        lines[i] = ConcatEven(tag, old[2 * i + 1], old[2 * i]);
+        lines[i + kWidth / 2] = ConcatOdd(tag, old[2 * i + 1], old[2 * i]);
+      }
     }
   }
   for (int i = 0; i < kWidth; ++i) hn::StoreU(lines[i], tag, to + i * to_stride);
@@ -127,7 +132,7 @@ HWY_INLINE void copy_as(const View& from, const View& to, std::int64_t rows, std
   if (c.to_column == 1 && (c.from_column == 0 || c.from_column == 1)) {
     copy_rows<kWidth>(c);
   } else if (c.to_column == 1 && c.from_row == 1) {
-    transpose<std::min(kWidth, 16)>(c);
+    transpose<std::min(kWidth, sizeof(T) == 2 ? 8 : 16)>(c);
   } else {
     copy_elements(c);
   }
