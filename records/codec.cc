@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 
 #include "graph/host_tensor.h"
 
@@ -36,7 +37,6 @@ std::string array_name(std::string name) {
 }
 
 void append_fields(const PartLayout& part, std::vector<Field>& fields) {
-  if (part.name.empty()) invalid("an argument has no name");
   std::string array;
   for (std::size_t i = 0; i < part.leaves.size(); ++i) {
     const LeafLayout& leaf = part.leaves[i];
@@ -46,6 +46,19 @@ void append_fields(const PartLayout& part, std::vector<Field>& fields) {
       fields.push_back({continues ? leaf.name : array, leaf.type, leaf.offset, range});
     }
     fields.back().leaves.push_back(leaf.name);
+  }
+}
+
+void require_distinct_names(const Definition& definition) {
+  std::set<std::string> names;
+  for (const PartLayout& argument : definition.arguments) {
+    if (argument.name.empty()) invalid("an argument has no name");
+    if (argument.name == definition.result.name) {
+      invalid("an argument cannot be named '", argument.name, "', as the function's result is");
+    }
+    if (!names.insert(argument.name).second) {
+      invalid("two arguments are named '", argument.name, "'");
+    }
   }
 }
 
@@ -109,6 +122,7 @@ std::vector<Rows> rows_of(const std::vector<Field>& fields, const Tensors& tenso
 Codec::Codec(const Definition& definition)
     : record_bytes_(static_cast<std::int64_t>(definition.record_bytes)),
       result_bytes_(static_cast<std::int64_t>(definition.result_bytes)) {
+  require_distinct_names(definition);
   for (const PartLayout& argument : definition.arguments) append_fields(argument, inputs_);
   append_fields(definition.result, outputs_);
   if (inputs_.empty() || outputs_.empty())

@@ -134,10 +134,11 @@ class ModelWriter {
     constexpr std::array kOps = {"Add", "Sub", "Mul",        "Div",       "Mod",
                                  "",    "",    "BitwiseAnd", "BitwiseOr", "BitwiseXor",
                                  "Min", "Max", "Equal",      "Less",      "LessOrEqual"};
-    std::vector<GraphBuilder::Attribute> attributes;
-    if (operation == kRem && is_signed_integer(type)) attributes.emplace_back("fmod", 1);
-    return {graph_.node(kOps.at(static_cast<std::size_t>(operation)),
-                        {as(operands[0], type), as(operands[1], type)}, attributes),
+    const std::vector<Value> values = {as(operands[0], type), as(operands[1], type)};
+    if (operation == kRem && is_signed_integer(type)) {
+      return {graph_.node("Mod", values, {{"fmod", 1}}), type};
+    }
+    return {graph_.node(kOps.at(static_cast<std::size_t>(operation)), values),
             operation >= kEqual ? ElementType::kBool : type};
   }
 

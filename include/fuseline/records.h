@@ -13,6 +13,7 @@
 #include <span>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -25,7 +26,7 @@ namespace fuseline::records {
 template <class T>
 class Argument {
  public:
-  /// With the whole range of each type.
+  /// With the whole range of each leaf, which is an integer or a bool in `T`.
   explicit Argument(std::string name) { layout_.name = std::move(name); }
 
   /// The bounds are inclusive. Each is an integer, for all of `T`'s leaves, or else a `T`.
@@ -117,20 +118,7 @@ class Function {
  public:
   using Record = std::tuple<Arguments...>;
 
-  /// `compile`, for callers who name the result's type.
-  template <class Generic>
-  static absl::StatusOr<Function> create(const Generic& function,
-                                         const Argument<Arguments>&... arguments) {
-    absl::StatusOr<detail::Compiled> compiled = detail::compile(
-        define(function, {arguments.layout_...}), [&](std::span<const detail::Term> terms) {
-          const auto record =
-              detail::from_terms<detail::Lift<Record>>([&, i = 0]() mutable { return terms[i++]; });
-          return detail::terms_of(std::apply(function, record));
-        });
-    if (!compiled.ok()) return compiled.status();
-    return Function(*std::move(compiled));
-  }
-
+  /// Prepares the function for one device. `options.outputs` must be empty.
   [[nodiscard]] absl::StatusOr<Batch<Result, Arguments...>> batch(
       const SessionOptions& options = {}) const {
     absl::StatusOr<detail::Runner> runner = detail::Runner::create(compiled_, options);
@@ -152,7 +140,22 @@ class Function {
   [[nodiscard]] int depth() const { return compiled_.depth; }
 
  private:
+  template <class Generic, class... Types>
+  friend auto compile(const Generic& function, const Argument<Types>&... arguments);
   explicit Function(detail::Compiled compiled) : compiled_(std::move(compiled)) {}
+
+  template <class Generic>
+  static absl::StatusOr<Function> create(const Generic& function,
+                                         const Argument<Arguments>&... arguments) {
+    absl::StatusOr<detail::Compiled> compiled = detail::compile(
+        define(function, {arguments.layout_...}), [&](std::span<const detail::Term> terms) {
+          const auto record =
+              detail::from_terms<detail::Lift<Record>>([&, i = 0]() mutable { return terms[i++]; });
+          return detail::terms_of(std::apply(function, record));
+        });
+    if (!compiled.ok()) return compiled.status();
+    return Function(*std::move(compiled));
+  }
 
   template <class Part>
   static void locate_leaves(const void* whole, const Part& part, detail::PartLayout& layout) {
@@ -195,6 +198,7 @@ class Function {
 
 /// Calls `function` once with traced arguments, and makes a graph of what it does. Refuses, naming
 /// it, an operation that may overflow, divide by zero or index out of bounds within the ranges.
+/// Returns an `absl::StatusOr<Function<Result, Arguments...>>`, which keeps a copy of `function`.
 template <class Generic, class... Arguments>
 auto compile(const Generic& function, const Argument<Arguments>&... arguments) {
   using Result = std::decay_t<std::invoke_result_t<const Generic&, const Arguments&...>>;

@@ -2,16 +2,22 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "fuseline/detail/leaves.h"
 #include "fuseline/detail/record_core.h"
 
 namespace fuseline::records {
+
+namespace detail {
+struct TermAccess;
+}  // namespace detail
 
 /// Stands for a `T` while `compile` calls a function, and means nothing after that call. Its
 /// operators have the types and values that C++ gives, promotions included.
@@ -32,19 +38,18 @@ class Traced {
   }
 
  private:
-  friend struct TermAccess;
+  friend struct detail::TermAccess;
   detail::Term term_ = 0;
 };
 
-/// For the library's own templates.
+namespace detail {
+
 struct TermAccess {
   template <class T>
   static auto& of(T& traced) {
     return traced.term_;
   }
 };
-
-namespace detail {
 
 template <class T>
 T plain_type(Traced<T>);
@@ -212,6 +217,14 @@ template <class T>
 Traced<T>& operator--(Traced<T>& a) {
   return a -= 1;
 }
+template <class T>
+Traced<T> operator++(Traced<T>& a, int) {
+  return std::exchange(a, a + 1);
+}
+template <class T>
+Traced<T> operator--(Traced<T>& a, int) {
+  return std::exchange(a, a - 1);
+}
 
 /// The same value as a `T`. `compile` refuses it if the value may not fit.
 template <std::integral T, detail::Leaf From>
@@ -250,6 +263,7 @@ auto wrapping_shift_left(const A& a, const B& count) {
                           [](auto x, auto y) { return x << y; });
 }
 
+/// These two give the common type of `a` and `b`.
 template <detail::Leaf A, detail::Leaf B>
 auto min(const A& a, const B& b) {
   return detail::extremum(detail::Operation::kMin, a, b);
@@ -288,6 +302,7 @@ auto select(const Condition& condition, const A& if_true, const B& if_false) {
 /// of bounds.
 template <class T, std::size_t kSize, detail::Leaf Index>
 Like<T, T, Index> at(const std::array<T, kSize>& array, const Index& index) {
+  static_assert(kSize > 0, "an empty array has no element to read");
   if constexpr (detail::kIsTraced<Index>) {
     detail::require_index(detail::term_of(index), kSize);
     auto element = select(Traced<bool>(true), array.back(), array.back());

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "examples/find_pattern/find_pattern.h"
@@ -29,13 +30,16 @@ Function reloaded(const Function& function) {
 template <class Function, class Plain>
 void expect_agrees(const Function& function, const std::vector<typename Function::Record>& records,
                    Plain plain) {
+  std::vector<decltype(std::apply(plain, records[0]))> expected;
+  expected.reserve(records.size());
+  for (const auto& record : records) expected.push_back(std::apply(plain, record));
   for (const Function& variant : {function, reloaded(function)}) {
     const auto batch = batch_of(variant);
     for (const std::size_t count : {std::size_t{0}, std::size_t{1}, records.size()}) {
       const auto results = value_or_throw(batch.run(std::span(records).first(count)));
       ASSERT_EQ(results.size(), count);
       for (std::size_t i = 0; i < count; ++i) {
-        if (results[i] != std::apply(plain, records[i])) FAIL() << "record " << i << " differs";
+        if (results[i] != expected[i]) FAIL() << "record " << i << " differs";
       }
     }
     EXPECT_EQ(message_of(batch.verify(1000)), "OK");
@@ -63,7 +67,19 @@ CONFORMANCE_TEST(FindPattern, AgreesWithThePlainFunction) {
 }
 
 CONFORMANCE_TEST(KvStore, AgreesWithThePlainFunction) {
-  expect_agrees(value_or_throw(kv_store::compile()), kv_store::make_records(20'000),
+  expect_agrees(value_or_throw(kv_store::compile()), kv_store::make_records(100'000),
+                kv_store::kStepPlainly);
+}
+
+// Many chunks, the last of them with an odd count.
+CONFORMANCE_TEST(RecordExamples, AgreeOnTenMillionRecords) {
+  if (std::getenv("FUSELINE_LARGE_TESTS") == nullptr) {
+    GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
+  }
+  constexpr std::size_t kCount = 10'000'001;
+  expect_agrees(value_or_throw(find_pattern::compile()), find_pattern::make_records(kCount),
+                find_pattern::kFindPlainly);
+  expect_agrees(value_or_throw(kv_store::compile()), kv_store::make_records(kCount),
                 kv_store::kStepPlainly);
 }
 
@@ -96,7 +112,7 @@ TEST(RecordExamples, FuseIntoOneKernel) {
 }
 
 // A thousand operations and dozens of outputs, some of them constant or unrelated to the rest.
-TEST(RecordExamples, ALongFunctionFusesIntoOneKernel) {
+CONFORMANCE_TEST(RecordExamples, ALongFunctionFusesIntoOneKernel) {
   const auto function = value_or_throw(compile(
       [](auto words, auto other) {
         for (int i = 0; i < 360; ++i)
@@ -106,6 +122,7 @@ TEST(RecordExamples, ALongFunctionFusesIntoOneKernel) {
       Argument<std::array<uint32_t, 40>>("words"), Argument<uint8_t>("other")));
   EXPECT_GT(function.live_operations(), 1000);
   EXPECT_EQ(launches_on_h100(function.model()), 1);
+  EXPECT_EQ(message_of(batch_of(function).verify(300)), "OK");
 }
 
 }  // namespace

@@ -49,6 +49,18 @@ CONFORMANCE_TEST(Records, ReadAndWriteAtComputedIndices) {
   EXPECT_EQ(value_or_throw(batch_of(function).verify(1'000'000)), 27 * 256 * 4);
 }
 
+TEST(Records, AssignAndCountAsIntegersDo) {
+  const auto function = value_or_throw(compile(
+      [](auto x, auto y) {
+        const auto before = std::array{x++, y--};
+        x *= --y;
+        x ^= ++y;
+        return std::pair(before, x);
+      },
+      Argument<int16_t>("x", -50, 49), Argument<int16_t>("y", 0, 9)));
+  EXPECT_EQ(value_or_throw(batch_of(function).verify(5000)), 1000);
+}
+
 TEST(Records, NameWhatMayGoWrong) {
   const auto refusal = [](auto function) {
     return message_of(
@@ -75,6 +87,15 @@ TEST(Records, RefuseRangesThatMakeNoSense) {
   EXPECT_EQ(message_of(compile(same, Argument<uint8_t>("x", 0, 256))),
             "the range [0, 256] of x is empty or does not fit uint8");
   EXPECT_FALSE(compile(same, Argument<uint8_t>("x", 5, 4)).ok());
+}
+
+TEST(Records, RefuseNamesThatClash) {
+  const auto sum = [](auto x, auto y) { return x + y; };
+  const Argument<uint8_t> x("x");
+  EXPECT_EQ(message_of(compile(sum, x, x)), "two arguments are named 'x'");
+  EXPECT_EQ(message_of(compile(sum, x, Argument<uint8_t>("result"))),
+            "an argument cannot be named 'result', as the function's result is");
+  EXPECT_EQ(message_of(compile(sum, x, Argument<uint8_t>(""))), "an argument has no name");
 }
 
 TEST(Records, NameTheFirstRecordOutOfRange) {
