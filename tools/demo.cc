@@ -30,7 +30,8 @@ void demonstrate(const char* title, const Model& model, const Sizes& sizes, cons
   show_plan(model, inputs, target);
   std::cout.flush();
   const auto time = [&](const SessionOptions& options) {
-    return time_session(value_or_throw(Session::create(model, options)), inputs, kDemoSeconds);
+    const Session session = value_or_throw(Session::create(model, options));
+    return time_session(session, inputs, session.device(), kDemoSeconds);
   };
   const Timing fused = time({});
   const Timing unfused = time({.precision = Precision::kStrict, .fusion = false});

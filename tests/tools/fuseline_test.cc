@@ -129,6 +129,12 @@ TEST_F(FuselineProgram, BenchReportsJsonAndWritesWhatItTimed) {
   expect_outputs_in("y.npz");
 }
 
+TEST_F(FuselineProgram, BenchTimesCallsOnHostData) {
+  shell("fuseline bench block.onnx --host-data --seconds 0 --precision strict --output y.npz" +
+        both_inputs);
+  expect_outputs_in("y.npz");
+}
+
 TEST_F(FuselineProgram, ProfileAccountsForEveryProduct) {
   const Finished finished =
       shell("fuseline bench block.onnx --json --seconds 0 --profile --no-fusion" + both_inputs);

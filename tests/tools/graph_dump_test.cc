@@ -4,8 +4,10 @@
 
 #include "fuseline/graph_builder.h"
 #include "graph/error.h"
+#include "serialization/arrays.h"
 #include "serialization/files.h"
 #include "tests/tools/programs.h"
+#include "tools/conformance/compare.h"
 
 namespace fuseline {
 namespace {
@@ -48,7 +50,19 @@ TEST_F(GraphDumpProgram, NamesFromAModelStayText) {
       testing::HasSubstr(">a&quot;]; evil [label=&quot;&lt;script&gt;&amp;lt;\uFFFD \\</text>"));
 }
 
+TEST_F(GraphDumpProgram, WritesTheFusedGraphAsAModelThatRuns) {
+  ASSERT_EQ(shell("graph-dump block.onnx --device h100 --output fused.onnx").exit_code, 0);
+  EXPECT_THAT(read_file(folder / "fused.onnx"), testing::HasSubstr("_fusion_0"));
+  const auto outputs_of = [&](const std::string& model) {
+    shell("fuseline run " + model + " --input x=x.npy --input mask=mask.npy --output y.npz");
+    return read_arrays(folder / "y.npz");
+  };
+  const Tensors fused = outputs_of("fused.onnx");
+  EXPECT_EQ(compare(fused, outputs_of("block.onnx"), {.fast = true}).fault, "");
+}
+
 TEST_F(GraphDumpProgram, RefusesBadInput) {
+  expect_refusal("graph-dump block.onnx --output ./block.onnx", "it is the model itself");
   expect_refusal("graph-dump x.npy", "x.npy");
   expect_refusal("graph-dump block.onnx --shape x=1x2x3x32", "and n is 2 elsewhere");
   expect_refusal("graph-dump block.onnx --shape z=1", "the model has no input 'z'");

@@ -94,7 +94,8 @@ void bench_command(const Flags& flags) {
     report.target = choose_target(flags);
     session = value_or_throw(Session::create(*model, session_options(flags, report.target)));
   });
-  report.timing = time_session(*session, report.inputs, flags.seconds);
+  report.timing = time_session(*session, report.inputs,
+                               flags.host_data ? Device::kCpu : session->device(), flags.seconds);
   if (flags.profile) {
     session.reset();  // The profile needs its memory.
     const EngineOptions options =

@@ -88,6 +88,8 @@ int fuseline_main(int argc, char** argv) {
       add_model_command(app, "bench", "Time single calls, with the data on the device", flags);
   bench->add_flag("--json", flags.json, "Print JSON");
   bench->add_flag("--profile", flags.profile, "Also time each node on its own");
+  bench->add_flag("--host-data", flags.host_data,
+                  "Keep the data on the host, so that the times include the transfers");
   bench->add_option("--seconds", flags.seconds, "Stop timing after about this long")
       ->check(CLI::Range(0.0, 3600.0))
       ->capture_default_str();
@@ -111,7 +113,7 @@ int graph_dump_main(int argc, char** argv) {
   add_model(app, flags);
   add_choice(app, "--stage", flags.stage, "How far to compile", {"imported", "fused", "plan"});
   add_choice(app, "--format", flags.format, "By default, the extension of --output, or text",
-             {"text", "json", "dot", "svg"});
+             {"text", "json", "dot", "svg", "onnx"});
   app.add_option("--output", flags.output, "Where to write, instead of standard output")
       ->type_name("FILE");
   add_shared_flags(app, flags, {"auto", "cpu", "cuda", "h100", "a100"});

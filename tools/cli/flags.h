@@ -26,6 +26,7 @@ struct Flags {
 
   bool json = false;
   bool profile = false;
+  bool host_data = false;
   double seconds = 1;
   std::string stage = "fused";
   std::string format;

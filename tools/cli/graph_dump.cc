@@ -2,6 +2,7 @@
 #include <iostream>
 
 #include "backends/engine.h"
+#include "serialization/export.h"
 #include "serialization/files.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
@@ -25,6 +26,7 @@ std::string render(const Dump& dump, const Flags& flags) {
   if (format == ".json") return to_json(dump);
   if (format == ".dot") return to_dot(dump);
   if (format == ".svg") return to_svg(dump);
+  if (format == ".onnx") return export_onnx(dump.graph);
   return to_text(dump);
 }
 
@@ -32,6 +34,9 @@ std::string render(const Dump& dump, const Flags& flags) {
 
 void graph_dump_command(const Flags& flags) {
   require_output_folder(flags);
+  if (std::error_code absent; std::filesystem::equivalent(flags.model, flags.output, absent)) {
+    invalid("cannot write ", flags.output, ": it is the model itself");
+  }
   const GraphSource source = source_of(value_or_throw(Model::load(flags.model)));
   const InputSpec spec = input_spec(flags, source);
   const bool imported = flags.stage == "imported";

@@ -45,20 +45,20 @@ std::vector<double> time_calls(const std::function<void()>& call, Device device,
   return times;
 }
 
-Timing time_session(const Session& session, const Tensors& inputs, double seconds) {
-  const Tensors resident = copies_on(session.device(), inputs);
+Timing time_session(const Session& session, const Tensors& inputs, Device home, double seconds) {
+  const Tensors resident = copies_on(home, inputs);
   Timing timing;
   Tensors outputs;
   timing.first_us = microseconds_of([&] { outputs = value_or_throw(session.run(resident)); });
   // New buffers, so that what is returned can only be the work of the timed calls.
   for (auto& [name, tensor] : outputs)
-    tensor = allocate_tensor(tensor.type(), tensor.shape(), session.device());
+    tensor = allocate_tensor(tensor.type(), tensor.shape(), home);
 
   const std::function<void()> call = [&] {
     const absl::Status status = session.run(resident, outputs);
     if (!status.ok()) throw Error(status.code(), std::string(status.message()));
   };
-  timing.calls_us = time_calls(call, session.device(), seconds);
+  timing.calls_us = time_calls(call, home, seconds);
   timing.outputs = copies_on(Device::kCpu, outputs);
   return timing;
 }

@@ -1,4 +1,4 @@
-// Times single calls of Session::run, with the data where the session runs.
+// Times single calls of Session::run.
 #pragma once
 
 #include <functional>
@@ -25,6 +25,7 @@ struct Timing {
   [[nodiscard]] double median_us() const { return median_of(calls_us); }
 };
 
-Timing time_session(const Session& session, const Tensors& inputs, double seconds);
+// With the inputs and outputs on `home`. Calls on host data are timed by the wall clock.
+Timing time_session(const Session& session, const Tensors& inputs, Device home, double seconds);
 
 }  // namespace fuseline::cli
