@@ -50,6 +50,25 @@ TEST_F(GraphDumpProgram, NamesFromAModelStayText) {
       testing::HasSubstr(">a&quot;]; evil [label=&quot;&lt;script&gt;&amp;lt;\uFFFD \\</text>"));
 }
 
+TEST_F(GraphDumpProgram, DrawsALargeGraphWithoutFramesOrLongArrows) {
+  GraphBuilder graph;
+  const auto x = graph.input("x", ElementType::kFloat32, {8, 8});
+  const auto skipped = graph.node("MatMul", {x, x});
+  auto y = skipped;
+  for (int layer = 0; layer < 50; ++layer) {
+    y = graph.node("Sin", {graph.node("Cos", {graph.node("MatMul", {y, y})})});
+  }
+  graph.output("y", graph.node("MatMul", {y, skipped}));
+  ASSERT_TRUE(value_or_throw(graph.build()).save(folder / "deep.onnx").ok());
+
+  const std::string large = shell("graph-dump deep.onnx --device h100 --format dot").out;
+  EXPECT_THAT(large, testing::HasSubstr(R"(loop fusion\nCos, Sin\n)"));
+  EXPECT_THAT(large, testing::Not(testing::HasSubstr("subgraph")));
+  EXPECT_LT(large.find(R"(label="#1")"), large.rfind(R"(label="#1")"));
+  EXPECT_THAT(shell("graph-dump block.onnx --device h100 --format dot").out,
+              testing::HasSubstr("subgraph"));
+}
+
 TEST_F(GraphDumpProgram, WritesTheFusedGraphAsAModelThatRuns) {
   ASSERT_EQ(shell("graph-dump block.onnx --device h100 --output fused.onnx").exit_code, 0);
   EXPECT_THAT(read_file(folder / "fused.onnx"), testing::HasSubstr("_fusion_0"));

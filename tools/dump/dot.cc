@@ -1,63 +1,71 @@
 // An op is a box, a fusion a frame around its body, and a constant a line in the box of its user.
-#include <algorithm>
-#include <nlohmann/json.hpp>
-#include <set>
+// A large graph is drawn as an overview, where a fusion is one box and a Reshape is left out.
 #include <unordered_map>
+#include <utility>
 
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "ops/fusion.h"
+#include "ops/movement.h"
 #include "ops/source.h"
+#include "tools/dump/drawing.h"
 #include "tools/dump/dump.h"
 
 namespace fuseline {
 namespace {
 
-using Lines = std::vector<std::string>;
+using Lines = Drawing::Lines;
 
-constexpr std::size_t kLongestLine = 100;
-constexpr const char* kPreamble = R"(digraph model {
-graph [fontname=Helvetica, fontsize=14, labelloc=t, nodesep=0.2, ranksep=0.22, bgcolor=white];
-node [fontname=Helvetica, fontsize=10, shape=box, height=0.2, margin="0.1,0.04",
-      style="filled,rounded", fillcolor=white, color="#5b6673"];
-edge [color="#5b6673", arrowsize=0.6];
-)";
-constexpr const char* kPortStyle = R"(, fillcolor="#d7e7fa")";
+constexpr std::int64_t kMostOpsInFull = 120;
+constexpr const char* kOpColour = "white";
+constexpr const char* kPortColour = "#d7e7fa";
+constexpr const char* kFusionColour = "#fdf1d6";
+constexpr const char* kRemarkColour = "#fbdcdc";
+constexpr const char* kRegionColour = "#eef1f4";
 
-// A name from a model may hold anything; here it is only text. JSON's writer mends bad UTF-8.
-std::string label_line(std::string text) {
-  if (text.size() > kLongestLine) text = text.substr(0, kLongestLine) + "...";
-  std::ranges::replace_if(text, [](unsigned char c) { return c < ' '; }, ' ');
-  const std::string quoted =
-      nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  return absl::StrReplaceAll(quoted.substr(1, quoted.size() - 2), {{"&", "&amp;"}});
+void append_lines(Lines& lines, const Lines& more) {
+  lines.insert(lines.end(), more.begin(), more.end());
 }
 
-std::string label_attribute(Lines lines) {
-  for (std::string& line : lines) line = label_line(line);
-  return absl::StrCat("label=\"", absl::StrJoin(lines, "\\n"), "\"");
+// Exporters name a node by its path in the model, whose end says the most.
+std::string end_of_name(const std::string& name) {
+  constexpr std::size_t kLongest = 44;
+  return name.size() <= kLongest ? name : "..." + name.substr(name.size() - kLongest);
+}
+
+Lines tally_in_lines(const Graph& body) {
+  constexpr std::size_t kWidth = 32;
+  Lines lines = {""};
+  for (const std::string& part : tally_ops(body)) {
+    if (!lines.back().empty()) lines.back() += ", ";
+    if (lines.back().size() >= kWidth) lines.emplace_back();
+    lines.back() += part;
+  }
+  return lines;
 }
 
 class DotWriter {
  public:
-  std::string write(const Dump& dump) && {
+  explicit DotWriter(const Dump& dump)
+      : graph_(dump.graph),
+        is_overview_(count_ops(dump.graph) > kMostOpsInFull),
+        drawing_({headline(dump) + (is_overview_ ? " (reshapes are not drawn)" : "")}) {
     if (dump.plan) note_plan(*dump.plan);
     for (const Remark& remark : dump.remarks) remarks_[remark.node].push_back(remark.text);
-    absl::StrAppend(&text_, label_attribute({headline(dump)}), ";\n");
-    const Graph& graph = dump.graph;
-    for (const Value* input : graph.inputs()) {
-      origins_[input] = {
-          add_box({graph.input_names()[input->index()], input->type().to_string()}, kPortStyle),
-          ""};
+  }
+
+  std::string write() && {
+    for (const Value* input : graph_.inputs()) {
+      const std::string& name = graph_.input_names()[input->index()];
+      origins_[input].box = drawing_.add_box({name, input->type().to_string()}, kPortColour);
+      drawing_.name_box(origins_[input].box, name);
     }
-    add_nodes(graph);
-    for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
-      const Value* output = graph.outputs()[i];
-      add_edge(output, add_box({graph.output_names()[i], output->type().to_string()}, kPortStyle));
+    add_nodes(graph_);
+    for (std::size_t i = 0; i < graph_.outputs().size(); ++i) {
+      const Value* output = graph_.outputs()[i];
+      const Lines lines = {graph_.output_names()[i], output->type().to_string()};
+      add_arrow(output, drawing_.add_box(lines, kPortColour));
     }
-    // An edge inside a frame would pull both of its ends in, so all come last.
-    for (const auto& [from, to] : edges_) absl::StrAppend(&text_, "n", from, " -> n", to, ";\n");
-    return text_ + "}\n";
+    return std::move(drawing_).finish();
   }
 
  private:
@@ -77,92 +85,105 @@ class DotWriter {
     }
   }
 
-  int add_box(const Lines& lines, const char* style = "") {
-    absl::StrAppend(&text_, "n", ids_, " [", label_attribute(lines), style, "];\n");
-    return ids_++;
-  }
-
-  void add_edge(const Value* from, int to) {
-    if (const int box = origins_.at(from).box; box >= 0) edges_.emplace(box, to);
-  }
-
-  void open_frame(const Lines& title, const char* fill) {
-    absl::StrAppend(&text_, "subgraph cluster_", ids_++, " {\n", label_attribute(title),
-                    "; labeljust=l; fontsize=11; style=\"filled,rounded\"; color=\"#b08a3e\"; "
-                    "fillcolor=\"",
-                    fill, "\";\n");
+  void add_arrow(const Value* from, int to) {
+    if (const int box = origins_.at(from).box; box >= 0) drawing_.add_arrow(box, to);
   }
 
   void add_nodes(const Graph& graph) {
     for (const Node* node : graph.nodes()) {
+      const auto* fusion = node->as<Fusion>();
       if (node->as<Constant>() != nullptr) {
         const std::optional<double> scalar = scalar_of(node->result());
-        origins_[node->result()] = {.constant = scalar ? absl::StrCat(*scalar)
-                                                       : to_string(node->result()->shape())};
-      } else if (const auto* fusion = node->as<Fusion>()) {
-        add_fusion(*node, *fusion);
-      } else {
+        origins_[node->result()].constant =
+            scalar ? absl::StrCat(*scalar) : to_string(node->result()->shape());
+      } else if (is_overview_ && node->as<Reshape>() != nullptr) {
+        origins_[node->result()] = origins_.at(node->operand(0));
+      } else if (fusion == nullptr) {
         add_op(*node);
+      } else if (is_overview_) {
+        add_closed_fusion(*node, *fusion);
+      } else {
+        add_open_fusion(*node, *fusion);
       }
     }
   }
 
-  void add_fusion(const Node& node, const Fusion& fusion) {
-    Lines title = notes_[&node];
-    title.insert(title.begin(), fusion.attributes() + " fusion");
-    open_frame(title, "#fdf1d6");
+  void add_open_fusion(const Node& node, const Fusion& fusion) {
+    Lines title = {fusion.attributes() + " fusion"};
+    append_lines(title, notes_[&node]);
+    drawing_.open_frame(title, kFusionColour);
     const Graph& body = *fusion.body;
-    for (const Value* input : body.inputs())
+    for (const Value* input : body.inputs()) {
       origins_[input] = origins_.at(node.operand(input->index()));
+    }
     add_nodes(body);
-    for (const Value* result : node.results())
+    for (const Value* result : node.results()) {
       origins_[result] = origins_.at(body.outputs()[result->index()]);
-    text_ += "}\n";
+    }
+    drawing_.close_frame();
+  }
+
+  void add_closed_fusion(const Node& node, const Fusion& fusion) {
+    Lines lines = {fusion.attributes() + " fusion"};
+    append_lines(lines, tally_in_lines(*fusion.body));
+    Lines remarks;
+    for (const Node* inner : fusion.body->nodes()) append_lines(remarks, take_remarks(*inner));
+    add_node_box(node, std::move(lines), remarks, kFusionColour);
   }
 
   void add_op(const Node& node) {
-    Lines lines = {node.op().name()};
-    if (const std::string attributes = node.op().attributes(); !attributes.empty())
-      lines[0] += " " + attributes;
+    const std::vector<const Graph*> regions = node.op().regions();
+    for (const Graph* region : regions) add_region(*region, node);
+
+    const std::string attributes = node.op().attributes();
+    Lines lines = {node.op().name() + (attributes.empty() ? "" : " ") + attributes};
     Lines constants;
     for (const Value* operand : node.operands()) {
       if (origins_.at(operand).box < 0) constants.push_back(origins_.at(operand).constant);
     }
     if (!constants.empty()) lines.push_back("with constant " + absl::StrJoin(constants, ", "));
-    for (const Value* result : node.results()) lines.push_back(result->type().to_string());
-    std::ranges::copy(notes_[&node], std::back_inserter(lines));
-    // Several ops may come from one node of the model; its remarks go on the first.
-    const auto remarks = remarks_.extract(node.name());
-    if (remarks) std::ranges::copy(remarks.mapped(), std::back_inserter(lines));
-
-    const int box = add_box(lines, remarks ? R"(, fillcolor="#fbdcdc")" : "");
-    for (const Value* operand : node.operands()) add_edge(operand, box);
-    for (const Value* result : node.results()) origins_[result] = {box, ""};
-    for (const Graph* region : node.op().regions()) add_region(*region, node, box);
+    const int box = add_node_box(node, std::move(lines), take_remarks(node), kOpColour);
+    for (const Graph* region : regions) {
+      for (const Value* output : region->outputs()) add_arrow(output, box);
+    }
   }
 
   // A branch or a loop's body, which leads into its op's box.
-  void add_region(const Graph& region, const Node& owner, int owner_box) {
-    open_frame({"region of " + owner.op().name()}, "#eef1f4");
+  void add_region(const Graph& region, const Node& owner) {
+    drawing_.open_frame({"region of " + owner.op().name()}, kRegionColour);
     for (const Value* input : region.inputs()) {
-      if (input->is_used())
-        origins_[input] = {add_box({input->type().to_string()}, kPortStyle), ""};
+      if (!input->is_used()) continue;
+      origins_[input].box = drawing_.add_box({input->type().to_string()}, kPortColour);
     }
     add_nodes(region);
-    for (const Value* output : region.outputs()) add_edge(output, owner_box);
-    text_ += "}\n";
+    drawing_.close_frame();
   }
 
-  std::string text_ = kPreamble;
-  int ids_ = 0;
+  // `lines` say what the node does.
+  int add_node_box(const Node& node, Lines lines, const Lines& remarks, const char* colour) {
+    for (const Value* result : node.results()) lines.push_back(result->type().to_string());
+    if (is_overview_ && !node.name().empty()) lines.push_back(end_of_name(node.name()));
+    append_lines(lines, notes_[&node]);
+    append_lines(lines, remarks);
+    const int box = drawing_.add_box(lines, remarks.empty() ? colour : kRemarkColour);
+    for (const Value* operand : node.operands()) add_arrow(operand, box);
+    for (const Value* result : node.results()) origins_[result].box = box;
+    return box;
+  }
+
+  // Several ops may come from one node of the model; its remarks go on the first.
+  Lines take_remarks(const Node& node) { return std::exchange(remarks_[node.name()], {}); }
+
+  const Graph& graph_;
+  const bool is_overview_;
+  Drawing drawing_;
   std::unordered_map<const Value*, Origin> origins_;
   std::unordered_map<const Node*, Lines> notes_;
   std::unordered_map<std::string, Lines> remarks_;
-  std::set<std::pair<int, int>> edges_;
 };
 
 }  // namespace
 
-std::string to_dot(const Dump& dump) { return DotWriter().write(dump); }
+std::string to_dot(const Dump& dump) { return DotWriter(dump).write(); }
 
 }  // namespace fuseline

@@ -28,6 +28,10 @@ std::string to_svg(const Dump& dump);
 
 // One line, such as "plan for NVIDIA H100: 3 launches, 1.5 MiB of workspace".
 std::string headline(const Dump& dump);
+// The ops that compute, with fusions opened up: how many, and which, as in {"Normalize", "2 x
+// Add"}.
+std::int64_t count_ops(const Graph& graph);
+std::vector<std::string> tally_ops(const Graph& graph);
 // A line for each fusion, such as "projection: Normalize, 4 x Contract, 2 x Sigmoid".
 std::vector<std::string> describe_fusions(const Graph& graph);
 // "512 B", "1.5 MiB"

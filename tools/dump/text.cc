@@ -28,18 +28,6 @@ void collect_op_names(const Graph& graph, std::vector<std::string>& names) {
   }
 }
 
-std::string tally_ops(const Graph& graph) {
-  std::vector<std::string> names;
-  collect_op_names(graph, names);
-  std::vector<std::string> parts;
-  while (!names.empty()) {
-    const std::string name = names.front();
-    const std::size_t count = std::erase(names, name);
-    parts.push_back(count == 1 ? name : absl::StrCat(count, " x ", name));
-  }
-  return absl::StrJoin(parts, ", ");
-}
-
 std::string steps_table(const PlanSummary& plan) {
   Rows rows = {{"step", "action", "detail", "node"}};
   for (const PlanSummary::Step& step : plan.steps) {
@@ -62,15 +50,31 @@ std::string slices_table(const PlanSummary& plan) {
 
 }  // namespace
 
+std::int64_t count_ops(const Graph& graph) {
+  std::vector<std::string> names;
+  collect_op_names(graph, names);
+  return std::ssize(names);
+}
+
+std::vector<std::string> tally_ops(const Graph& graph) {
+  std::vector<std::string> names;
+  collect_op_names(graph, names);
+  std::vector<std::string> parts;
+  while (!names.empty()) {
+    const std::string name = names.front();
+    const std::size_t count = std::erase(names, name);
+    parts.push_back(count == 1 ? name : absl::StrCat(count, " x ", name));
+  }
+  return parts;
+}
+
 std::string headline(const Dump& dump) {
   std::string text = dump.stage + (dump.target.empty() ? "" : " for " + dump.target) + ": ";
   if (dump.plan) {
     return absl::StrCat(text, counted(count_launches(*dump.plan), "launch", "launches"), ", ",
                         describe_bytes(dump.plan->workspace_bytes), " of workspace");
   }
-  std::vector<std::string> ops;
-  collect_op_names(dump.graph, ops);
-  text += counted(std::ssize(ops), "op", "ops");
+  text += counted(count_ops(dump.graph), "op", "ops");
   if (dump.target.empty()) return text;
   const auto nodes = std::ranges::count_if(
       dump.graph.nodes(), [](const Node* node) { return node->as<Constant>() == nullptr; });
@@ -81,7 +85,8 @@ std::vector<std::string> describe_fusions(const Graph& graph) {
   std::vector<std::string> lines;
   for (const Node* node : graph.nodes()) {
     if (const auto* fusion = node->as<Fusion>()) {
-      lines.push_back(absl::StrCat(fusion->attributes(), ": ", tally_ops(*fusion->body)));
+      lines.push_back(
+          absl::StrCat(fusion->attributes(), ": ", absl::StrJoin(tally_ops(*fusion->body), ", ")));
       continue;
     }
     for (const Graph* region : node->op().regions()) {
