@@ -35,9 +35,14 @@ class LetterSizes {
     return shape;
   }
 
-  [[nodiscard]] std::string without_ones(std::string letters) const {
-    std::erase_if(letters, [&](char letter) { return sizes_.at(letter) == 1; });
-    return letters;
+  // The subscripts without the letters whose size `is_one`.
+  template <class Predicate>
+  [[nodiscard]] Subscripts without(const Contract& op, Predicate is_one) const {
+    Subscripts subscripts = {op.lhs, op.rhs, op.result};
+    for (std::string* letters : {&subscripts.lhs, &subscripts.rhs, &subscripts.result}) {
+      std::erase_if(*letters, [&](char letter) { return is_one(sizes_.at(letter)); });
+    }
+    return subscripts;
   }
 
   [[nodiscard]] std::int64_t extent(const std::string& letters, const Sizes& sizes) const {
@@ -56,10 +61,7 @@ class LetterSizes {
 };
 
 Subscripts subscripts_of(const Node& node) {
-  const Contract& op = *node.as<Contract>();
-  const LetterSizes letters(node);
-  return {letters.without_ones(op.lhs), letters.without_ones(op.rhs),
-          letters.without_ones(op.result)};
+  return LetterSizes(node).without(*node.as<Contract>(), [](const Dim& size) { return size == 1; });
 }
 
 bool is_small_product(std::int64_t results, std::int64_t depth) {
@@ -80,6 +82,18 @@ bool is_always_direct(const Node& node) {
 ElementType library_result_type(const Node& node) {
   const ElementType operand = node.operand(0)->element();
   return is_half(operand) && node.result()->element() != operand ? ElementType::kFloat32 : operand;
+}
+
+// A contraction as the library sees it.
+struct LibraryForm {
+  Subscripts subscripts;
+  MatrixLayout layout;
+};
+
+std::optional<LibraryForm> library_form(const Node& node, const Subscripts& subscripts) {
+  std::optional<MatrixLayout> layout = find_matrix_layout(subscripts);
+  if (!layout || library_result_type(node) != node.result()->element()) return std::nullopt;
+  return LibraryForm{subscripts, *std::move(layout)};
 }
 
 // Room for the library to split the sums of a product that has too few results to fill the GPU.
@@ -103,22 +117,27 @@ int axis_capacity_of(const Node& node) {
   return axis_capacity(std::max(node.result()->rank(), node.operand(0)->rank()));
 }
 
+// Runs a contraction on its tensors as they lie: on the library, or else on the plain kernel.
 class ContractLowering final : public OneKernelLowering {
  public:
-  // Without a layout, it never calls the library.
-  ContractLowering(const EpilogueFusion& fusion, std::optional<MatrixLayout> layout,
-                   Precision precision)
+  ContractLowering(const EpilogueFusion& fusion, Precision precision)
       : OneKernelLowering(direct_product_kernel(fusion, axis_capacity_of(*fusion.anchor))),
         fusion_(fusion),
         node_(*fusion.anchor),
         op_(*node_.as<Contract>()),
         letters_(node_),
-        subscripts_(subscripts_of(node_)),
-        layout_(std::move(layout)),
+        is_always_direct_(is_always_direct(node_)),
+        general_form_(library_form(node_, subscripts_of(node_))),
         precision_(precision) {}
 
+  // Whether that is fast: for all sizes, or for these.
+  [[nodiscard]] bool suits_all_sizes() const { return is_always_direct_ || general_form_; }
+  [[nodiscard]] bool suits(const Sizes& sizes) const {
+    return is_small(sizes) || library_product(sizes);
+  }
+
   void load_libraries() const override {
-    if (layout_) load_cublas(node_.operand(0)->element());
+    if (!is_always_direct_) load_cublas(node_.operand(0)->element());
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
@@ -132,8 +151,9 @@ class ContractLowering final : public OneKernelLowering {
       planner.add(direct_launch(planner));
       return;
     }
-    product->lhs.data = planner.operand(fusion_.operands[layout_->swapped ? 1 : 0]);
-    product->rhs.data = planner.operand(fusion_.operands[layout_->swapped ? 0 : 1]);
+    const bool swapped = form_for(planner.sizes)->layout.swapped;
+    product->lhs.data = planner.operand(fusion_.operands[swapped ? 1 : 0]);
+    product->rhs.data = planner.operand(fusion_.operands[swapped ? 0 : 1]);
     product->result.data = planner.result(0);
     product->epilogue = plan_epilogue(fusion_, planner);
     product->workspace = planner.scratch();
@@ -141,42 +161,54 @@ class ContractLowering final : public OneKernelLowering {
   }
 
  private:
-  [[nodiscard]] Matrices matrices(const std::string& tensor, const std::string& rows,
-                                  const std::string& columns, bool transposed,
-                                  const Sizes& sizes) const {
-    const std::string& outer = transposed ? columns : rows;
-    const std::string& inner = transposed ? rows : columns;
-    return {.transposed = transposed,
-            .leading_stride = outer.empty() ? letters_.extent(inner, sizes)
-                                            : letters_.stride(tensor, outer, sizes),
-            .batch_stride = letters_.stride(tensor, layout_->batch, sizes)};
+  [[nodiscard]] bool is_small(const Sizes& sizes) const {
+    return is_small_product(letters_.extent(op_.result, sizes),
+                            letters_.extent(op_.summed(), sizes));
+  }
+
+  // An axis that stands in the library's way may have size 1 in this call, as attention's batch
+  // often has.
+  [[nodiscard]] std::optional<LibraryForm> form_for(const Sizes& sizes) const {
+    if (general_form_) return general_form_;
+    const auto is_one = [&](const Dim& size) { return size.evaluate(sizes) == 1; };
+    return library_form(node_, letters_.without(op_, is_one));
   }
 
   // Without its locations. Empty if these sizes are for the plain kernel.
   [[nodiscard]] std::optional<MatrixProduct> library_product(const Sizes& sizes) const {
-    if (!layout_) return std::nullopt;
-    const auto& [batch, rows, columns, depth, swapped] = *layout_;
-    const std::string& lhs = swapped ? subscripts_.rhs : subscripts_.lhs;
-    const std::string& rhs = swapped ? subscripts_.lhs : subscripts_.rhs;
-    MatrixProduct p = {
-        .operand_type = node_.operand(0)->element(),
-        .result_type = node_.result()->element(),
-        .batch = letters_.extent(batch, sizes),
-        .rows = letters_.extent(rows, sizes),
-        .columns = letters_.extent(columns, sizes),
-        .depth = letters_.extent(depth, sizes),
-        .lhs = matrices(lhs, rows, depth, is_transposed(lhs, rows, depth), sizes),
-        .rhs = matrices(rhs, depth, columns, is_transposed(rhs, depth, columns), sizes),
-        .result = matrices(subscripts_.result, rows, columns, false, sizes),
-        .factor = op_.factor(sizes)};
+    if (is_always_direct_ || is_small(sizes)) return std::nullopt;
+    const std::optional<LibraryForm> form = form_for(sizes);
+    if (!form) return std::nullopt;
+    const MatrixLayout& layout = form->layout;
+    const auto matrices = [&](const std::string& tensor, const std::string& rows,
+                              const std::string& columns, bool transposed) -> Matrices {
+      const std::string& outer = transposed ? columns : rows;
+      const std::string& inner = transposed ? rows : columns;
+      return {.transposed = transposed,
+              .leading_stride = outer.empty() ? letters_.extent(inner, sizes)
+                                              : letters_.stride(tensor, outer, sizes),
+              .batch_stride = letters_.stride(tensor, layout.batch, sizes)};
+    };
+    const auto& [batch, rows, columns, depth, swapped] = layout;
+    const std::string& lhs = swapped ? form->subscripts.rhs : form->subscripts.lhs;
+    const std::string& rhs = swapped ? form->subscripts.lhs : form->subscripts.rhs;
+    MatrixProduct p = {.operand_type = node_.operand(0)->element(),
+                       .result_type = node_.result()->element(),
+                       .batch = letters_.extent(batch, sizes),
+                       .rows = letters_.extent(rows, sizes),
+                       .columns = letters_.extent(columns, sizes),
+                       .depth = letters_.extent(depth, sizes),
+                       .lhs = matrices(lhs, rows, depth, is_transposed(lhs, rows, depth)),
+                       .rhs = matrices(rhs, depth, columns, is_transposed(rhs, depth, columns)),
+                       .result = matrices(form->subscripts.result, rows, columns, false),
+                       .factor = op_.factor(sizes)};
 
     constexpr double kLeastMatrixWork = 512;
     const double matrix_work = static_cast<double>(p.rows * p.columns) * p.depth;
     const std::int64_t largest =
         std::max({p.batch, p.rows, p.columns, p.depth, p.lhs.leading_stride, p.rhs.leading_stride,
                   p.result.leading_stride});
-    if (is_small_product(p.batch * p.rows * p.columns, p.depth) || matrix_work < kLeastMatrixWork ||
-        largest > std::numeric_limits<std::int32_t>::max()) {
+    if (matrix_work < kLeastMatrixWork || largest > std::numeric_limits<std::int32_t>::max()) {
       return std::nullopt;
     }
     p.tf32 = precision_ == Precision::kFast && p.operand_type == ElementType::kFloat32 &&
@@ -213,8 +245,8 @@ class ContractLowering final : public OneKernelLowering {
   const Node& node_;
   const Contract& op_;
   LetterSizes letters_;
-  Subscripts subscripts_;
-  std::optional<MatrixLayout> layout_;
+  bool is_always_direct_;
+  std::optional<LibraryForm> general_form_;
   Precision precision_;
 };
 
@@ -250,20 +282,42 @@ std::shared_ptr<const Graph> spelled_for_library(const Node& node) {
   return graph;
 }
 
+// Transposes the tensors of a contraction for the library, at the sizes that need it.
+class TransposingLowering final : public Lowering {
+ public:
+  TransposingLowering(std::unique_ptr<ContractLowering> as_given,
+                      std::unique_ptr<Lowering> transposed)
+      : as_given_(std::move(as_given)), transposed_(std::move(transposed)) {}
+
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
+    std::vector<std::shared_ptr<const Kernel>> all = transposed_->kernels();
+    std::ranges::copy(as_given_->kernels(), std::back_inserter(all));
+    return all;
+  }
+  void load_libraries() const override { transposed_->load_libraries(); }
+  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    return way_for(sizes).scratch_bytes(sizes);
+  }
+  void plan(const NodePlanner& planner) const override { way_for(planner.sizes).plan(planner); }
+
+ private:
+  [[nodiscard]] const Lowering& way_for(const Sizes& sizes) const {
+    return as_given_->suits(sizes) ? *as_given_ : *transposed_;
+  }
+
+  std::unique_ptr<ContractLowering> as_given_;
+  std::unique_ptr<Lowering> transposed_;
+};
+
 }  // namespace
 
 std::unique_ptr<Lowering> lower_contract(const EpilogueFusion& fusion,
                                          const LoweringContext& context) {
-  const Node& node = *fusion.anchor;
-  std::optional<MatrixLayout> layout;
-  if (!is_always_direct(node)) {
-    layout = find_matrix_layout(subscripts_of(node));
-    if (!layout || library_result_type(node) != node.result()->element()) {
-      if (fusion.bias || fusion.relu) internal_error("this product cannot have an epilogue");
-      return lower_as(spelled_for_library(node), context);
-    }
-  }
-  return std::make_unique<ContractLowering>(fusion, std::move(layout), context.options.precision);
+  auto as_given = std::make_unique<ContractLowering>(fusion, context.options.precision);
+  if (as_given->suits_all_sizes()) return as_given;
+  if (fusion.bias || fusion.relu) internal_error("this product cannot have an epilogue");
+  return std::make_unique<TransposingLowering>(
+      std::move(as_given), lower_as(spelled_for_library(*fusion.anchor), context));
 }
 
 }  // namespace fuseline::cuda

@@ -82,6 +82,16 @@ TEST(ProductPlan, AnOperandRepeatsOverTheOthersOuterAxis) {
               ElementsAre("cublasLtMatmul float32 batch=4 m=64 n=65 k=66 NN"));
 }
 
+TEST(ProductPlan, TransposesOnlyAtSizesThatNeedIt) {
+  const auto steps = [](std::int64_t batch, std::int64_t n) {
+    return planned_steps(contraction_graph({"bihk", "bjhk", "bhij"}),
+                         {{"b", batch}, {"h", 12}, {"i", n}, {"j", n}, {"k", 32}});
+  };
+  EXPECT_THAT(steps(2, 16), ElementsAre(StartsWith("direct_product")));
+  EXPECT_THAT(steps(1, 64), ElementsAre("cublasLtMatmul float32 batch=12 m=64 n=64 k=32 NT"));
+  EXPECT_EQ(steps(2, 64).size(), 3);
+}
+
 TEST(ProductPlan, OnlyLargeFastProductsUseTf32) {
   const Graph graph = contraction_graph({"ik", "kj", "ij"});
   const auto cube = [](std::int64_t n) { return Sizes{{"i", n}, {"j", n}, {"k", n}}; };
@@ -122,6 +132,15 @@ TEST(GpuProduct, LayoutsThatNeedTransposing) {
                                                   {"kih", "hjk", "ij"},
                                                   {"ik", "j", "ijk"}}) {
     expect_product_conforms(op);
+  }
+}
+
+TEST(GpuProduct, LayoutsThatTheLibraryTakesForOneSequence) {
+  for (const Contract& op :
+       std::vector<Contract>{{"bihk", "bjhk", "bhij"}, {"bhik", "bkhj", "bihj"}}) {
+    expect_conforms(contraction_graph(op),
+                    {{.sizes = {{"b", 1}, {"h", 3}, {"i", 83}, {"j", 88}, {"k", 81}}},
+                     {.sizes = {{"b", 1}, {"h", 12}, {"i", 1}, {"j", 701}, {"k", 64}}}});
   }
 }
 
