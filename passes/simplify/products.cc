@@ -98,6 +98,9 @@ Value* fold_affine_into_weight(Value* root, Builder& builder, PassContext& /*con
   if (!is_projection(root) || root->element() != root->source()->element()) return nullptr;
   Value* operand = root->source(0);
   Value* weight = root->source(1);
+  // Beside a larger product the scale costs nothing, and folding it would take seconds.
+  constexpr std::int64_t kLargestWeight = 1 << 20;
+  if (constant_of(weight)->size() > kLargestWeight) return nullptr;
   Value* rest = nullptr;
   Value* channels = nullptr;
   const Pattern normalized =
