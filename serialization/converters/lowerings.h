@@ -8,6 +8,9 @@ namespace fuseline {
 // NumPy's matmul.
 Value* lower_matmul(Conversion& node, Value* a, Value* b);
 
+// ONNX's Conv without its bias, under the node's attributes.
+Value* lower_convolution(Conversion& node, Value* x, Value* weights);
+
 // ONNX's Gather: the indices' axes take the place of `axis`.
 Value* lower_take(Conversion& node, Value* x, Value* indices, int axis);
 

@@ -1,4 +1,4 @@
-// Linear quantization, spelled out. Such models run and are right, but no faster than in float32.
+// Linear quantization, spelled out. Such models run and are right, but slower than in float32.
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
 
@@ -67,26 +67,95 @@ Values convert_dynamic_quantize_linear(Conversion& node) {
   return {quantize(node, x, scale, zero_point, ElementType::kUInt8), scale, zero_point};
 }
 
-// A vector of zero points is for the rows on the left, and for the columns on the right.
-Values convert_matmul_integer(Conversion& node) {
-  const auto centered = [&](int side) {
-    Value* x = node.cast(node.input(side), ElementType::kInt32);
-    Value* zero_point = node.optional_input(side + 2);
-    if (zero_point == nullptr) return x;
-    if (element_count(zero_point->shape()) == 1) zero_point = node.reshape(zero_point, {});
-    if (side == 0 && zero_point->rank() == 1) zero_point = node.insert_axis(zero_point, 1);
-    return node.sub(x, node.cast(zero_point, ElementType::kInt32));
+// A scale or a zero point of a product's operand: a vector is for the rows on the left, and for the
+// columns on the right.
+Value* spread_over_matrix(Conversion& node, Value* parameter, bool is_left) {
+  if (element_count(parameter->shape()) == 1) return node.reshape(parameter, {});
+  return is_left && parameter->rank() == 1 ? node.insert_axis(parameter, 1) : parameter;
+}
+
+// The same of a convolution: a vector runs along `axis`.
+Value* spread_over_channels(Conversion& node, Value* parameter, int axis) {
+  if (element_count(parameter->shape()) == 1) return node.reshape(parameter, {});
+  return node.along(parameter, axis, node.input(0)->rank());
+}
+
+// Integers, and their zero point or null.
+struct Quantized {
+  Value* steps;
+  Value* zero_point;
+};
+
+Value* integer_product(Conversion& node, const Quantized& left, const Quantized& right) {
+  const auto centered = [&](const Quantized& x, bool is_left) {
+    Value* steps = node.cast(x.steps, ElementType::kInt32);
+    if (x.zero_point == nullptr) return steps;
+    return node.sub(
+        steps, node.cast(spread_over_matrix(node, x.zero_point, is_left), ElementType::kInt32));
   };
-  return {lower_matmul(node, centered(0), centered(1))};
+  Value* lhs = centered(left, true);
+  return lower_matmul(node, lhs, centered(right, false));
+}
+
+// Convolution takes only reals, and float64 holds every such sum exactly.
+Value* integer_convolution(Conversion& node, const Quantized& input, const Quantized& weights) {
+  const auto centered = [&](const Quantized& x, int axis) {
+    Value* steps = node.cast(x.steps, ElementType::kFloat64);
+    if (x.zero_point == nullptr) return steps;
+    return node.sub(
+        steps, node.cast(spread_over_channels(node, x.zero_point, axis), ElementType::kFloat64));
+  };
+  Value* x = centered(input, 1);
+  return node.cast(lower_convolution(node, x, centered(weights, 0)), ElementType::kInt32);
+}
+
+Values convert_matmul_integer(Conversion& node) {
+  return {integer_product(node, {node.input(0), node.optional_input(2)},
+                          {node.input(1), node.optional_input(3)})};
+}
+
+Values convert_conv_integer(Conversion& node) {
+  return {integer_convolution(node, {node.input(0), node.optional_input(2)},
+                              {node.input(1), node.optional_input(3)})};
+}
+
+// The QLinear ops take two operands as (steps, scale, zero point), and then the result's scale and
+// zero point. `sums` count in the product of the operands' scales.
+Value* requantize(Conversion& node, Value* sums, Value* first_scale, Value* second_scale) {
+  const auto as_float = [&](Value* x) { return node.cast(x, ElementType::kFloat32); };
+  Value* unit = node.mul(as_float(first_scale), as_float(second_scale));
+  return quantize(node, node.mul(as_float(sums), unit), as_float(node.reshape(node.input(6), {})),
+                  node.reshape(node.input(7), {}), node.input(7)->element());
+}
+
+Values convert_qlinear_matmul(Conversion& node) {
+  Value* sums =
+      integer_product(node, {node.input(0), node.input(2)}, {node.input(3), node.input(5)});
+  return {requantize(node, sums, spread_over_matrix(node, node.input(1), true),
+                     spread_over_matrix(node, node.input(4), false))};
+}
+
+Values convert_qlinear_conv(Conversion& node) {
+  Value* sums =
+      integer_convolution(node, {node.input(0), node.input(2)}, {node.input(3), node.input(5)});
+  if (Value* bias = node.optional_input(8))
+    sums = node.add(sums, node.along(bias, 1, sums->rank()));
+  return {requantize(node, sums, node.reshape(node.input(1), {}),
+                     spread_over_channels(node, node.input(4), 1))};
 }
 
 }  // namespace
 
 OpFamily quantization_ops() {
+  constexpr const char* kConvolution = "auto_pad dilations group kernel_shape pads strides";
+  constexpr const char* kLimit = "at most 3 spatial axes";
   return {
+      {"ConvInteger", convert_conv_integer, 4, kConvolution, kLimit},
       {"DequantizeLinear", convert_dequantize_linear, 3, "axis block_size output_dtype"},
       {"DynamicQuantizeLinear", convert_dynamic_quantize_linear},
       {"MatMulInteger", convert_matmul_integer, 4},
+      {"QLinearConv", convert_qlinear_conv, 9, kConvolution, kLimit},
+      {"QLinearMatMul", convert_qlinear_matmul, 8},
       {"QuantizeLinear", convert_quantize_linear, 3,
        "axis block_size output_dtype precision saturate"},
   };

@@ -70,9 +70,8 @@ Value* emit_windowed(Conversion& node, const Op& op, Values operands) {
   return result;
 }
 
-Extents taps_of_weights(const Conversion& node) {
+Extents taps_of_weights(const Conversion& node, const Shape& weights) {
   require_rank(node.input(0), 3);
-  const Shape& weights = node.input(1)->shape();
   require_equal(node.input(0)->rank(), std::ssize(weights),
                 "the ranks of the input and the weights");
   Extents taps = evaluate(Shape(weights.begin() + 2, weights.end()), {});
@@ -88,13 +87,12 @@ Value* add_channel_bias(Conversion& node, Value* y) {
 }
 
 Values convert_conv(Conversion& node) {
-  const Convolution op = {sliding_windows(node, taps_of_weights(node)), node.integer("group", 1)};
-  return {add_channel_bias(node, emit_windowed(node, op, {node.input(0), node.input(1)}))};
+  return {add_channel_bias(node, lower_convolution(node, node.input(0), node.input(1)))};
 }
 
 Values convert_conv_transpose(Conversion& node) {
   Value* x = node.input(0);
-  Windows windows = stated_windows(node, taps_of_weights(node));
+  Windows windows = stated_windows(node, taps_of_weights(node, node.input(1)->shape()));
   const Extents extra = spatial_attribute(node, "output_padding", 0);
   const Extents wanted = node.find<Extents>("output_shape").value_or(Extents());
   if (!wanted.empty() && wanted.size() < windows.size()) invalid("output_shape is too short");
@@ -199,6 +197,11 @@ Values convert_global_pool(Conversion& node) {
 }
 
 }  // namespace
+
+Value* lower_convolution(Conversion& node, Value* x, Value* weights) {
+  const Windows windows = sliding_windows(node, taps_of_weights(node, weights->shape()));
+  return emit_windowed(node, Convolution{windows, node.integer("group", 1)}, {x, weights});
+}
 
 OpFamily window_ops() {
   constexpr const char* kLimit = "at most 3 spatial axes";

@@ -19,9 +19,8 @@ const std::vector<const char*>& refused_cases() {
       // Forms of supported ops.
       "maxpool_with_argmax_*", "scan_sum", "scatter_elements_mean*", "scatternd_mean*",
       // Other ops.
-      "ai_onnx_ml_*", "*convinteger*", "*deform_conv_*", "col2im*", "cumprod_*", "det_*", "dft*",
-      "gridsample*", "maxunpool_*", "melweightmatrix", "qlinear*", "roialign_*", "stft*",
-      "tensorscatter*"};
+      "ai_onnx_ml_*", "*deform_conv_*", "col2im*", "cumprod_*", "det_*", "dft*", "gridsample*",
+      "maxunpool_*", "melweightmatrix", "roialign_*", "stft*", "tensorscatter*"};
   return kCases;
 }
 
