@@ -88,6 +88,18 @@ def bench_fuseline(
     return Measurement(json.loads(finished.stdout), outputs)
 
 
+def plan_of(
+    program: Path, model: Path, inputs: Mapping[str, torch.Tensor], *flags: str
+) -> dict[str, Any]:
+    """The plan for these inputs, as JSON from the graph-dump that lies beside `program`."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder) / "inputs.npz"
+        np.savez(archive, **{name: tensor.numpy(force=True) for name, tensor in inputs.items()})
+        command = [str(program.resolve().with_name("graph-dump")), str(model), "--stage=plan"]
+        command += ["--format=json", f"--inputs={archive}", *flags]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
 def error_share(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The largest error as a share of the largest expected magnitude. NaN if either holds NaN."""
     if actual.shape != expected.shape:
