@@ -130,8 +130,10 @@ TEST_F(FuselineProgram, BenchReportsJsonAndWritesWhatItTimed) {
 }
 
 TEST_F(FuselineProgram, BenchTimesCallsOnHostData) {
-  shell("fuseline bench block.onnx --host-data --seconds 0 --precision strict --output y.npz" +
-        both_inputs);
+  const Finished finished =
+      shell("fuseline bench block.onnx --host-data --seconds 0 --precision strict --output y.npz" +
+            both_inputs);
+  EXPECT_THAT(finished.out, HasSubstr("median"));
   expect_outputs_in("y.npz");
 }
 

@@ -73,7 +73,8 @@ TEST_F(GraphDumpProgram, WritesTheFusedGraphAsAModelThatRuns) {
   ASSERT_EQ(shell("graph-dump block.onnx --device h100 --output fused.onnx").exit_code, 0);
   EXPECT_THAT(read_file(folder / "fused.onnx"), testing::HasSubstr("_fusion_0"));
   const auto outputs_of = [&](const std::string& model) {
-    shell("fuseline run " + model + " --input x=x.npy --input mask=mask.npy --output y.npz");
+    const std::string flags = " --input x=x.npy --input mask=mask.npy --output y.npz";
+    EXPECT_EQ(shell("fuseline run " + model + flags).exit_code, 0);
     return read_arrays(folder / "y.npz");
   };
   const Tensors fused = outputs_of("fused.onnx");
