@@ -176,15 +176,19 @@ std::strong_ordering Dim::compare(const Dim& other) const {
       });
 }
 
-// Succeeds when the divisor is one term that divides every term.
+// Long division of polynomials, which succeeds if it leaves no remainder.
 std::optional<Dim> Dim::divide_exactly(const Dim& divisor) const {
-  if (divisor.terms_.size() + (divisor.constant_ != 0 ? 1 : 0) != 1) return std::nullopt;
-  const Term by = divisor.is_constant() ? Term{divisor.constant_, {}} : divisor.terms_.front();
-  std::vector<Term> dividend = terms_;
-  if (constant_ != 0) dividend.push_back({constant_, {}});
-
+  if (divisor == 0) return std::nullopt;
+  // The first of the highest degree. Multiplying by a term keeps the same one in the lead.
+  const auto leading_term = [](const Dim& dim) {
+    if (dim.is_constant()) return Term{dim.constant_, {}};
+    return *std::ranges::max_element(dim.terms_, {},
+                                     [](const Term& term) { return term.factors.size(); });
+  };
+  const Term by = leading_term(divisor);
   Dim quotient;
-  for (const Term& term : dividend) {
+  for (Dim rest = *this; rest != 0;) {
+    const Term term = leading_term(rest);
     Term part = {floor_quotient(term.coefficient, by.coefficient), {}};
     std::ranges::set_difference(term.factors, by.factors, std::back_inserter(part.factors),
                                 kAtomLess);
@@ -192,7 +196,10 @@ std::optional<Dim> Dim::divide_exactly(const Dim& divisor) const {
         part.factors.size() + by.factors.size() != term.factors.size()) {
       return std::nullopt;
     }
-    quotient.add_term(std::move(part));
+    Dim step;
+    step.add_term(std::move(part));
+    quotient = quotient + step;
+    rest = rest - step * divisor;
   }
   return quotient;
 }

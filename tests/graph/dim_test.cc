@@ -23,6 +23,9 @@ TEST_F(DimTest, EqualPolynomialsHaveOneForm) {
 
 TEST_F(DimTest, DividesExactlyWhereItCan) {
   EXPECT_EQ(floor_div(b * n * n * 128, n * 64), b * n * 2);
+  EXPECT_EQ(floor_div(b * (n - 1) * 64, b * (n - 1) * 16), Dim(4));
+  EXPECT_EQ(floor_div((n + b) * (n - b + 2), n - b + 2), n + b);
+  EXPECT_EQ(floor_div(n * n + 1, n + 1).evaluate({{"n", 0}}), 1);
   EXPECT_EQ(floor_div(4 * n + 3, 4), n);
   EXPECT_EQ(floor_div(n - 3, 2) + 2, floor_div(n + 1, 2));
   EXPECT_TRUE(round_up(n, 16).is_multiple_of(8));
