@@ -69,6 +69,15 @@ TEST_F(GraphDumpProgram, DrawsALargeGraphWithoutFramesOrLongArrows) {
               testing::HasSubstr("subgraph"));
 }
 
+TEST_F(GraphDumpProgram, SaysWhyAModelIsCompiledForEachShape) {
+  GraphBuilder graph;
+  graph.output("y", graph.node("Squeeze", {graph.input("x", ElementType::kFloat32, {"n"})}));
+  ASSERT_TRUE(value_or_throw(graph.build()).save(folder / "squeeze.onnx").ok());
+  EXPECT_THAT(shell("graph-dump squeeze.onnx --device cpu").err,
+              testing::HasSubstr("compiled anew for each shape: Squeeze"));
+  EXPECT_EQ(shell("graph-dump block.onnx --device cpu --shape x=1x3x3x32").err, "");
+}
+
 TEST_F(GraphDumpProgram, WritesTheFusedGraphAsAModelThatRuns) {
   ASSERT_EQ(shell("graph-dump block.onnx --device h100 --output fused.onnx").exit_code, 0);
   EXPECT_THAT(read_file(folder / "fused.onnx"), testing::HasSubstr("_fusion_0"));

@@ -19,6 +19,15 @@ void note_made_up_facts(const InputFacts& facts, const InputSpec& spec) {
   }
 }
 
+void note_why_shapes_are_fixed(const InputFacts& facts, const GraphSource& source) {
+  if (facts.shapes.empty()) return;
+  try {
+    source.import({.values = facts.values});
+  } catch (const UnknownSize& need) {
+    std::cerr << "note: the model is compiled anew for each shape: " << need.what() << "\n";
+  }
+}
+
 std::string render(const Dump& dump, const Flags& flags) {
   const std::string format = flags.format.empty()
                                  ? std::filesystem::path(flags.output).extension().string()
@@ -56,6 +65,7 @@ void graph_dump_command(const Flags& flags) {
   }
   const Variant& variant = *binding.variant;
   note_made_up_facts(variant.facts, spec);
+  note_why_shapes_are_fixed(variant.facts, source);
 
   Dump dump = {*variant.graph,  flags.stage, imported ? "" : target.name,
                variant.remarks, {},          shapes};
