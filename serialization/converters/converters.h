@@ -38,6 +38,7 @@ OpFamily recurrent_ops();
 OpFamily reduction_ops();
 OpFamily resize_ops();
 OpFamily shape_ops();
+OpFamily signal_ops();
 OpFamily slicing_ops();
 OpFamily window_ops();
 

@@ -20,6 +20,7 @@ const std::map<std::string, OpSupport>& supported_ops() {
              reduction_ops(),
              resize_ops(),
              shape_ops(),
+             signal_ops(),
              slicing_ops(),
              window_ops(),
          }) {

@@ -19,23 +19,15 @@ const std::vector<const char*>& refused_cases() {
       // Forms of supported ops.
       "maxpool_with_argmax_*", "scan_sum", "scatter_elements_mean*", "scatternd_mean*",
       // Other ops.
-      "ai_onnx_ml_*", "*deform_conv_*", "col2im*", "cumprod_*", "det_*", "dft*", "gridsample*",
-      "maxunpool_*", "melweightmatrix", "roialign_*", "stft*", "tensorscatter*"};
+      "ai_onnx_ml_*", "*deform_conv_*", "col2im*", "cumprod_*", "det_*", "gridsample*",
+      "maxunpool_*", "melweightmatrix", "roialign_*", "tensorscatter*"};
   return kCases;
 }
 
 const std::vector<const char*>& refused_function_cases() {
-  static const std::vector<const char*> kCases = {"affine_grid_*",
-                                                  "blackmanwindow*",
-                                                  "causal_conv_with_state_*",
-                                                  "flexattention*",
-                                                  "groupedmatmul*",
-                                                  "hammingwindow*",
-                                                  "hannwindow*",
-                                                  "linear_attention_*",
-                                                  "logcumsumexp_*",
-                                                  "pack_*",
-                                                  "unpack_*"};
+  static const std::vector<const char*> kCases = {
+      "affine_grid_*",      "causal_conv_with_state_*", "flexattention*", "groupedmatmul*",
+      "linear_attention_*", "logcumsumexp_*",           "pack_*",         "unpack_*"};
   return kCases;
 }
 
