@@ -6,6 +6,9 @@
 namespace fuseline {
 namespace {
 
+// Each step of a model can double a size's length, and all work on it is in proportion to that.
+constexpr int kMostAtoms = 1024;
+
 std::int64_t checked_add(std::int64_t a, std::int64_t b) {
   std::int64_t sum = 0;
   if (__builtin_add_overflow(a, b, &sum)) invalid("a size overflows 64 bits: ", a, " + ", b);
@@ -41,6 +44,16 @@ struct Dim::Atom {
   std::string name;
   Dim left;
   Dim right;
+  int atoms = 1;  // This one and those inside it, each as often as it would be written.
+
+  // Throws past the limit, so that the model is imported with concrete sizes.
+  static int count_in(const Dim& size, int count = 0) {
+    for (const Term& term : size.terms_) {
+      for (const auto& factor : term.factors) count += factor->atoms;
+    }
+    if (count > kMostAtoms) throw UnknownSize("a size is too intricate to keep open");
+    return count;
+  }
 
   [[nodiscard]] std::strong_ordering compare(const Atom& other) const {
     if (kind != other.kind) return kind <=> other.kind;
@@ -79,6 +92,7 @@ Dim Dim::symbol(std::string name) {
 }
 
 Dim Dim::from_atom(Atom atom) {
+  atom.atoms = Atom::count_in(atom.left, Atom::count_in(atom.right, 1));
   Dim dim;
   dim.terms_.push_back({1, {std::make_shared<const Atom>(std::move(atom))}});
   return dim;
@@ -95,6 +109,7 @@ void Dim::add_term(Term term) {
   });
   if (place == terms_.end() || std::is_neq(compare_factors(place->factors, term.factors))) {
     terms_.insert(place, std::move(term));
+    Atom::count_in(*this);
     return;
   }
   place->coefficient = checked_add(place->coefficient, term.coefficient);

@@ -1,5 +1,6 @@
 #include "graph/interpret.h"
 
+#include <algorithm>
 #include <cstring>
 #include <unordered_map>
 
@@ -14,7 +15,8 @@ std::vector<Tensor> interpret(const Op& op, std::span<const Tensor> operands, co
   for (const Type& type : results) {
     tensors.push_back(host_tensor(type.element, evaluate(type.shape, sizes)));
   }
-  op.evaluate({operands, tensors, sizes});
+  // Beside an axis of size 0 the others may be of any length, too long to walk.
+  if (std::ranges::any_of(tensors, &Tensor::size)) op.evaluate({operands, tensors, sizes});
   return tensors;
 }
 

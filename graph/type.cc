@@ -25,13 +25,17 @@ Dim element_count(std::span<const Dim> shape) {
 }
 
 std::int64_t element_count(std::span<const std::int64_t> extents) {
+  // An empty tensor has strides too, so its other extents may not overflow either.
   std::int64_t count = 1;
+  bool is_empty = false;
   for (const std::int64_t extent : extents) {
-    if (extent < 0 || __builtin_mul_overflow(count, extent, &count)) {
+    if (extent == 0) {
+      is_empty = true;
+    } else if (extent < 0 || __builtin_mul_overflow(count, extent, &count)) {
       invalid("[", absl::StrJoin(extents, ","), "] is not a possible shape");
     }
   }
-  return count;
+  return is_empty ? 0 : count;
 }
 
 Shape shape_of(const Extents& extents) { return {extents.begin(), extents.end()}; }

@@ -1,12 +1,15 @@
 #include "ops/builder.h"
 
 #include <algorithm>
+#include <set>
 
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
 #include "ops/contract.h"
 #include "ops/movement.h"
+#include "ops/recurrent.h"
 #include "ops/source.h"
+#include "ops/window.h"
 
 namespace fuseline {
 
@@ -15,13 +18,20 @@ bool is_foldable(const Op& op, const Values& operands) {
   if (op.as<Constant>() != nullptr || op.as<SizeValue>() != nullptr || !op.regions().empty()) {
     return false;
   }
+  // The work of these can be far more than their tensors suggest, and the back ends do it faster.
+  if (op.as<Convolution>() != nullptr || op.as<Pool>() != nullptr ||
+      op.as<Recurrent>() != nullptr) {
+    return false;
+  }
   if (const auto* slice = op.as<Slice>(); slice != nullptr && !slice->start.is_constant()) {
     return false;
   }
+  if (!std::ranges::all_of(operands, constant_of)) return false;
   std::int64_t budget = kMostGrowth;
+  std::set<const void*> counted;
   for (const Value* operand : operands) {
-    if (constant_of(operand) == nullptr) return false;
-    budget += constant_of(operand)->size();
+    const Tensor& tensor = *constant_of(operand);
+    if (counted.insert(tensor.data()).second) budget += tensor.size();
   }
   return std::ranges::all_of(op.infer(types_of(operands)), [&](const Type& type) {
     return is_static(type.shape) && element_count(type.shape).constant() <= budget;

@@ -85,6 +85,7 @@ std::optional<Shape> Conversion::list(const std::string& name, int input_index) 
 std::optional<std::vector<int>> Conversion::axes(int input_index, int rank) const {
   const std::optional<Shape> given = list("axes", input_index);
   if (!given) return std::nullopt;
+  if (given->size() > kMostAxes) unsupported(given->size(), " axes pass the limit of ", kMostAxes);
   std::vector<int> resolved;
   for (const Dim& axis : *given) {
     const int next = resolve_axis(axis.constant(), rank);

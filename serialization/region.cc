@@ -34,6 +34,10 @@ Graph Region::finish() {
   return std::move(graph_);
 }
 
+std::span<Node* const> Region::take_new_nodes() {
+  return std::span(graph_.nodes()).subspan(std::exchange(nodes_taken_, graph_.nodes().size()));
+}
+
 Value* Region::capture(Value* value, const Region& owner) {
   if (&owner == this) return value;
   value = outer_->capture(value, owner);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <unordered_map>
 
 #include "graph/graph.h"
@@ -18,6 +19,8 @@ class Region {
   Graph& graph() { return graph_; }
   // The tidy graph. Its assumptions become the outer region's too.
   Graph finish();
+  // The nodes added since the last call.
+  std::span<Node* const> take_new_nodes();
 
   // A value of `owner`, which is this region or one around it, as a value of this region. Anything
   // but a constant or a size becomes a further input.
@@ -46,6 +49,7 @@ class Region {
 
   Region* outer_;
   Graph graph_;
+  std::size_t nodes_taken_ = 0;
   SizeTracker sizes_{graph_};
   Values captured_;
   std::unordered_map<const Value*, Value*> copies_;     // Of the outer region's values.

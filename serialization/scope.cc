@@ -32,12 +32,13 @@ int standard_opset(const Opsets& opsets, int fallback) {
 
 void require_possible_type(const Type& type) {
   if (type.rank() > kMostAxes) unsupported(type.rank(), " axes pass the limit of ", kMostAxes);
+  Dim span = size_of(type.element);  // Throws on overflow, which an empty axis does not excuse.
   for (const Dim& size : type.shape) {
     if (size.is_constant() && size.constant() < 0) {
       invalid(to_string(type.shape), " is not a possible shape");
     }
+    if (size != 0) span = span * size;
   }
-  static_cast<void>(type.bytes());  // Throws on overflow.
 }
 
 }  // namespace
@@ -50,6 +51,7 @@ Scope::Scope(Shared& shared, Region& region, int opset, int depth)
 }
 
 Values Scope::import_model(const OnnxModel& model, Region& region, const Values& inputs) {
+  for (const Value* input : inputs) require_possible_type(input->type());
   Shared shared = {model};
   return Scope(shared, region, standard_opset(model.opsets, 0), 0).import_body(model.graph, inputs);
 }
@@ -69,18 +71,19 @@ const OnnxAttribute* Scope::resolve(const OnnxAttribute& attribute) const {
   return found != call_attributes_.end() ? &found->second : nullptr;
 }
 
+void Scope::require_within_limits() const { shared_.budget.add_nodes(region_.take_new_nodes()); }
+
 Values Scope::import_body(const OnnxGraph& body, const Values& arguments) {
   if (arguments.size() != body.inputs.size()) {
     invalid("the body takes ", body.inputs.size(), " inputs, but is given ", arguments.size());
   }
   for (std::size_t i = 0; i < arguments.size(); ++i) values_[body.inputs[i].name] = arguments[i];
   for (const auto& [name, tensor] : body.initializers) {
+    shared_.budget.note_stored(tensor);
     values_[name] = Builder(region_.graph()).constant(tensor);
   }
+  require_within_limits();
   for (const OnnxNode& node : body.nodes) {
-    if (++shared_.nodes > kMostNodes) {
-      exhausted("the model expands to more than the limit of ", kMostNodes, " nodes");
-    }
     try {
       import_node(node);
     } catch (const Error&) {
@@ -96,6 +99,12 @@ Values Scope::import_body(const OnnxGraph& body, const Values& arguments) {
 }
 
 void Scope::import_node(const OnnxNode& node) {
+  shared_.budget.add_onnx_node();
+  for (const auto& [name, attribute] : node.attributes) {
+    if (const auto* tensor = std::get_if<Tensor>(resolve(attribute))) {
+      shared_.budget.note_stored(*tensor);
+    }
+  }
   Values inputs;
   for (const std::string& name : node.inputs) inputs.push_back(look_up(name));
   Values results;
@@ -113,6 +122,7 @@ void Scope::import_node(const OnnxNode& node) {
     require_possible_type(results[i]->type());
     values_[node.outputs[i]] = region_.simplified(results[i]);
   }
+  require_within_limits();
 }
 
 Values Scope::call(const OnnxFunction& function, const OnnxNode& node, Values arguments) const {

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <unordered_map>
 
+#include "serialization/import_budget.h"
 #include "serialization/onnx_model.h"
 #include "serialization/region.h"
 
@@ -22,12 +22,15 @@ class Scope {
   [[nodiscard]] int opset() const { return opset_; }
   // Follows a reference to an attribute of the function's call. Null if the call lacks it.
   [[nodiscard]] const OnnxAttribute* resolve(const OnnxAttribute& attribute) const;
+  // Throws if the import has passed its limits. It is called after each node, so only a converter
+  // that repeats a step for each of many inputs needs to.
+  void require_within_limits() const;
 
  private:
   // What all scopes of one import share.
   struct Shared {
     const OnnxModel& model;
-    std::int64_t nodes = 0;
+    ImportBudget budget;
   };
 
   Scope(Shared& shared, Region& region, int opset, int depth);

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "serialization/converters/converters.h"
+#include "serialization/scope.h"
 
 namespace fuseline {
 namespace {
@@ -21,13 +22,19 @@ Values convert_swapped(Conversion& node) {
 template <PointwiseKind kKind>
 Values convert_variadic(Conversion& node) {
   Value* result = node.input(0);
-  for (Value* next : node.inputs_from(1)) result = node.pointwise(kKind, {result, next});
+  for (Value* next : node.inputs_from(1)) {
+    result = node.pointwise(kKind, {result, next});
+    node.scope().require_within_limits();
+  }
   return {result};
 }
 
 Values convert_mean(Conversion& node) {
   Value* sum = node.widened(node.input(0));
-  for (Value* next : node.inputs_from(1)) sum = node.add(sum, node.widened(next));
+  for (Value* next : node.inputs_from(1)) {
+    sum = node.add(sum, node.widened(next));
+    node.scope().require_within_limits();
+  }
   Value* mean = node.div(sum, node.number(sum, static_cast<double>(node.inputs().size())));
   return {node.cast(mean, node.input(0)->element())};
 }

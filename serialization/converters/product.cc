@@ -6,6 +6,7 @@
 #include "ops/contract.h"
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
+#include "serialization/scope.h"
 
 namespace fuseline {
 namespace {
@@ -151,6 +152,7 @@ Values convert_einsum(Conversion& node) {
     const std::string kept =
         letters_to_keep(product, operands[i], std::span(operands).subspan(i + 1), result);
     product = {contract_pair(node, product, operands[i], kept), kept};
+    node.scope().require_within_limits();
   }
   sum_letters_outside(node, product, result);
   std::vector<int> permutation;

@@ -78,6 +78,9 @@ Extents taps_of_weights(const Conversion& node, const Shape& weights) {
   if (node.find<Extents>("kernel_shape").value_or(taps) != taps) {
     invalid("kernel_shape does not match the weights ", to_string(weights));
   }
+  if (std::ranges::max(taps) > std::numeric_limits<std::int32_t>::max()) {
+    invalid("the weights ", to_string(weights), " are not a possible window");
+  }
   return taps;
 }
 

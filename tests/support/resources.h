@@ -1,0 +1,33 @@
+// The memory of the test's own process.
+#pragma once
+
+#include <unistd.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <fstream>
+
+namespace fuseline {
+
+// A sanitizer's allocator holds on to freed memory, and adds its own to every byte.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kIsSanitized = true;
+#else
+constexpr bool kIsSanitized = false;
+#endif
+
+inline bool large_tests_are_wanted() { return std::getenv("FUSELINE_LARGE_TESTS") != nullptr; }
+
+struct ProcessMemory {
+  std::int64_t mapped_bytes;
+  std::int64_t resident_bytes;
+};
+
+inline ProcessMemory process_memory() {
+  std::int64_t mapped = 0;
+  std::int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return {mapped * getpagesize(), resident * getpagesize()};
+}
+
+}  // namespace fuseline
