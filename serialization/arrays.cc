@@ -20,8 +20,7 @@ namespace {
 }
 
 bool is_npz(std::string_view contents) {
-  return contents.starts_with("PK") &&
-         recognize_file(contents).find("PyTorch") == std::string::npos;
+  return contents.starts_with("PK\5\6") || recognize_file(contents) == "a ZIP archive";
 }
 
 Tensors parse_npz(std::string_view contents) {
@@ -58,7 +57,7 @@ Tensor read_array(const std::filesystem::path& path) {
       if (tensors.size() != 1) invalid("expected one array, but this holds ", tensors.size());
       return tensors.begin()->second;
     }
-    const auto tensor = parse_tensor(contents, std::filesystem::absolute(path).parent_path());
+    const auto tensor = parse_tensor(contents, path);
     if (!tensor) fail_expecting("a whole .npy, .npz or .pb array", contents);
     return *tensor;
   });

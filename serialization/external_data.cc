@@ -10,30 +10,36 @@
 namespace fuseline {
 namespace {
 
-// Links are followed first, so that none can lead out of the folder.
-std::filesystem::path file_inside(const std::filesystem::path& folder,
-                                  const std::filesystem::path& location) {
-  std::error_code error;
-  const std::filesystem::path root = std::filesystem::canonical(folder, error);
-  const auto require_inside = [&](const std::filesystem::path& path) {
-    if (error || std::ranges::mismatch(root, path).in1 != root.end()) {
-      invalid("external data must lie inside the model's folder");
-    }
-  };
-  require_inside((root / location).lexically_normal());
-  std::filesystem::path file = std::filesystem::canonical(root / location, error);
-  if (error || !std::filesystem::is_regular_file(file, error)) {
-    throw Error(absl::StatusCode::kNotFound, "this external data file is missing");
-  }
-  require_inside(file);
-  return file;
+namespace fs = std::filesystem;
+
+// Tied weights share a part of a file, but each is read on its own.
+constexpr std::int64_t kMostTimesRead = 64;
+
+bool lies_inside(const fs::path& path, const fs::path& folder) {
+  return !folder.empty() && std::ranges::mismatch(folder, path).in1 == folder.end();
 }
 
 }  // namespace
 
-Tensor read_external_data(const std::filesystem::path& folder,
-                          const std::map<std::string, std::string>& fields, ElementType type,
+fs::path ExternalData::find(const fs::path& location) const {
+  constexpr const char* kOutside = "external data must lie inside the model's folder";
+  std::error_code error;  // On an error, `canonical` gives an empty path.
+  const fs::path folder = fs::canonical(fs::absolute(*owner_).parent_path(), error);
+  if (!lies_inside((folder / location).lexically_normal(), folder)) invalid(kOutside);
+  fs::path file = fs::canonical(folder / location, error);
+  if (!fs::is_regular_file(file, error)) {
+    throw Error(absl::StatusCode::kNotFound, "this external data file is missing");
+  }
+  if (!lies_inside(file, folder) &&
+      !lies_inside(file, fs::canonical(*owner_, error).parent_path())) {
+    invalid(kOutside);
+  }
+  return file;
+}
+
+Tensor ExternalData::read(const std::map<std::string, std::string>& fields, ElementType type,
                           const Extents& shape) {
+  if (!owner_) invalid("it has external data, so the model must be loaded from its file");
   const auto number = [&](const char* key, std::int64_t value) {
     const auto field = fields.find(key);
     if (field != fields.end() && (!absl::SimpleAtoi(field->second, &value) || value < 0)) {
@@ -42,21 +48,25 @@ Tensor read_external_data(const std::filesystem::path& folder,
     return value;
   };
   if (!fields.contains("location")) invalid("its external data has no location");
-  const std::filesystem::path location = fields.at("location");
+  const fs::path location = fields.at("location");
   return naming_file(location, [&] {
-    const std::filesystem::path path = file_inside(folder, location);
+    const fs::path path = find(location);
     const std::int64_t bytes = (Dim(element_count(shape)) * size_of(type)).constant();
     const std::int64_t offset = number("offset", 0);
     if (number("length", bytes) != bytes) {
       invalid("the length is ", fields.at("length"), " bytes, but the tensor takes ", bytes);
     }
     if (const std::string kind = recognize_file(read_file_start(path, 1024));
-        kind.find("Git LFS") != std::string::npos) {
+        kind.starts_with("a Git LFS")) {
       invalid("this is ", kind);
     }
-    const auto size = static_cast<std::int64_t>(std::filesystem::file_size(path));
+    const auto size = static_cast<std::int64_t>(fs::file_size(path));
     if (bytes > size - offset) {
       invalid("the file has ", size, " bytes, too few for ", bytes, " at offset ", offset);
+    }
+    if ((bytes_read_[path] += bytes) / kMostTimesRead > size) {
+      invalid("the model's tensors take more than ", kMostTimesRead, " times the file's ", size,
+              " bytes");
     }
     Tensor tensor = host_tensor(type, shape);
     std::ifstream file(path, std::ios::binary);

@@ -1,11 +1,13 @@
 #include "serialization/files.h"
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 #include <random>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 
 namespace fuseline {
 namespace {
@@ -24,6 +26,24 @@ void write_in_place(const std::filesystem::path& path,
   if (file) write(file);
   if (file) file.close();
   if (!file) fail_on_file("write the file", last_file_error());
+}
+
+// Protobuf's tags are control characters, and so are parts of the other formats' first bytes.
+bool is_text(std::string_view start) {
+  const auto is_control = [](char c) { return absl::ascii_iscntrl(c) && !absl::ascii_isspace(c); };
+  return !start.empty() && std::ranges::none_of(start, is_control);
+}
+
+// A failed download leaves a page, or the server's complaint, which is worth showing.
+std::string describe_text(std::string start) {
+  constexpr std::size_t kMostShown = 60;
+  const std::string lower = absl::AsciiStrToLower(start);
+  if (absl::StrContains(lower, "<!doctype html") || absl::StrContains(lower, "<html")) {
+    return "an HTML page";
+  }
+  std::ranges::replace_if(start, std::not_fn(absl::ascii_isprint), ' ');
+  absl::RemoveExtraAsciiWhitespace(&start);
+  return absl::StrCat("text that begins '", start.substr(0, kMostShown), "'");
 }
 
 }  // namespace
@@ -92,9 +112,7 @@ std::string recognize_file(std::string_view contents) {
   if (start.starts_with("version https://git-lfs")) {
     return "a Git LFS pointer (fetch the real file with 'git lfs pull')";
   }
-  const std::string text =
-      absl::AsciiStrToLower(absl::StripLeadingAsciiWhitespace(std::string(start)));
-  if (text.starts_with("<!doctype html") || text.starts_with("<html")) return "an HTML page";
+  if (is_text(start)) return describe_text(std::string(start));
   if (start.starts_with("PK\3\4")) {
     const bool is_torch = start.find("data.pkl") != std::string_view::npos;
     return is_torch ? "a PyTorch checkpoint" : "a ZIP archive";
@@ -104,8 +122,8 @@ std::string recognize_file(std::string_view contents) {
     return "a Python pickle, such as a PyTorch checkpoint";
   }
   if (has_at(4, "\0\0\0\0{\""sv)) return "a safetensors file";
-  if (has_at(4, "TFL3")) return "a TensorFlow Lite model";
-  if (has_at(4, "ORTM")) return "a model in ONNX Runtime's own format";
+  if (has_at(2, "\0\0TFL3"sv)) return "a TensorFlow Lite model";
+  if (has_at(2, "\0\0ORTM"sv)) return "a model in ONNX Runtime's own format";
   if (start.starts_with("GGUF")) return "a GGUF model";
   if (start.starts_with("\x89HDF")) return "an HDF5 file, such as a Keras model";
   if (start.starts_with("\x93NUMPY")) return "a NumPy array";

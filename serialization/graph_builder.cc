@@ -9,6 +9,7 @@ namespace {
 
 Tensor copy_of_constant(const Tensor& tensor) {
   if (tensor.device() != Device::kCpu) invalid("a constant must be on the host");
+  if (tensor.data() == nullptr && tensor.size() != 0) invalid("a constant has null data");
   return converted(tensor, tensor.type());
 }
 

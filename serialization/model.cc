@@ -40,9 +40,9 @@ std::vector<std::string> port_names(const std::vector<OnnxPort>& ports) {
   return names;
 }
 
-Model parsed_model(std::string_view bytes, const std::optional<std::filesystem::path>& folder) {
+Model parsed_model(std::string_view bytes, const std::optional<std::filesystem::path>& file) {
   Refusals refusals;
-  OnnxModel onnx = parse_model(bytes, folder, refusals);
+  OnnxModel onnx = parse_model(bytes, file, refusals);
   return ModelAccess::create(std::move(onnx), std::move(refusals));
 }
 
@@ -68,8 +68,7 @@ absl::StatusOr<Model> Model::load(const std::filesystem::path& path) {
       // Checkpoints are often too large to be worth reading first.
       const std::string kind = recognize_file(read_file_start(path, 1024));
       if (!kind.empty()) invalid("expected an ONNX model, but this is ", kind);
-      return parsed_model(read_file(path, kMostProtobufBytes),
-                          std::filesystem::absolute(path).parent_path());
+      return parsed_model(read_file(path, kMostProtobufBytes), path);
     });
   });
 }

@@ -43,6 +43,12 @@ std::string npy_field(const std::string& header, const std::string& key, const s
   return header.substr(start + lead.size(), end - start - lead.size());
 }
 
+bool has_fortran_order(const std::string& header) {
+  const std::string value = npy_field(header, "fortran_order", "", ",}");
+  if (value != "True" && value != "False") invalid("'", value, "' is not a possible fortran_order");
+  return value == "True";
+}
+
 Extents npy_shape(const std::string& header) {
   Extents shape;
   for (const absl::string_view size :
@@ -88,11 +94,12 @@ Tensor parse_npy(std::string_view bytes) {
   const std::string description = npy_field(header, "descr", "'", "'");
   const bool has_order = description.find_first_of("<>|=") == 0;
   const ElementType type = type_of_npy_code(description.substr(has_order ? 1 : 0));
-  const bool is_fortran = npy_field(header, "fortran_order", "", ",}") == "True";
+  const bool is_fortran = has_fortran_order(header);
   Extents shape = npy_shape(header);
   const std::int64_t size = (Dim(element_count(shape)) * size_of(type)).constant();
-  if (size > std::ssize(bytes)) {
-    invalid("the array is truncated: ", name_of(type), to_string(shape), " takes ", size,
+  if (size != std::ssize(bytes)) {
+    const char* fault = size > std::ssize(bytes) ? "truncated" : "damaged, or followed by another";
+    invalid("the array is ", fault, ": ", name_of(type), to_string(shape), " takes ", size,
             " bytes, and there are ", bytes.size());
   }
 

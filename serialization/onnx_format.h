@@ -17,11 +17,12 @@ constexpr std::size_t kMostProtobufBytes = std::numeric_limits<int>::max();
 // What a model needs and Fuseline lacks, a line each, so that all can be reported at once.
 using Refusals = std::set<std::string>;
 
-// External data is read from `folder`. What the plain structs cannot hold is added to `refusals`.
-OnnxModel parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& folder,
+// External data is read from beside `file`. What the plain structs cannot hold is added to
+// `refusals`.
+OnnxModel parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& file,
                       Refusals& refusals);
 // Unset if the bytes are not a TensorProto at all.
-std::optional<Tensor> parse_tensor(std::string_view bytes, const std::filesystem::path& folder);
+std::optional<Tensor> parse_tensor(std::string_view bytes, const std::filesystem::path& file);
 
 std::string serialize_model(const OnnxModel& model);
 

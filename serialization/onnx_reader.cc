@@ -13,8 +13,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "ONNX stores data little-endian");
 
-using OptionalFolder = std::optional<std::filesystem::path>;
-
 bool parse_message(google::protobuf::MessageLite& message, std::string_view bytes) {
   return bytes.size() <= kMostProtobufBytes &&
          message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
@@ -50,13 +48,12 @@ Tensor tensor_from_field(const Field& field, int bytes, ElementType type, const 
   return tensor;
 }
 
-Tensor stored_tensor(const proto::TensorProto& message, const OptionalFolder& folder) {
+Tensor stored_tensor(const proto::TensorProto& message, ExternalData& external) {
   const ElementType type = element_type_from_onnx(message.data_type());
   const Extents shape = as_vector(message.dims());
   if (shape.size() > kMostAxes) unsupported(shape.size(), " axes pass the limit of ", kMostAxes);
   if (message.data_location() == proto::TensorProto::EXTERNAL) {
-    if (!folder) invalid("it has external data, so the model must be loaded from its file");
-    return read_external_data(*folder, as_map(message.external_data()), type, shape);
+    return external.read(as_map(message.external_data()), type, shape);
   }
   if (message.has_raw_data()) return tensor_from_field(message.raw_data(), 1, type, shape);
   const auto from = [&](const auto& field) {
@@ -77,8 +74,8 @@ Tensor stored_tensor(const proto::TensorProto& message, const OptionalFolder& fo
   }
 }
 
-Tensor read_tensor(const proto::TensorProto& message, const OptionalFolder& folder) {
-  Tensor tensor = stored_tensor(message, folder);
+Tensor read_tensor(const proto::TensorProto& message, ExternalData& external) {
+  Tensor tensor = stored_tensor(message, external);
   if (tensor.type() == ElementType::kBool) {
     for (std::int64_t i = 0; i < tensor.size(); ++i) set_integer(tensor, i, integer_at(tensor, i));
   }
@@ -117,8 +114,8 @@ OnnxPort read_port(const proto::ValueInfoProto& message) {
 
 class ModelReader {
  public:
-  ModelReader(const OptionalFolder& folder, Refusals& refusals)
-      : folder_(folder), refusals_(refusals) {}
+  ModelReader(const std::optional<std::filesystem::path>& file, Refusals& refusals)
+      : external_(file), refusals_(refusals) {}
 
   OnnxModel read(const proto::ModelProto& message) {
     OnnxModel model = {.graph = read(message.graph()),
@@ -152,7 +149,7 @@ class ModelReader {
     if (message.sparse_initializer_size() > 0) refusals_.insert("unsupported sparse initializers");
     for (const proto::TensorProto& tensor : message.initializer()) {
       Tensor& value = graph.initializers[tensor.name()];
-      reading("tensor", tensor.name(), [&] { value = read_tensor(tensor, folder_); });
+      reading("tensor", tensor.name(), [&] { value = read_tensor(tensor, external_); });
     }
     for (const proto::ValueInfoProto& input : message.input()) {
       if (graph.initializers.contains(input.name())) continue;
@@ -206,7 +203,7 @@ class ModelReader {
       case proto::AttributeProto::STRING:
         return message.s();
       case proto::AttributeProto::TENSOR:
-        return read_tensor(message.t(), folder_);
+        return read_tensor(message.t(), external_);
       case proto::AttributeProto::GRAPH:
         return std::make_shared<const OnnxGraph>(read(message.g()));
       case proto::AttributeProto::INTS:
@@ -221,15 +218,16 @@ class ModelReader {
     }
   }
 
-  const OptionalFolder& folder_;
+  ExternalData external_;
   Refusals& refusals_;
-  std::set<std::string>
-      reasons_;  // Each is reported once, with the first thing that it is true of.
+  // Each is reported once, with the first thing that it is true of.
+  std::set<std::string> reasons_;
 };
 
 }  // namespace
 
-OnnxModel parse_model(std::string_view bytes, const OptionalFolder& folder, Refusals& refusals) {
+OnnxModel parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& file,
+                      Refusals& refusals) {
   proto::ModelProto message;
   if (!parse_message(message, bytes) || !message.has_graph()) {
     if (bytes.empty()) invalid("expected an ONNX model, but it is empty");
@@ -237,13 +235,14 @@ OnnxModel parse_model(std::string_view bytes, const OptionalFolder& folder, Refu
     if (!kind.empty()) invalid("expected an ONNX model, but this is ", kind);
     invalid("expected an ONNX model, but this is something else, or one that is truncated");
   }
-  return ModelReader(folder, refusals).read(message);
+  return ModelReader(file, refusals).read(message);
 }
 
-std::optional<Tensor> parse_tensor(std::string_view bytes, const std::filesystem::path& folder) {
+std::optional<Tensor> parse_tensor(std::string_view bytes, const std::filesystem::path& file) {
   proto::TensorProto message;
   if (!parse_message(message, bytes) || !message.has_data_type()) return std::nullopt;
-  return read_tensor(message, folder);
+  ExternalData external(file);
+  return read_tensor(message, external);
 }
 
 }  // namespace fuseline

@@ -10,6 +10,9 @@
 namespace fuseline {
 namespace {
 
+// Deflate, which NumPy uses, cannot pack more tightly than this.
+constexpr std::size_t kMostCompression = 1032;
+
 using ZipSource = std::unique_ptr<zip_source_t, decltype(&zip_source_free)>;
 using ZipHandle = std::unique_ptr<zip_t, decltype(&zip_discard)>;
 
@@ -29,11 +32,13 @@ ZipHandle open_zip(const ZipSource& source, int flags) {
 
 // Grows only as data arrives, so a size that an archive merely claims costs nothing.
 template <class Read>
-std::string read_zip_stream(Read read) {
+std::string read_zip_stream(Read read, std::size_t most_bytes = -1) {
   std::string contents;
   std::array<char, 1 << 16> block;
   while (const zip_int64_t count = read(block.data(), block.size())) {
-    if (count < 0) invalid("the archive is truncated or damaged");
+    if (count < 0 || count > most_bytes - contents.size()) {
+      invalid("the archive is truncated or damaged");
+    }
     contents.append(block.data(), count);
   }
   return contents;
@@ -45,13 +50,21 @@ ZipEntries unzip(std::string_view archive) {
   const ZipSource source = zip_source_over(archive);
   const ZipHandle zip = open_zip(source, ZIP_RDONLY);
   ZipEntries entries;
+  std::size_t room = kMostCompression * archive.size();
   for (zip_int64_t index = 0; index < zip_get_num_entries(zip.get(), 0); ++index) {
-    const char* name = zip_get_name(zip.get(), index, 0);
+    zip_stat_t entry;
     const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> file(
         zip_fopen_index(zip.get(), index, 0), zip_fclose);
-    if (name == nullptr || file == nullptr) invalid("cannot unpack: ", zip_strerror(zip.get()));
-    entries[name] = read_zip_stream(
-        [&](char* block, std::size_t size) { return zip_fread(file.get(), block, size); });
+    if (file == nullptr || zip_stat_index(zip.get(), index, 0, &entry) != 0) {
+      invalid("cannot unpack: ", zip_strerror(zip.get()));
+    }
+    if (entry.size > room) {
+      invalid("the archive claims to unpack to more than ", kMostCompression, " times its size");
+    }
+    room -= entry.size;
+    entries[entry.name] = read_zip_stream(
+        [&](char* block, std::size_t size) { return zip_fread(file.get(), block, size); },
+        entry.size);
   }
   return entries;
 }

@@ -1,15 +1,19 @@
 #include "serialization/arrays.h"
 
 #include <cmath>
+#include <csignal>
 
 #include "serialization/files.h"
 #include "serialization/npy.h"
+#include "serialization/zip_archive.h"
 #include "tests/serialization/support.h"
 
 namespace fuseline {
 namespace {
 
 using namespace std::string_literals;
+
+const std::filesystem::path kArrayFiles = FUSELINE_SOURCE_DIR "/tests/serialization/arrays";
 
 std::string npy_file(char version, const std::string& header, const std::string& data) {
   std::string length(version == 1 ? 2 : 4, '\0');
@@ -37,6 +41,32 @@ TEST(Arrays, ReadsEveryVersionAndOrder) {
   EXPECT_EQ(integer_at(scalar, 0), 1);
 }
 
+// write_arrays.py makes these with NumPy and ONNX.
+TEST(Arrays, EveryFormOfAFileGivesTheSameArray) {
+  std::vector<double> expected;
+  for (int i = 1; i <= 24; ++i) expected.push_back(i / 4.0);
+  int count = 0;
+  for (const auto& file : std::filesystem::directory_iterator(kArrayFiles)) {
+    SCOPED_TRACE(file.path());
+    const Tensor array = read_array(file);
+    EXPECT_THAT(array.shape(), ElementsAre(2, 3, 4));
+    EXPECT_EQ(reals_of(array), expected);
+    ++count;
+  }
+  EXPECT_EQ(count, 11);
+}
+
+TEST(Arrays, AnArchiveCannotClaimMoreThanItHolds) {
+  // Changes the unpacked size in the archive's directory.
+  const auto failure_claiming = [](const std::string& size) {
+    std::string archive = read_file(kArrayFiles / "compressed.npz");
+    archive.replace(archive.find("PK\1\2") + 24, size.size(), size);
+    return failure_of([&] { unzip(archive); });
+  };
+  EXPECT_THAT(failure_claiming("\0\0\0\x7F"s), HasSubstr("claims to unpack to more than"));
+  EXPECT_THAT(failure_claiming("\1\0\0\0"s), HasSubstr("damaged"));
+}
+
 TEST(Arrays, RefusesBadArrays) {
   const auto failure = [](const std::string& type, const std::string& shape) {
     return failure_of([&] { parse_npy(npy_file(1, npy_header(type, shape), "1234")); });
@@ -46,7 +76,13 @@ TEST(Arrays, RefusesBadArrays) {
   EXPECT_THAT(failure("<f4", "1000000000000,"), HasSubstr("truncated"));
   EXPECT_THAT(failure("<f4", "4294967296, 4294967296"), HasSubstr("not a possible shape"));
   EXPECT_THAT(failure("<f4", "-1,"), HasSubstr("not a possible shape"));
+  EXPECT_THAT(failure("<f4", "0, 4294967296, 4294967296"), HasSubstr("not a possible shape"));
+  EXPECT_THAT(failure_of([] {
+                parse_npy(npy_file(1, "{'descr':'|u1','fortran_order':1,'shape':()}", "1"));
+              }),
+              HasSubstr("'1' is not a possible fortran_order"));
   const std::string whole = serialize_npy(floats({2}, {1, 2}));
+  EXPECT_THAT(failure_of([&] { parse_npy(whole + whole); }), HasSubstr("followed by another"));
   for (std::size_t size = 0; size < whole.size(); ++size) {
     EXPECT_THAT(failure_of([&] { parse_npy(whole.substr(0, size)); }), HasSubstr("truncated"));
   }
@@ -85,6 +121,17 @@ TEST(Arrays, ConvertsOnlyWhatFits) {
   EXPECT_THAT(failure(doubles({0.5}), ElementType::kInt64), HasSubstr("does not fit int64"));
   EXPECT_THAT(failure(int64s({1}, {1LL << 31}), ElementType::kInt32), HasSubstr("does not fit"));
   EXPECT_THAT(failure(int64s({1}, {-1}), ElementType::kUInt64), HasSubstr("does not fit"));
+}
+
+TEST(Files, AnInterruptedWriteLeavesTheOldFile) {
+  const auto path = fresh_folder() / "out";
+  replace_file(path, "old");
+  const auto write_half = [](std::ostream& file) {
+    file << "half" << std::flush;
+    std::raise(SIGKILL);
+  };
+  EXPECT_EXIT(replace_file(path, write_half), testing::KilledBySignal(SIGKILL), "");
+  EXPECT_EQ(read_file(path), "old");
 }
 
 TEST(Files, AFailedWriteLeavesTheOldFile) {

@@ -1,6 +1,9 @@
 #include "fuseline/model.h"
 
+#include <fstream>
+
 #include "fuseline/graph_builder.h"
+#include "fuseline/session.h"
 #include "graph/interpret.h"
 #include "onnx_schema.pb.h"
 #include "serialization/arrays.h"
@@ -8,6 +11,7 @@
 #include "serialization/import_limits.h"
 #include "serialization/support.h"
 #include "tests/serialization/support.h"
+#include "tests/support/resources.h"
 
 namespace fuseline {
 namespace {
@@ -72,6 +76,8 @@ TEST(Model, TheBuilderReportsMistakes) {
   graph.output("y", graph.node("Add", {x, graph.constant(floats({2}, {1, 2}))}));
   EXPECT_THAT(std::string(graph.build().status().message()),
               AllOf(HasSubstr("Add"), HasSubstr("3 and 2")));
+  graph.constant(Tensor::borrow(ElementType::kFloat32, {2}, nullptr));
+  EXPECT_EQ(graph.build().status().message(), "a constant has null data");
 }
 
 TEST(Model, NamesEverythingUnsupportedAtOnce) {
@@ -96,12 +102,22 @@ TEST(Model, SaysWhatAWrongFileIs) {
       {"", "empty"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
       {"\n<!DOCTYPE html><html>", "HTML page"},
+      {"\xEF\xBB\xBF<!-- saved -->\r\n<html>", "HTML page"},
+      {"Entry not found\n", "text that begins 'Entry not found'"},
       {"PK\3\4....archive/data.pkl", "PyTorch checkpoint"},
       {"\x50\0\0\0\0\0\0\0{\"weight\":"s, "safetensors"}};
   for (const auto& [contents, kind] : kinds) {
     replace_file(path, contents);
     EXPECT_THAT(load_failure(path), HasSubstr(kind));
   }
+}
+
+TEST(Model, IsNotMistakenForAnotherFormat) {
+  proto::ModelProto message = sum_message();
+  message.set_producer_name("ORTModule");
+  const auto path = fresh_folder() / "model.onnx";
+  replace_file(path, message.SerializeAsString());
+  EXPECT_EQ(load_failure(path), "");
 }
 
 TEST(Model, RefusesEveryTruncation) {
@@ -138,6 +154,60 @@ TEST(Model, ExternalDataStaysInsideTheFolder) {
               HasSubstr("gone: this external data file is missing"));
   replace_file(folder / "short", "12345678");
   EXPECT_THAT(load_failure(write_with_external_data(folder, "short")), HasSubstr("too few"));
+}
+
+// There each file is a link into one folder of blobs.
+TEST(Model, ExternalDataMayBeInAHubsCache) {
+  const auto cache = fresh_folder();
+  std::filesystem::create_directory(cache / "blobs");
+  std::filesystem::create_directory(cache / "snapshot");
+  write_with_external_data(cache / "blobs", "model.data");
+  std::filesystem::create_symlink("../blobs/model.onnx", cache / "snapshot/model.onnx");
+  std::filesystem::create_symlink("../blobs/weights", cache / "snapshot/model.data");
+  const Model model = value_or_throw(Model::load(cache / "snapshot/model.onnx"));
+  EXPECT_THAT(first_output(model, floats({2}, {1, 2})), ElementsAre(11, 22));
+}
+
+TEST(Model, TensorsCannotClaimOneFileWithoutEnd) {
+  const auto path = write_with_external_data(fresh_folder(), "weights");
+  proto::ModelProto message;
+  message.ParseFromString(read_file(path));
+  const auto failure_with_copies = [&](int count) {
+    for (int i = message.graph().initializer_size(); i < count; ++i) {
+      proto::TensorProto& copy = *message.mutable_graph()->add_initializer();
+      copy = message.graph().initializer(0);
+      copy.set_name(absl::StrCat("tied", i));
+    }
+    replace_file(path, message.SerializeAsString());
+    return load_failure(path);
+  };
+  EXPECT_EQ(failure_with_copies(8), "");
+  EXPECT_THAT(failure_with_copies(200), HasSubstr("more than 64 times the file's 12 bytes"));
+}
+
+// The file is sparse, but the tensor takes its 2 GiB of memory.
+TEST(Model, WeightsMayPassTwoGigabytes) {
+  if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
+  constexpr std::int64_t kRows = (1 << 28) + 3;
+  const auto path = write_with_external_data(fresh_folder(), "weights");
+  proto::ModelProto message;
+  message.ParseFromString(read_file(path));
+  proto::GraphProto& graph = *message.mutable_graph();
+  graph.mutable_initializer(0)->set_dims(0, kRows);
+  graph.mutable_initializer(0)->add_dims(2);
+  graph.mutable_input(0)->mutable_type()->mutable_tensor_type()->set_elem_type(
+      proto::TensorProto::INT64);
+  graph.mutable_node(0)->set_op_type("Gather");
+  graph.mutable_node(0)->mutable_input()->SwapElements(0, 1);
+  replace_file(path, message.SerializeAsString());
+  const auto weights = path.parent_path() / "weights";
+  const std::string row = read_file(weights).substr(4);
+  std::fstream(weights, std::ios::in | std::ios::out).seekp(4 + (kRows - 1) * 8) << row;
+
+  const Session session = value_or_throw(Session::create(value_or_throw(Model::load(path))));
+  std::filesystem::remove(weights);
+  const Tensors outputs = value_or_throw(session.run({{"x", int64s({2}, {kRows - 2, kRows - 1})}}));
+  EXPECT_THAT(reals_of(outputs.at("y")), ElementsAre(0, 0, 10, 20));
 }
 
 TEST(Model, AnInitializerIsNotAnInput) {
