@@ -22,7 +22,11 @@ bool general_path_is_forced() {
 std::string why_no_gpu() { return std::string(cuda::probe().status().message()); }
 
 Target find_target(std::optional<Device> wanted, int threads) {
-  if (threads < 0) invalid("the number of threads must be 0 or more, not ", threads);
+  // OpenMP ends the process if it cannot start a thread.
+  constexpr int kMostThreads = 1024;
+  if (threads < 0 || threads > kMostThreads) {
+    invalid("the number of threads must be from 0 to ", kMostThreads, ", not ", threads);
+  }
   if (wanted != Device::kCpu) {
     if (absl::StatusOr<Target> gpu = cuda::probe(); gpu.ok()) {
       if (general_path_is_forced()) gpu->hopper_kernels = false;

@@ -52,7 +52,10 @@ Gpu open_gpu() {
   }
 
   Gpu opened = {};
-  if (api.cuCtxGetDevice(&opened.device) != CUDA_SUCCESS) opened.device = 0;
+  // Asking for the device without a context would show as an error under compute-sanitizer.
+  CUcontext current = nullptr;
+  check(api.cuCtxGetCurrent(&current), "finding the current GPU");
+  if (current != nullptr) check(api.cuCtxGetDevice(&opened.device), "finding the current GPU");
   opened.target = target_of(opened.device);
   if (opened.target.compute_capability < 80) {
     no_usable_gpu("the ", opened.target.name, " is sm_", opened.target.compute_capability,

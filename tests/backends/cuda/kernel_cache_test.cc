@@ -1,10 +1,12 @@
 #include "backends/cuda/runtime/kernel_cache.h"
 
 #include <gmock/gmock.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <fstream>
-#include <future>
 
 #include "backends/cuda/compiler.h"
 
@@ -59,10 +61,29 @@ TEST_F(KernelCache, WorksWhereItCannotWrite) {
   EXPECT_THAT(cubin(), testing::StartsWith("\177ELF"));
 }
 
-TEST_F(KernelCache, TwoWritersLeaveOneEntry) {
-  std::future<std::string> other = std::async(std::launch::async, [&] { return cubin(); });
+// A limit on the size of files fails a write half way, as a full disk does.
+TEST_F(KernelCache, LeavesNothingOnAFullDisk) {
+  rlimit usual = {};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit full = {100, usual.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &full);
+  const std::string compiled = cubin();
+  setrlimit(RLIMIT_FSIZE, &usual);
+  std::signal(SIGXFSZ, handler);
+  EXPECT_THAT(entries(), testing::IsEmpty());
+  EXPECT_EQ(compiled, cubin());
+}
+
+TEST_F(KernelCache, TwoProcessesLeaveOneEntry) {
+  const pid_t other = fork();
   const std::string mine = cubin();
-  EXPECT_EQ(other.get(), mine);
+  const bool is_stored = cubin() == mine;
+  if (other == 0) _exit(is_stored ? 0 : 1);
+  int status = -1;
+  waitpid(other, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(is_stored);
   EXPECT_EQ(entries().size(), 1);
 }
 

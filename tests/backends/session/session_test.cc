@@ -30,11 +30,6 @@ Tensor pair_of(double first, double second) {
   return tensor_of_reals(kF32, {1, 2}, std::vector{first, second});
 }
 
-// The GPU in a test that has "Gpu" in its name.
-Device device_of_test() {
-  return configurations_of_test().front().options.backend.passes.target.device;
-}
-
 Session session_of(const Model& model, SessionOptions options = {}) {
   options.device = device_of_test();
   return value_or_throw(Session::create(model, options));
@@ -93,7 +88,9 @@ TEST(Session, RefusesWrongOptions) {
   };
   EXPECT_EQ(refusal({.outputs = {"total"}}),
             "the model has no output 'total'; it gives 'sum', 'difference'");
-  EXPECT_EQ(refusal({.threads = -1}), "the number of threads must be 0 or more, not -1");
+  EXPECT_EQ(refusal({.threads = -1}), "the number of threads must be from 0 to 1024, not -1");
+  EXPECT_EQ(refusal({.threads = 1 << 20}),
+            "the number of threads must be from 0 to 1024, not 1048576");
   EXPECT_EQ(refusal({.memory_limit = -1}), "the memory limit must be 0 or more, not -1");
   EXPECT_EQ(refusal({.device = Device::kCuda}),
             why_no_gpu().empty() ? "" : "no usable GPU: " + why_no_gpu());
