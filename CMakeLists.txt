@@ -6,6 +6,7 @@ find_package(CUDAToolkit 12.4 QUIET)
 option(FUSELINE_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
 option(FUSELINE_TOOLS "Build the programs" ${PROJECT_IS_TOP_LEVEL})
 option(FUSELINE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FUSELINE_FUZZERS "Link the fuzz targets with Clang's libFuzzer" OFF)
 option(FUSELINE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -15,6 +15,7 @@ function(fuseline_tests folder)
 endfunction()
 
 add_subdirectory(support)
+add_subdirectory(fuzz)
 
 fuseline_tests(graph DEPENDS fuseline_ops)
 fuseline_tests(conformance DEPENDS fuseline_test_support)
@@ -31,7 +32,7 @@ fuseline_tests(backends/cpu DEPENDS fuseline_test_support hwy::hwy)
 fuseline_tests(passes DEPENDS fuseline_test_support)
 fuseline_tests(records DEPENDS fuseline_test_support fuseline_records)
 if(FUSELINE_CUDA)
-  fuseline_tests(backends/cuda DEPENDS fuseline_test_support)
+  fuseline_tests(backends/cuda DEPENDS fuseline_test_support fuseline_example_models)
   target_include_directories(backends_cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 

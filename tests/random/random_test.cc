@@ -1,5 +1,5 @@
-// Random models, fused against unfused. FUSELINE_RANDOM_COUNT sets how many, and
-// FUSELINE_RANDOM_FIRST the first seed.
+// Random models, fused against unfused. FUSELINE_RANDOM_COUNT sets how many,
+// FUSELINE_RANDOM_FIRST the first seed, and FUSELINE_RANDOM_ONLY the one configuration to try.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -40,6 +40,15 @@ std::vector<DataSet> random_data_sets(const GraphSource& source, int seed) {
   return {data_set(1 + seed % 2, 2 + seed % 7), odd};
 }
 
+std::vector<Configuration> chosen_configurations() {
+  std::vector<Configuration> all = configurations_of_test();
+  if (const char* only = std::getenv("FUSELINE_RANDOM_ONLY")) {
+    std::erase_if(all, [&](const Configuration& one) { return one.name != only; });
+    EXPECT_EQ(all.size(), 1) << "there is no configuration '" << only << "'";
+  }
+  return all;
+}
+
 void expect_random_models_conform(int shard, int count) {
   const int first = setting("FUSELINE_RANDOM_FIRST", 0);
   const int end = first + setting("FUSELINE_RANDOM_COUNT", count);
@@ -47,7 +56,7 @@ void expect_random_models_conform(int shard, int count) {
     const GraphSource source = source_of(random_model(seed));
     SCOPED_TRACE(
         absl::StrCat("seed ", seed, end == first + 1 ? "\n" + to_string(source.import({})) : ""));
-    expect_passed(check_case(source, random_data_sets(source, seed), configurations_of_test(),
+    expect_passed(check_case(source, random_data_sets(source, seed), chosen_configurations(),
                              {.allow_nan = true}));
   }
 }

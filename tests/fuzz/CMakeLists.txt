@@ -1,0 +1,15 @@
+# Every build compiles the fuzz targets, so that they keep up. tools/fuzz also links them.
+function(fuseline_fuzzer name)
+  if(FUSELINE_FUZZERS)
+    add_executable(${name} ${ARGN})
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${name} OBJECT ${ARGN})
+    target_compile_options(${name} PRIVATE -O0)
+  endif()
+  fuseline_configure(${name})
+  target_link_libraries(${name} PRIVATE fuseline_conformance)
+endfunction()
+
+fuseline_fuzzer(arrays_fuzzer arrays_fuzzer.cc)
+fuseline_fuzzer(onnx_fuzzer onnx_fuzzer.cc model_mutator.cc)
