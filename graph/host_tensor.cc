@@ -1,5 +1,7 @@
 #include "graph/host_tensor.h"
 
+#include <sys/mman.h>
+
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -9,6 +11,7 @@ namespace fuseline {
 namespace {
 
 constexpr std::int64_t kCacheLine = 64;
+constexpr std::int64_t kHugePage = 2 << 20;
 
 struct Float16 {
   std::uint16_t bits;
@@ -92,6 +95,12 @@ Tensor host_tensor(ElementType type, Extents shape) {
   void* data = std::aligned_alloc(kCacheLine, bytes);
   if (data == nullptr) {
     exhausted("out of host memory: ", name_of(type), to_string(shape), " needs ", bytes, " bytes");
+  }
+  // Small pages would cost a new output more in faults than it takes to compute.
+  if (bytes >= 2 * kHugePage) {
+    const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(data) % kHugePage;
+    madvise(static_cast<std::byte*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
   }
   return Tensor::borrow(type, std::move(shape), data, Device::kCpu, {data, std::free});
 }
