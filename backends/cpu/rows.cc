@@ -3,6 +3,7 @@
 #include "backends/cpu/kernels/rows.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 
 #include "backends/cpu/lowering.h"
@@ -17,7 +18,8 @@ namespace {
 constexpr std::int64_t kProductRows = 96;
 // With fewer rows each than this, threads share the columns of the products instead.
 constexpr std::int64_t kFewestRows = 24;
-constexpr std::int64_t kTransposedRows = 16;
+// Three cache lines of each plane, so that the hardware prefetches.
+constexpr std::int64_t kTransposedRows = 48;
 constexpr std::int64_t kPlainTile = 4096;  // Elements, where there is no product.
 
 class TiledRows {
@@ -102,14 +104,36 @@ class TiledRows {
     return ceil_div(kPlainTile, std::ranges::max(schedule_.arrays, {}, &Array::width).width);
   }
 
+  // Buffers of one width take turns in the same memory, so that a tile needs little of the cache.
+  void place_arrays(ScratchLayout& own, std::int64_t rows) {
+    for (std::int64_t stream = 0; const Array& array : schedule_.arrays) {
+      places_.push_back(array.rows ? stream++ : -1);
+    }
+    std::vector<int> uses_left(schedule_.arrays.size());
+    for (const Stage& stage : schedule_.stages) {
+      for (const int index : stage.arrays) ++uses_left[index];
+    }
+    std::map<std::int64_t, Extents> unused;  // By width.
+    for (const Stage& stage : schedule_.stages) {
+      if (std::int64_t& place = places_[stage.arrays.back()]; place < 0) {
+        Extents& spare = unused[width_of(stage)];
+        if (spare.empty()) spare.push_back(own.add_floats(rows * width_of(stage)));
+        place = spare.back();
+        spare.pop_back();
+      }
+      for (const int index : stage.arrays) {
+        const Array& array = schedule_.arrays[index];
+        if (--uses_left[index] == 0 && !array.rows) unused[array.width].push_back(places_[index]);
+      }
+    }
+  }
+
   // A thread's scratch starts with a view of each stream.
   void lay_out_thread() {
     const std::int64_t rows = tiling_.largest().columns;
     ScratchLayout own;
     own.add_array<View>(tiling_.views());
-    for (std::int64_t stream = 0; const Array& array : schedule_.arrays) {
-      places_.push_back(array.rows ? stream++ : own.add_floats(rows * array.width));
-    }
+    place_arrays(own, rows);
     std::int64_t program_bytes = 0;
     std::size_t most_views = 0;
     for (const Stage& stage : schedule_.stages) {

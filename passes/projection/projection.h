@@ -18,6 +18,10 @@ void contract_in_planes(Graph& graph, PassContext& context);
 // Makes FusionKind::kProjection nodes; passes/projection_body.h describes their bodies.
 void fuse_projections(Graph& graph, PassContext& context);
 
+// For the CPU, whose kernel takes a tile of rows through any number of products in turn: moves what
+// one projection fusion computes only for another into that other, so that it is never stored.
+void chain_projections(Graph& graph, PassContext& context);
+
 // Spells out each change to or from planes that no fusion took, so back ends need no kernel for it.
 void expand_planes(Graph& graph, PassContext& context);
 

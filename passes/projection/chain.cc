@@ -1,0 +1,127 @@
+#include <algorithm>
+
+#include "ops/contract.h"
+#include "ops/planes.h"
+#include "passes/outline.h"
+#include "passes/projection/projection.h"
+
+namespace fuseline {
+namespace {
+
+// Every tile of rows reads all the weights of its fusion, so these should stay in some cache.
+constexpr std::int64_t kMostChainedWeights = 2 << 20;
+
+const Graph* projection_of(const Node* node) {
+  return node != nullptr ? fusion_body(*node, FusionKind::kProjection) : nullptr;
+}
+
+std::int64_t weights_in(const Graph& body) {
+  std::int64_t count = 0;
+  for (const Node* node : body.nodes()) {
+    if (node->as<Contract>() != nullptr)
+      count += element_count(node->operand(1)->shape()).constant();
+  }
+  return count;
+}
+
+Shape rows_written(const Value* output) {
+  const Value* value = output->defined_by<ToPlanes>() != nullptr ? output->source() : output;
+  return {value->shape().begin(), value->shape().end() - 1};
+}
+
+// Some results of a fusion, and the part of its body that gives them.
+struct FusionPart {
+  FusionPart(const Node& fusion, std::vector<int> kept)
+      : positions(std::move(kept)), body(projection_of(&fusion)->clone()) {
+    body.keep_outputs(positions);
+    body.tidy();
+  }
+
+  std::vector<int> positions;
+  Graph body;
+};
+
+// Whether `moved`, with its own copy of the prologue, reads no more than it would have written.
+bool saves_traffic(const Node& producer, const FusionPart& moved, const Node& consumer) {
+  std::int64_t saved = 0;
+  for (const Value* output : moved.body.outputs()) saved += output->shape().back().constant();
+  for (const Value* input : moved.body.inputs()) {
+    if (!input->is_used() ||
+        std::ranges::count(consumer.operands(), producer.operand(input->index())) > 0) {
+      continue;
+    }
+    const Node& user = *input->users().front();
+    const Value* read = user.as<FromPlanes>() != nullptr ? user.result() : input;
+    if (!read->shape().back().is_constant()) return false;
+    saved -= read->shape().back().constant();
+  }
+  return saved >= 0;
+}
+
+// Makes a fusion of the nodes from position `first` on, which give `results`.
+Node* outline_from(Graph& graph, std::ptrdiff_t first, const Values& results) {
+  return outline(graph, FusionKind::kProjection,
+                 {graph.nodes().begin() + first, graph.nodes().end()}, results,
+                 Captures::kAllConstants);
+}
+
+// Returns the fusion that takes the consumer's place, or null if nothing is gained.
+Node* chain(Graph& graph, const Node& producer, const Node& consumer) {
+  const Graph& first = *projection_of(&producer);
+  const Graph& second = *projection_of(&consumer);
+  std::vector<int> links;
+  std::vector<int> others;
+  for (const Value* result : producer.results()) {
+    const Value* inner = first.outputs()[result->index()];
+    const bool is_link = !result->is_output() && result->has_one_use() &&
+                         result->users().front() == &consumer &&
+                         inner->defined_by<ToPlanes>() == nullptr &&
+                         rows_written(inner) == rows_written(second.outputs()[0]);
+    (is_link ? links : others).push_back(result->index());
+  }
+  if (links.empty()) return nullptr;
+  const FusionPart moved(producer, links);
+  const FusionPart rest(producer, others);
+  const bool repeats_a_product = weights_in(moved.body) + weights_in(rest.body) > weights_in(first);
+  if (repeats_a_product || weights_in(moved.body) + weights_in(second) > kMostChainedWeights ||
+      (!others.empty() && !saves_traffic(producer, moved, consumer))) {
+    return nullptr;
+  }
+
+  const auto replace_results = [&](const FusionPart& part, const Values& values) {
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      graph.replace_uses(producer.result(part.positions[i]), values[i]);
+    }
+  };
+  if (!others.empty()) {
+    const std::ptrdiff_t start = std::ssize(graph.nodes());
+    const Values results = graph.inline_graph(rest.body, producer.operands());
+    replace_results(rest, outline_from(graph, start, results)->results());
+  }
+  const std::ptrdiff_t start = std::ssize(graph.nodes());
+  replace_results(moved, graph.inline_graph(moved.body, producer.operands()));
+  Node* chained = outline_from(graph, start, graph.inline_graph(second, consumer.operands()));
+  for (Value* result : consumer.results())
+    graph.replace_uses(result, chained->result(result->index()));
+  graph.tidy();
+  return chained;
+}
+
+Node* chain_any_producer(Graph& graph, const Node& consumer) {
+  for (const Value* operand : consumer.operands()) {
+    if (projection_of(operand->producer()) == nullptr) continue;
+    if (Node* chained = chain(graph, *operand->producer(), consumer)) return chained;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+// A step frees only the consumer and what comes before it, so the walk stays valid.
+void chain_projections(Graph& graph, PassContext& /*context*/) {
+  for (const Node* node : std::vector(graph.nodes())) {
+    while (projection_of(node) != nullptr) node = chain_any_producer(graph, *node);
+  }
+}
+
+}  // namespace fuseline
