@@ -1,4 +1,4 @@
-find_package(OpenMP REQUIRED)
+find_package(OpenMP REQUIRED GLOBAL)
 find_package(hwy REQUIRED GLOBAL)
 # oneDNN's own package file asks for OpenCL's headers, which its CPU engine does not need.
 find_library(FUSELINE_DNNL_LIBRARY dnnl REQUIRED)
@@ -13,3 +13,5 @@ file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cc)
 set_source_files_properties(${kernels} PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing"
   SKIP_UNITY_BUILD_INCLUSION ON)
+# A chain of ops must round as the ops alone would.
+set_property(SOURCE kernels/elementwise.cc APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off)

@@ -57,8 +57,12 @@ class NestBuilder {
     const auto store_roots = [&](const Value* value) {
       for (auto [entry, end] = pending.equal_range(value); entry != end; ++entry) {
         const Root& root = roots_[entry->second];
-        program_.store(first_store + entry->second, register_of(value, whole()),
-                       root.reduce != nullptr ? reducer_of(root).tile_type : value->element());
+        const int held = register_of(value, whole());
+        if (root.reduce != nullptr) {
+          program_.keep(entry->second, held, reducer_of(root).tile_type);
+        } else {
+          program_.store(first_store + entry->second, held, value->element());
+        }
       }
     };
     for (const Value* input : graph_.inputs()) store_roots(input);

@@ -27,7 +27,7 @@ struct LoopNest {
   std::vector<Stream> streams;
   int loads = 0;
   TileProgram program;
-  // None, or one for each view that is written. The program then gives what is to be reduced, and
+  // None, or one for each view that is written. The program then keeps what is to be reduced, and
   // the stream is where the results go.
   std::vector<Reduction> reductions;
   bool is_copy = false;  // The program only moves view 0 to view 1.

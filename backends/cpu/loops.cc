@@ -54,7 +54,7 @@ class TiledNest {
  private:
   // What one thread holds of one reduction.
   struct Lane {
-    std::int64_t tile_at;
+    std::size_t index;
     std::int64_t state_at;  // Within the states of all the reductions.
     TileProgram narrow;     // From the totals in view 0 to the results in view 1.
   };
@@ -69,8 +69,7 @@ class TiledNest {
     for (const auto& [reducer, result_type] : nest_.reductions) {
       TileProgram::Builder narrow;
       narrow.store(1, narrow.load(0, reducer.total_type), result_type);
-      lanes_.push_back({own.add(tile_ * size_of(reducer.tile_type)),
-                        states.add(tile_ * kStateBytes), std::move(narrow).build()});
+      lanes_.push_back({lanes_.size(), states.add(tile_ * kStateBytes), std::move(narrow).build()});
       narrow_bytes = std::max(narrow_bytes, lanes_.back().narrow.memory_bytes(tile_));
     }
     states_bytes_ = states.bytes();
@@ -113,21 +112,18 @@ class TiledNest {
     const TileProgram::Runner runner(nest_.program, own + program_at_, tile_);
     const auto compute = [&](std::int64_t index) {
       const Fold fold = locate_fold(group * tiling_.tiles_per_result() + index, buffers, own);
-      for (View* view = result_views(own); const Lane& lane : lanes_) {
-        *view++ = {own + lane.tile_at, fold.columns};
-      }
       runner.run(reinterpret_cast<View*>(own), fold.rows, fold.columns);
       return fold;
     };
     Fold fold = compute(0);
     for_lanes([&](const Reducer& reducer, const Lane& lane) {
-      reducer.begin(states + lane.state_at, own + lane.tile_at, fold);
+      reducer.begin(states + lane.state_at, runner.kept(lane.index), fold);
     });
     const std::int64_t last = tiling_.tiles_per_result() * (part + 1) / parts_;
     for (std::int64_t index = tiling_.tiles_per_result() * part / parts_; index < last; ++index) {
       if (index > 0) fold = compute(index);
       for_lanes([&](const Reducer& reducer, const Lane& lane) {
-        reducer.add(states + lane.state_at, own + lane.tile_at, fold);
+        reducer.add(states + lane.state_at, runner.kept(lane.index), fold);
       });
     }
   }

@@ -1,11 +1,12 @@
 // Pooling, one axis at a time: maxima and means are both separable, and every pass but the last
 // then runs along dense memory.
 #include <algorithm>
+#include <cmath>
 #include <limits>
+#include <utility>
 
 #include "backends/cpu/lowering.h"
 #include "backends/cpu/parallel.h"
-#include "ops/pointwise.h"
 #include "ops/window.h"
 
 namespace fuseline::cpu {
@@ -28,7 +29,9 @@ struct PoolPass {
   template <bool kIsMax>
   void run(const float* from, float* to) const {
     const auto combine = [](float total, float value, float share) {
-      return kIsMax ? scalar::maximum(total, value) : total + value * share;
+      // Unlike a branch on which is larger, one on NaN is predictable.
+      if (kIsMax) return std::isnan(value) ? value : std::max(total, value);
+      return total + value * share;
     };
     const float start = kIsMax ? -std::numeric_limits<float>::infinity() : 0;
     for (std::int64_t slab = 0; slab < outer; ++slab, from += extent * inner) {

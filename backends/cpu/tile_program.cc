@@ -50,7 +50,7 @@ std::int64_t TileProgram::memory_bytes(std::int64_t tile) const {
 int TileProgram::Builder::define(ElementType type, Instruction instruction) {
   instruction.result = static_cast<Register>(registers_.size());
   instruction.bytes = size_of(type);
-  registers_.push_back({.type = type, .last_use = static_cast<int>(program_.instructions_.size())});
+  registers_.push_back({type});
   program_.instructions_.push_back(instruction);
   program_.widest_element_ = std::max(program_.widest_element_, size_of(type));
   program_.work_ += kElementWork;
@@ -58,7 +58,7 @@ int TileProgram::Builder::define(ElementType type, Instruction instruction) {
 }
 
 int TileProgram::Builder::load(int view, ElementType type) {
-  return define(type, {.opcode = Opcode::kLoad, .view = view, .operands = {-1, -1, -1}});
+  return define(type, {.opcode = Opcode::kLoad, .view = view});
 }
 
 int TileProgram::Builder::constant(const Tensor& scalar) {
@@ -72,12 +72,17 @@ int TileProgram::Builder::constant(const Tensor& scalar) {
 int TileProgram::Builder::compute(ElementKernel kernel, ElementType type,
                                   std::span<const Register> operands) {
   Instruction instruction = {.kernel = kernel, .opcode = Opcode::kCompute};
-  instruction.operands.fill(operands[0]);
   std::ranges::copy(operands, instruction.operands.begin());
-  for (const Register operand : operands) {
-    registers_[operand].last_use = static_cast<int>(program_.instructions_.size());
-  }
   return define(type, instruction);
+}
+
+int TileProgram::Builder::pointwise(PointwiseKind kind, ElementType type,
+                                    std::span<const Register> operands) {
+  const Register result =
+      compute(pointwise_kernel(kind, registers_[operands.back()].type), type, operands);
+  if (type == ElementType::kFloat32 && fits_chain(kind)) registers_[result].chain = {kind};
+  program_.work_ += (relative_cost(kind) - 1) * kElementWork;
+  return result;
 }
 
 int TileProgram::Builder::convert(Register value, ElementType type) {
@@ -93,7 +98,7 @@ int TileProgram::Builder::convert(Register value, ElementType type) {
   } else if (from.constant >= 0) {
     const Tensor converted = host_tensor(type, {kShortestRun});
     const Run run = {program_.constants_[from.constant].data(), 0};
-    cast_kernel(from.type, type)(converted.data(), run, run, run, kShortestRun);
+    cast_kernel(from.type, type)(converted.data(), run, run, run, run, kShortestRun);
     result = constant(converted);
   } else {
     result = compute(cast_kernel(from.type, type), type, {&value, 1});
@@ -107,9 +112,10 @@ int TileProgram::Builder::power(Register base, Register exponent) {
   if (definition.constant < 0) return -1;
   const double degree = real_at(program_.constants_[definition.constant], 0);
   if (degree != 2 && degree != 3) return -1;
-  const ElementKernel multiply = pointwise_kernel(PointwiseKind::kMul, definition.type);
-  const Register square = compute(multiply, definition.type, std::array{base, base});
-  return degree == 2 ? square : compute(multiply, definition.type, std::array{square, base});
+  const auto times_base = [&](Register value) {
+    return pointwise(PointwiseKind::kMul, definition.type, std::array{value, base});
+  };
+  return degree == 2 ? times_base(base) : times_base(times_base(base));
 }
 
 int TileProgram::Builder::apply(const Node& node, std::vector<Register> operands) {
@@ -127,9 +133,7 @@ int TileProgram::Builder::apply(const Node& node, std::vector<Register> operands
   if (op->kind == PointwiseKind::kPow) {
     if (const Register product = power(operands[0], operands[1]); product >= 0) return product;
   }
-  program_.work_ += (relative_cost(op->kind) - 1) * kElementWork;
-  return compute(pointwise_kernel(op->kind, registers_[operands.back()].type),
-                 computed_type(result_type), operands);
+  return pointwise(op->kind, computed_type(result_type), operands);
 }
 
 void TileProgram::Builder::store(int view, Register value, ElementType type) {
@@ -142,44 +146,97 @@ void TileProgram::Builder::store(int view, Register value, ElementType type) {
     instructions.back().view = view;
     return;
   }
-  registers_[value].last_use = static_cast<int>(instructions.size());
   instructions.push_back({.opcode = Opcode::kStore,
                           .bytes = static_cast<std::uint8_t>(size_of(type)),
                           .view = view,
-                          .result = -1,
-                          .operands = {value, value, value}});
+                          .operands = {value, -1, -1, -1}});
+}
+
+void TileProgram::Builder::keep(std::size_t index, Register value, ElementType type) {
+  value = convert(value, type);
+  program_.kept_.resize(std::max(program_.kept_.size(), index + 1));
+  program_.kept_[index] = define(type, {.opcode = Opcode::kKeep, .operands = {value, -1, -1, -1}});
+}
+
+// A kept value counts a use after the last instruction, and so does the one that it may point to.
+std::vector<int> TileProgram::Builder::count_uses() const {
+  std::vector<int> uses(registers_.size());
+  for (const Instruction& instruction : program_.instructions_) {
+    for (const Register operand : instruction.operands) {
+      if (operand >= 0) ++uses[operand];
+    }
+    if (instruction.opcode != Opcode::kKeep) continue;
+    ++uses[instruction.result];
+    ++uses[instruction.operands[0]];
+  }
+  return uses;
+}
+
+// Moves arithmetic whose result goes only into more arithmetic down into that instruction.
+void TileProgram::Builder::join_chains() {
+  const std::vector<int> uses = count_uses();
+  std::vector<Instruction*> extensible(registers_.size());  // By the register that each defines.
+  for (Instruction& last : program_.instructions_) {
+    if (last.result < 0 || registers_[last.result].chain.empty()) continue;
+    std::vector<PointwiseKind>& chain = registers_[last.result].chain;
+    Register left = last.operands[0];
+    Register right = last.operands[1];
+    if (extensible[left] == nullptr && chain[0] != PointwiseKind::kSub) std::swap(left, right);
+    if (Instruction* first = extensible[left]) {
+      chain.insert(chain.begin(), registers_[left].chain.begin(), registers_[left].chain.end());
+      last.kernel = chain_kernel(chain);
+      last.operands = first->operands;
+      last.operands[chain.size()] = right;
+      first->kernel = nullptr;
+    }
+    if (last.opcode == Opcode::kCompute && uses[last.result] == 1 && chain.size() < kLongestChain) {
+      extensible[last.result] = &last;
+    }
+  }
+  std::erase_if(program_.instructions_, [](const Instruction& instruction) {
+    return instruction.opcode == Opcode::kCompute && instruction.kernel == nullptr;
+  });
 }
 
 // Gives each register a buffer from its definition to its last use, the most recently freed first.
-TileProgram TileProgram::Builder::build() && {
+void TileProgram::Builder::assign_slots() {
+  std::vector<int> uses_left = count_uses();
   std::vector<int> slots(registers_.size(), -1);
   std::vector<int> unused;
   int live_bytes = 0;
-  for (int index = 0; const Instruction& instruction : program_.instructions_) {
+  const auto release = [&](Register name) {
+    if (slots[name] < 0) return;
+    unused.push_back(slots[name]);
+    live_bytes -= size_of(registers_[name].type);
+  };
+  for (const Instruction& instruction : program_.instructions_) {
     if (instruction.result >= 0) {
       if (unused.empty()) unused.push_back(program_.buffers_++);
       slots[instruction.result] = unused.back();
       unused.pop_back();
       live_bytes += instruction.bytes;
       program_.live_bytes_ = std::max(program_.live_bytes_, live_bytes);
+      if (uses_left[instruction.result] == 0) release(instruction.result);
     }
-    const auto& [a, b, c] = instruction.operands;
-    for (const Register used : {instruction.result, a, b, c}) {
-      if (used < 0 || slots[used] < 0 || registers_[used].last_use != index) continue;
-      unused.push_back(slots[used]);
-      live_bytes -= size_of(registers_[used].type);
-      registers_[used].last_use = -1;
+    for (const Register operand : instruction.operands) {
+      if (operand >= 0 && --uses_left[operand] == 0) release(operand);
     }
-    ++index;
   }
+  // An absent operand names any slot, which its kernel ignores.
   const auto place = [&](Register& name) {
-    if (name >= 0)
-      name = slots[name] >= 0 ? slots[name] : program_.buffers_ + registers_[name].constant;
+    const int constant = name < 0 ? -1 : registers_[name].constant;
+    name = constant >= 0 ? program_.buffers_ + constant : name < 0 ? 0 : slots[name];
   };
   for (Instruction& instruction : program_.instructions_) {
     place(instruction.result);
     std::ranges::for_each(instruction.operands, place);
   }
+  std::ranges::for_each(program_.kept_, place);
+}
+
+TileProgram TileProgram::Builder::build() && {
+  join_chains();
+  assign_slots();
   return std::move(program_);
 }
 
@@ -202,33 +259,46 @@ void TileProgram::Runner::run(const View* views, std::int64_t rows, std::int64_t
   };
   for (const Instruction& instruction : program_.instructions_) {
     const auto& [kernel, opcode, bytes, view_index, result, operands] = instruction;
-    const auto compute_into = [&](void* target) {
-      const auto& [a, b, c] = instruction.operands;
-      slots_[instruction.result] = {target, kEveryElement};
-      instruction.kernel(target, slots_[a], slots_[b], slots_[c], count);
-    };
-    if (opcode == Opcode::kCompute) {
-      compute_into(buffers_ + result * buffer_bytes_);
-      continue;
-    }
-    const View& view = views[view_index];
-    if (opcode == Opcode::kStore) {
-      const auto& [data, mask] = slots_[operands[0]];
-      copy_view(bytes, {const_cast<void*>(data), columns & mask, 1 & mask}, view, rows, columns);
-      continue;
-    }
     const View buffer = {buffers_ + result * buffer_bytes_, columns};
-    if (opcode == Opcode::kComputeAndStore) {
-      compute_into(is_direct(view) ? view.data : buffer.data);
-      if (!is_direct(view)) copy_view(bytes, buffer, view, rows, columns);
-    } else if (is_direct(view)) {
-      slots_[result] = {view.data, kEveryElement};
-    } else if (view.column_stride == 0 && (rows == 1 || view.row_stride == 0)) {
-      copy_view(bytes, view, buffer, 1, kShortestRun);
-      slots_[result] = {buffer.data, 0};
-    } else {
-      copy_view(bytes, view, buffer, rows, columns);
-      slots_[result] = {buffer.data, kEveryElement};
+    const auto compute_into = [&](void* target) {
+      const auto& [a, b, c, d] = instruction.operands;
+      slots_[instruction.result] = {target, kEveryElement};
+      instruction.kernel(target, slots_[a], slots_[b], slots_[c], slots_[d], count);
+    };
+    const auto copy_operand_to = [&](const View& target) {
+      const auto& [data, mask] = slots_[instruction.operands[0]];
+      const View source = {const_cast<void*>(data), columns & mask, 1 & mask};
+      copy_view(instruction.bytes, source, target, rows, columns);
+    };
+    const View& view = views[view_index];
+    switch (opcode) {
+      case Opcode::kLoad:
+        if (is_direct(view)) {
+          slots_[result] = {view.data, kEveryElement};
+        } else if (view.column_stride == 0 && (rows == 1 || view.row_stride == 0)) {
+          copy_view(bytes, view, buffer, 1, kShortestRun);
+          slots_[result] = {buffer.data, 0};
+        } else {
+          copy_view(bytes, view, buffer, rows, columns);
+          slots_[result] = {buffer.data, kEveryElement};
+        }
+        break;
+      case Opcode::kCompute:
+        compute_into(buffer.data);
+        break;
+      case Opcode::kComputeAndStore:
+        compute_into(is_direct(view) ? view.data : buffer.data);
+        if (!is_direct(view)) copy_view(bytes, buffer, view, rows, columns);
+        break;
+      case Opcode::kStore:
+        copy_operand_to(view);
+        break;
+      case Opcode::kKeep:
+        slots_[result] = slots_[operands[0]];
+        if (slots_[result].mask == kEveryElement) break;
+        copy_operand_to(buffer);
+        slots_[result] = {buffer.data, kEveryElement};
+        break;
     }
   }
 }

@@ -1,7 +1,8 @@
 // Pointwise ops of any element types, run one after another over a tile that stays in cache.
 //
-// The program reads and writes numbered views. Each op is one call of a vector kernel. A dense
-// view is used in place; any other is gathered into, or scattered from, a buffer.
+// The program reads and writes numbered views. Each op, or each short chain of arithmetic, is one
+// call of a vector kernel. A dense view is used in place; any other is gathered into, or scattered
+// from, a buffer.
 #pragma once
 
 #include <array>
@@ -28,7 +29,7 @@ class TileProgram {
   [[nodiscard]] std::int64_t memory_bytes(std::int64_t tile) const;
 
  private:
-  enum class Opcode : std::uint8_t { kLoad, kCompute, kComputeAndStore, kStore };
+  enum class Opcode : std::uint8_t { kLoad, kCompute, kComputeAndStore, kStore, kKeep };
 
   // Operands and results name slots: first one for each buffer, then one for each constant.
   struct Instruction {
@@ -36,8 +37,8 @@ class TileProgram {
     Opcode opcode;
     std::uint8_t bytes;  // Of one element that is loaded or stored.
     int view;
-    int result;
-    std::array<int, 3> operands;
+    int result = -1;
+    std::array<int, 4> operands = {-1, -1, -1, -1};
   };
 
   [[nodiscard]] std::int64_t buffer_bytes(std::int64_t tile) const;
@@ -45,6 +46,7 @@ class TileProgram {
 
   std::vector<Instruction> instructions_;
   std::vector<Tensor> constants_;  // kShortestRun copies of each.
+  std::vector<int> kept_;          // Slots.
   int buffers_ = 0;
   int widest_element_ = 1;
   int live_bytes_ = 1;  // The most at any time, for one element of the tile.
@@ -62,6 +64,8 @@ class TileProgram::Builder {
   // `node` is a Pointwise or a Cast.
   Register apply(const Node& node, std::vector<Register> operands);
   void store(int view, Register value, ElementType type);
+  // Leaves the value where the Runner's `kept(index)` finds it, with no copy if it is dense.
+  void keep(std::size_t index, Register value, ElementType type);
 
   [[nodiscard]] TileProgram build() &&;
 
@@ -69,13 +73,17 @@ class TileProgram::Builder {
   struct Definition {
     ElementType type;
     int constant = -1;
-    int last_use = -1;  // An index into the instructions.
+    std::vector<PointwiseKind> chain;  // The ops of its instruction, if they fit a chain.
   };
 
   Register define(ElementType type, Instruction instruction);
   Register compute(ElementKernel kernel, ElementType type, std::span<const Register> operands);
   Register convert(Register value, ElementType type);
+  Register pointwise(PointwiseKind kind, ElementType type, std::span<const Register> operands);
   Register power(Register base, Register exponent);
+  [[nodiscard]] std::vector<int> count_uses() const;
+  void join_chains();
+  void assign_slots();
 
   TileProgram program_;
   std::vector<Definition> registers_;
@@ -90,6 +98,10 @@ class TileProgram::Runner {
 
   // No view that is written may overlap another.
   void run(const View* views, std::int64_t rows, std::int64_t columns) const;
+  // A dense tile, which is valid until the next run.
+  [[nodiscard]] const void* kept(std::size_t index) const {
+    return slots_[program_.kept_[index]].data;
+  }
 
  private:
   const TileProgram& program_;

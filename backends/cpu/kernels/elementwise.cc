@@ -31,13 +31,16 @@ HWY_INLINE void for_blocks(void* result, std::int64_t count, std::same_as<Run> a
 }
 
 template <int kBlock, auto kApply, class Result, class... Operands>
-void blockwise(void* result, const Run& a, const Run& b, const Run& c, std::int64_t count) {
+void blockwise(void* result, const Run& a, const Run& b, const Run& c, const Run& d,
+               std::int64_t count) {
   if constexpr (sizeof...(Operands) == 1) {
     for_blocks<kBlock, kApply, Result, Operands...>(result, count, a);
   } else if constexpr (sizeof...(Operands) == 2) {
     for_blocks<kBlock, kApply, Result, Operands...>(result, count, a, b);
-  } else {
+  } else if constexpr (sizeof...(Operands) == 3) {
     for_blocks<kBlock, kApply, Result, Operands...>(result, count, a, b, c);
+  } else {
+    for_blocks<kBlock, kApply, Result, Operands...>(result, count, a, b, c, d);
   }
 }
 
@@ -82,6 +85,32 @@ ElementKernel transcendental_kernel(PointwiseKind kind) {
     default:
       return nullptr;
   }
+}
+
+template <auto kOp>
+using OperandOf = float;
+
+template <auto... kOps>
+HWY_INLINE float chained(float value, OperandOf<kOps>... operands) {
+  ((value = kOps(value, operands)), ...);
+  return value;
+}
+
+// The kernel for kOps and then `kinds`.
+template <auto... kOps>
+ElementKernel chain_after(std::span<const PointwiseKind> kinds) {
+  if constexpr (sizeof...(kOps) < kLongestChain) {
+    if (!kinds.empty()) {
+      const auto rest = kinds.subspan(1);
+      if (kinds[0] == PointwiseKind::kAdd) return chain_after<kOps..., &scalar::add<float>>(rest);
+      if (kinds[0] == PointwiseKind::kSub) return chain_after<kOps..., &scalar::sub<float>>(rest);
+      return chain_after<kOps..., &scalar::mul<float>>(rest);
+    }
+  }
+  if constexpr (sizeof...(kOps) > 1) {
+    return scalar_kernel<&chained<kOps...>, float, float, OperandOf<kOps>...>();
+  }
+  return nullptr;
 }
 
 // The domains and signatures of the pointwise table. Booleans are stored as bytes.
@@ -197,6 +226,8 @@ ElementKernel find_pointwise(PointwiseKind kind, ElementType type) {
   return with_storage(type, [&]<class T>(T) { return table_kernel<T>(kind); });
 }
 
+ElementKernel find_chain(std::span<const PointwiseKind> kinds) { return chain_after<>(kinds); }
+
 ElementKernel find_cast(ElementType from, ElementType to) {
   using enum ElementType;
   if (from == kFloat16 || to == kFloat16) return float16_kernel(from == kFloat16);
@@ -216,10 +247,15 @@ HWY_AFTER_NAMESPACE();
 namespace fuseline::cpu {
 
 HWY_EXPORT(find_pointwise);
+HWY_EXPORT(find_chain);
 HWY_EXPORT(find_cast);
 
 ElementKernel pointwise_kernel(PointwiseKind kind, ElementType type) {
   return HWY_DYNAMIC_DISPATCH(find_pointwise)(kind, type);
+}
+
+ElementKernel chain_kernel(std::span<const PointwiseKind> kinds) {
+  return HWY_DYNAMIC_DISPATCH(find_chain)(kinds);
 }
 
 ElementKernel cast_kernel(ElementType from, ElementType to) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "ops/pointwise.h"
 
@@ -19,11 +20,21 @@ struct Run {
 };
 
 // Ignores the operands that its op does not take.
-using ElementKernel = void (*)(void* result, const Run& a, const Run& b, const Run& c,
+using ElementKernel = void (*)(void* result, const Run& a, const Run& b, const Run& c, const Run& d,
                                std::int64_t count);
 
 // `type` is that of the last operand, and not a 16-bit real.
 ElementKernel pointwise_kernel(PointwiseKind kind, ElementType type);
+
+// A chain is ((a op b) op c) op d in float32, or the first two ops of that. It rounds after each
+// op, but passes over its elements only once.
+constexpr std::size_t kLongestChain = 3;
+
+constexpr bool fits_chain(PointwiseKind kind) {
+  return kind == PointwiseKind::kAdd || kind == PointwiseKind::kSub || kind == PointwiseKind::kMul;
+}
+
+ElementKernel chain_kernel(std::span<const PointwiseKind> kinds);
 
 // The 16-bit reals convert only to and from float32.
 ElementKernel cast_kernel(ElementType from, ElementType to);

@@ -79,11 +79,49 @@ HWY_INLINE Floats vector_log(Floats x) {
   return hn::IfThenElse(x < splat(0), hn::NaN(kFloats), result);
 }
 
-HWY_INLINE Floats vector_tanh(Floats x) { return keep_nan(x, hn::Tanh(kFloats, x)); }
-HWY_INLINE Floats vector_sigmoid(Floats x) {
-  return splat(1) / (splat(1) + vector_exp(hn::Neg(x)));
+// e^x = power * (1 + excess), for x above -87. From 88.4 on, the power is infinite.
+struct ExpParts {
+  Floats power;  // Of two.
+  Floats excess;
+};
+
+HWY_INLINE ExpParts exp_parts(Floats x) {
+  constexpr hn::ScalableTag<std::uint32_t> kBits;
+  // Adding it rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
+  constexpr float kRounder = 0x1.8p23F + 127;
+  constexpr float kShortLn2 = 0x1.62e4p-1F;  // Its products with those integers are exact.
+  constexpr auto kRestOfLn2 = static_cast<float>(std::numbers::ln2 - kShortLn2);
+  const Floats biased = hn::Min(hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(kRounder)),
+                                splat(kRounder + 128));
+  const Floats n = biased - splat(kRounder);
+  const Floats r = hn::NegMulAdd(n, splat(kRestOfLn2), hn::NegMulAdd(n, splat(kShortLn2), x));
+  // A minimax fit of e^r - 1 for |r| <= ln(2) / 2, with a relative error of 5e-7.
+  const Floats square = r * r;
+  const Floats fit = hn::MulAdd(polynomial(r, 0.04187257F, 0.00833807F), square,
+                                polynomial(r, 0.49999404F, 0.16666831F));
+  return {hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kBits, biased))),
+          hn::MulAdd(square, fit, r)};
 }
-HWY_INLINE Floats vector_silu(Floats x) { return x / (splat(1) + vector_exp(hn::Neg(x))); }
+
+// Half the work of vector_exp, for activations. It gives zero below 2^-125, and infinity above
+// 2^127.
+HWY_INLINE Floats saturating_exp(Floats x) {
+  const ExpParts parts = exp_parts(x);
+  return hn::IfThenZeroElse(x < splat(-87), parts.power * (splat(1) + parts.excess));
+}
+
+// Works from e^(-2|x|) - 1, which loses nothing near zero.
+HWY_INLINE Floats vector_tanh(Floats x) {
+  const Floats size = hn::Abs(x);
+  const ExpParts parts = exp_parts(hn::IfThenElse(size > splat(10), splat(10), size) * splat(-2));
+  const Floats less_one = hn::MulAdd(parts.power, parts.excess, parts.power - splat(1));
+  return hn::CopySign(less_one / (less_one + splat(2)), x);
+}
+
+HWY_INLINE Floats vector_sigmoid(Floats x) {
+  return splat(1) / (splat(1) + saturating_exp(hn::Neg(x)));
+}
+HWY_INLINE Floats vector_silu(Floats x) { return x / (splat(1) + saturating_exp(hn::Neg(x))); }
 
 HWY_INLINE Floats vector_softplus(Floats x) {
   const Floats excess = hn::Log1p(kFloats, hn::Exp(kFloats, hn::Neg(hn::Abs(x))));
@@ -98,7 +136,7 @@ HWY_INLINE Floats vector_erf(Floats x) {
   const Floats t = splat(1) / polynomial(hn::Abs(x), 1, 0.3275911F);
   const Floats tail =
       t * polynomial(t, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F);
-  const Floats far = hn::NegMulAdd(tail, hn::Exp(kFloats, hn::Neg(square)), splat(1));
+  const Floats far = hn::NegMulAdd(tail, saturating_exp(hn::Neg(square)), splat(1));
   return hn::IfThenElse(square < splat(0.25F), near, hn::CopySign(far, x));
 }
 

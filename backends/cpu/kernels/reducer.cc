@@ -96,7 +96,25 @@ class Reduction {
     for (; done < count; ++done) take(values[done], shift, total, square);
   }
 
+  // Takes kRows rows of a tile into the totals of their columns, which start at `at`.
+  template <int kRows>
+  static HWY_INLINE void fold_rows(const T* values, std::int64_t columns, const State state,
+                                   std::int64_t at) {
+#pragma omp simd
+    for (std::int64_t i = 0; i < columns; ++i) {
+      Total total = state.totals[at + i];
+      Total square = state.squares[at + i];
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) {
+        take(values[row * columns + i], state.shifts[at + i], total, square);
+      }
+      state.totals[at + i] = total;
+      if constexpr (kIsVariance) state.squares[at + i] = square;
+    }
+  }
+
   static void add(void* data, const void* tile, const Fold& fold) {
+    constexpr int kRowsAtOnce = 4;
     const State state(data, fold);
     const bool is_one_run = !fold.keeps_rows && !fold.keeps_columns;
     const std::int64_t rows = is_one_run ? 1 : fold.rows;
@@ -106,11 +124,11 @@ class Reduction {
       const std::int64_t at = fold.keeps_rows ? row * fold.result_columns() : 0;
       if (!fold.keeps_columns) {
         fold_run(values, columns, state.shifts[at], state.totals[at], state.squares[at]);
-        continue;
-      }
-#pragma omp simd
-      for (std::int64_t i = 0; i < columns; ++i) {
-        take(values[i], state.shifts[at + i], state.totals[at + i], state.squares[at + i]);
+      } else if (!fold.keeps_rows && row + kRowsAtOnce <= rows) {
+        fold_rows<kRowsAtOnce>(values, columns, state, at);
+        row += kRowsAtOnce - 1;
+      } else {
+        fold_rows<1>(values, columns, state, at);
       }
     }
   }

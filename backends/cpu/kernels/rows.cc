@@ -103,7 +103,7 @@ void softmax_rows(const Softmax& op, const float* from, float* to, std::int64_t 
                   std::int64_t width) {
   for (std::int64_t row = 0; row < rows; ++row, from += width, to += width) {
     const Floats largest = largest_in_row(from, width);
-    const auto weight = [&](Floats x) HWY_ATTR { return vector_exp(x - largest); };
+    const auto weight = [&](Floats x) HWY_ATTR { return saturating_exp(x - largest); };
     if (op.logarithm) {
       const Floats offset = splat(std::log(sum_row(from, width, weight)));
       map_row(from, to, width, [&](Floats x) HWY_ATTR { return x - largest - offset; });

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <random>
 
+#include "backends/cpu/backend.h"
 #include "graph/host_tensor.h"
 #include "ops/movement.h"
 #include "tests/backends/cpu/support.h"
@@ -67,6 +68,57 @@ TEST(CpuLoops, TranscendentalsHoldAtExtremes) {
     graph.output({graph.cast(input, kInt32), graph.cast(input, kFloat16)});
   }
   expect_kernels_conform(graph.graph(), {.values = values}, {.allow_nan = true});
+}
+
+TEST(CpuLoops, EveryChainOfArithmetic) {
+  using enum PointwiseKind;
+  TestGraph graph;
+  Value* x = graph.input({70});
+  for (const PointwiseKind first : {kAdd, kSub, kMul}) {
+    for (const PointwiseKind second : {kAdd, kSub, kMul}) {
+      for (const PointwiseKind third : {kAdd, kSub, kMul}) {
+        const auto start = [&] { return graph.pointwise(first, {x, graph.input({70})}); };
+        Value* leftward = graph.pointwise(second, {start(), graph.scalar(kFloat32, 3)});
+        Value* rightward = graph.pointwise(second, {graph.input({1}), start()});
+        Value* shared = start();
+        graph.output({graph.pointwise(third, {leftward, x}), graph.pointwise(third, {x, rightward}),
+                      graph.pointwise(third, {graph.pointwise(second, {shared, x}), shared})});
+      }
+    }
+  }
+  expect_kernels_conform(graph.fused(FusionKind::kLoop));
+}
+
+TEST(CpuLoops, AChainRoundsAfterEachOp) {
+  TestGraph graph;
+  Value* x = graph.input({70});
+  // A fused multiply-add would leave the square's rounding error.
+  graph.output({graph.sub(graph.mul(x, x), graph.input({70}))});
+  const Tensor values = random_tensor(kFloat32, {70}, 1);
+  const Tensor squares = random_tensor(kFloat32, {70}, 1);
+  for (float& value : squares.values<float>()) value *= value;
+  const Tensor result = random_tensor(kFloat32, {70}, 2);
+  const std::array inputs = {values, squares};
+  make_executable(std::make_shared<Graph>(graph.fused(FusionKind::kLoop)), {})
+      ->run({{}, inputs, {&result, 1}});
+  EXPECT_EQ(reals_of(result), std::vector<double>(70));
+}
+
+TEST(CpuLoops, TanhAndSigmoidHaveASmallRelativeError) {
+  constexpr int kCount = 4001;
+  TestGraph graph;
+  Value* input = graph.input({kCount});
+  graph.output({graph.pointwise(PointwiseKind::kTanh, {input}),
+                graph.pointwise(PointwiseKind::kSigmoid, {input})});
+  const Tensor x = host_tensor(kFloat32, {kCount});
+  for (int i = 0; i < kCount; ++i) x.values<float>()[i] = 1e-8F * std::pow(i - kCount / 2.F, 3.F);
+  const std::array y = {host_tensor(kFloat32, {kCount}), host_tensor(kFloat32, {kCount})};
+  make_executable(std::make_shared<Graph>(graph.fused(FusionKind::kLoop)), {})
+      ->run({{}, {&x, 1}, y});
+  for (int i = 0; i < kCount; ++i) {
+    ASSERT_NEAR(real_at(y[0], i) / std::tanh(real_at(x, i)), 1, 1e-6) << real_at(x, i);
+    ASSERT_NEAR(real_at(y[1], i) * (1 + std::exp(-real_at(x, i))), 1, 1e-6) << real_at(x, i);
+  }
 }
 
 Value* random_reshape(TestGraph& graph, Value* x, std::mt19937& random) {
@@ -164,6 +216,13 @@ TEST(CpuLoops, EveryReductionOverEverySetOfAxes) {
                            {.values = {{"in0", spread_values(type, {3, 5, 37}, 4)}}},
                            {.allow_nan = true});
   }
+}
+
+TEST(CpuLoops, ReducesABroadcastValue) {
+  TestGraph graph;
+  graph.output(
+      {graph.reduce(ReduceKind::kSum, graph.broadcast(graph.input({1, 1}), {3, 90}), {1})});
+  expect_kernels_conform(graph.fused(FusionKind::kReduction));
 }
 
 TEST(CpuLoops, ThreadsShareStatisticsUnderALargeMean) {
