@@ -1,14 +1,12 @@
-// Contract as a batch of oneDNN products, or, for a few rows of constant weights, as packed panels.
+// Contract as a batch of matrix products, or, for a few rows of constant weights, as packed panels.
 #include "ops/contract.h"
 
-#include <dnnl.h>
-
 #include <algorithm>
-#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
 
+#include "backends/cpu/gemm.h"
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/subgraph.h"
@@ -18,7 +16,7 @@
 namespace fuseline::cpu {
 namespace {
 
-// Up to here, oneDNN spends much of a product on repacking the weights.
+// Up to here, repacking the weights would be much of the work.
 constexpr std::int64_t kFewRows = 64;
 
 // One of a contraction's three tensors, as a batch of matrices.
@@ -37,14 +35,7 @@ class MatrixView {
            (order.ends_with(rows_) || order.ends_with(columns_));
   }
 
-  struct Layout {
-    std::int64_t rows;
-    std::int64_t columns;
-    bool is_transposed;
-    std::int64_t stride;  // Between rows, or between columns if it is transposed.
-  };
-
-  [[nodiscard]] Layout layout(const Sizes& sizes) const {
+  [[nodiscard]] MatrixLayout layout(const Sizes& sizes) const {
     const Extents extents = evaluate(shape_, sizes);
     const auto extent = [&](const std::string& group) {
       return element_count(pick(extents, group));
@@ -80,55 +71,6 @@ class MatrixView {
   std::string columns_;
 };
 
-// result = factor * lhs x rhs, for each matrix of a batch.
-struct Gemm {
-  std::array<MatrixView::Layout, 3> layouts;
-  std::array<Extents, 3> offsets;
-  float factor;
-
-  [[nodiscard]] std::int64_t batch() const { return std::ssize(offsets[0]); }
-  [[nodiscard]] double work() const {
-    return product_work(layouts[0].rows, layouts[1].rows) * layouts[1].columns * batch();
-  }
-  [[nodiscard]] std::string describe(int threads) const {
-    return absl::StrCat(batch(), " of ", layouts[0].rows, "x", layouts[0].columns, "x",
-                        layouts[1].columns, " threads=", threads);
-  }
-
-  [[nodiscard]] bool multiply(const Frame& frame, std::int64_t index) const {
-    const auto& [a, b, c] = layouts;
-    const float* lhs = frame.operand<float>(0) + offsets[0][index];
-    const float* rhs = frame.operand<float>(1) + offsets[1][index];
-    float* result = frame.result<float>() + offsets[2][index];
-    const char lhs_order = a.is_transposed != c.is_transposed ? 'T' : 'N';
-    const char rhs_order = b.is_transposed != c.is_transposed ? 'T' : 'N';
-    const dnnl_status_t status =
-        c.is_transposed ? dnnl_sgemm(rhs_order, lhs_order, c.columns, c.rows, a.columns, factor,
-                                     rhs, b.stride, lhs, a.stride, 0, result, c.stride)
-                        : dnnl_sgemm(lhs_order, rhs_order, c.rows, c.columns, a.columns, factor,
-                                     lhs, a.stride, rhs, b.stride, 0, result, c.stride);
-    return status == dnnl_success;
-  }
-};
-
-Step sgemm_step(Gemm gemm, int threads) {
-  // Threads take whole matrices if that keeps them all busy, and otherwise share each.
-  const bool splits_batch =
-      gemm.batch() >= std::int64_t{4} * threads || gemm.batch() % threads == 0;
-  return {"dnnl_sgemm", gemm.describe(threads), 0,
-          [gemm = std::move(gemm), threads, splits_batch](const Frame& frame) {
-            const LibraryThreads library(splits_batch ? 1 : threads);
-            std::atomic<bool> failed = false;
-            parallel_for(splits_batch ? threads : 1, gemm.batch(),
-                         [&](int, std::int64_t first, std::int64_t last) {
-                           for (std::int64_t index = first; index < last; ++index) {
-                             if (!gemm.multiply(frame, index)) failed = true;
-                           }
-                         });
-            if (failed) internal_error("oneDNN failed on a product of ", gemm.describe(threads));
-          }};
-}
-
 Step panels_step(const Gemm& gemm, const PackedWeights& weights, int threads) {
   return {"packed product", gemm.describe(threads), 0,
           [&weights, lhs = gemm.layouts[0], stride = gemm.layouts[2].stride,
@@ -160,13 +102,13 @@ class ContractLowering {
     const auto& [lhs, rhs, result] = gemm.layouts;
     if (weights_ == nullptr || gemm.batch() > 1 || lhs.rows > kFewRows || gemm.factor != 1 ||
         lhs.is_transposed || result.is_transposed) {
-      return sgemm_step(std::move(gemm), threads);
+      return gemm_step(std::move(gemm), threads);
     }
     return panels_step(gemm, packed(rhs), threads);
   }
 
  private:
-  const PackedWeights& packed(const MatrixView::Layout& layout) {
+  const PackedWeights& packed(const MatrixLayout& layout) {
     const std::scoped_lock lock(mutex_);
     if (packed_) return *packed_;
     const View matrix = layout.is_transposed ? View{weights_->data(), 1, layout.stride}

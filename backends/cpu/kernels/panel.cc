@@ -19,39 +19,64 @@ namespace {
 constexpr int kMostRows = 6;
 constexpr int kMostVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 
+template <int kRows, int kVectors>
+using Sums = std::array<std::array<Floats, kVectors>, kRows>;
+
+// Adds one column of `lhs` times one row of `rhs`.
+template <int kRows, int kVectors>
+HWY_INLINE void add_outer_product(Sums<kRows, kVectors>& sums, const float* lhs,
+                                  std::int64_t lhs_stride, const float* rhs) {
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+    const Floats factor = splat(lhs[r * lhs_stride]);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = hn::MulAdd(factor, load(rhs + std::int64_t{v} * kLanes), sums[r][v]);
+    }
+  }
+}
+
 // One block at (row, column), whose last vector holds `tail` columns.
 template <int kRows, int kVectors>
 void multiply_block(const PanelProduct& p, std::int64_t row, std::int64_t column,
                     std::int64_t tail) {
-  std::array<std::array<Floats, kVectors>, kRows> sums;
+  // Eight sums in flight hide the latency of a multiply-add, so a thin block keeps several sets.
+  constexpr int kSets = std::clamp(8 / (kRows * kVectors), 1, 4);
+  std::array<Sums<kRows, kVectors>, kSets> sets;
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
+      for (auto& sums : sets) sums[r][v] = splat(0);
+      if (p.start == nullptr) continue;
       const std::int64_t at = (row + r) * p.start_stride + column + std::int64_t{v} * kLanes;
-      sums[r][v] = p.start == nullptr ? splat(0)
-                                      : load_first(p.start + at, v == kVectors - 1 ? tail : kLanes);
+      sets[0][r][v] = load_first(p.start + at, v == kVectors - 1 ? tail : kLanes);
     }
   }
+
   const float* lhs = p.lhs + row * p.lhs_stride;
   const float* rhs = p.rhs + column;
-  for (std::int64_t k = 0; k < p.depth; ++k, rhs += p.rhs_stride) {
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const Floats factor = splat(lhs[r * p.lhs_stride + k]);
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = hn::MulAdd(factor, load(rhs + std::int64_t{v} * kLanes), sums[r][v]);
-      }
+  std::int64_t k = 0;
+#pragma GCC unroll 2
+  for (; k + kSets <= p.depth; k += kSets) {
+#pragma GCC unroll 4
+    for (int set = 0; set < kSets; ++set, rhs += p.rhs_stride) {
+      add_outer_product<kRows, kVectors>(sets[set], lhs + k + set, p.lhs_stride, rhs);
     }
   }
+  for (; kSets > 1 && k < p.depth; ++k, rhs += p.rhs_stride) {
+    add_outer_product<kRows, kVectors>(sets[0], lhs + k, p.lhs_stride, rhs);
+  }
+
   float* result = p.result + row * p.result_stride + column;
   const std::int64_t stride = p.result_stride;
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r, result += stride) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
-      store_first(sums[r][v], result + std::int64_t{v} * kLanes, v == kVectors - 1 ? tail : kLanes);
+      for (int set = 1; set < kSets; ++set) sets[0][r][v] += sets[set][r][v];
+      store_first(sets[0][r][v], result + std::int64_t{v} * kLanes,
+                  v == kVectors - 1 ? tail : kLanes);
     }
   }
 }

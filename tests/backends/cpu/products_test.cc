@@ -17,12 +17,22 @@ TEST(CpuContract, EveryLayout) {
     for (const char letter : letters) extents.push_back(sizes.at(letter));
     return extents;
   };
-  const std::vector<Contract> ops = {
-      {"ik", "kj", "ij"},     {"ki", "jk", "ji"},        {"ik", "jk", "ij"},
-      {"bik", "bjk", "bij"},  {"ikb", "jkb", "ijb"},     {"ibk", "kbj", "ibj"},
-      {"cikl", "lkj", "cij"}, {"ikc", "kj", "cji"},      {"k", "k", ""},
-      {"i", "j", "ij"},       {"bk", "bk", "b"},         {"iko", "kj", "joi"},
-      {"kb", "bkj", "jb"},    {"ik", "k", "i", {}, 0.5}, {"k", "kj", "j", kFloat16, 1, 3}};
+  const std::vector<Contract> ops = {{"ik", "kj", "ij"},
+                                     {"ki", "jk", "ji"},
+                                     {"ik", "jk", "ij"},
+                                     {"bik", "bjk", "bij"},
+                                     {"ikb", "jkb", "ijb"},
+                                     {"ibk", "kbj", "ibj"},
+                                     {"cikl", "lkj", "cij"},
+                                     {"ikc", "kj", "cji"},
+                                     {"k", "k", ""},
+                                     {"i", "j", "ij"},
+                                     {"bk", "bk", "b"},
+                                     {"iko", "kj", "joi"},
+                                     {"bki", "bkj", "bji", {}, 0.5},
+                                     {"kb", "bkj", "jb"},
+                                     {"ik", "k", "i", {}, 0.5},
+                                     {"k", "kj", "j", kFloat16, 1, 3}};
   TestGraph graph;
   for (const Contract& op : ops) {
     Value* lhs = graph.input(shape_of(extents_of(op.lhs)));
@@ -40,6 +50,12 @@ TEST(CpuContract, LargeEnoughForThreads) {
                 graph.project(graph.input({150, 130}), graph.weight({130, 140})),
                 graph.emit(Contract{"bik", "bjk", "bij"},
                            {graph.input({12, 60, 70}), graph.input({12, 50, 70})})});
+  // Too deep for the panel kernel, in each of oneDNN's layouts.
+  Value* deep = graph.input({3, 9, 600});
+  Value* turned = graph.input({3, 600, 11});
+  graph.output({graph.emit(Contract{"bik", "bkj", "bij", {}, 0.5}, {deep, turned}),
+                graph.emit(Contract{"bik", "bjk", "bji"}, {deep, graph.input({3, 5, 600})}),
+                graph.emit(Contract{"bki", "bjk", "bij"}, {turned, deep})});
   expect_kernels_conform(graph.graph());
 }
 

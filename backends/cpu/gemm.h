@@ -1,0 +1,32 @@
+// A batch of float32 matrix products, as a step that reads two operands and writes one result.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "backends/cpu/lowering.h"
+
+namespace fuseline::cpu {
+
+struct MatrixLayout {
+  std::int64_t rows;
+  std::int64_t columns;
+  bool is_transposed;
+  std::int64_t stride;  // Between rows, or between columns if it is transposed.
+};
+
+// result = factor * lhs x rhs, for each matrix of a batch.
+struct Gemm {
+  std::array<MatrixLayout, 3> layouts;
+  std::array<Extents, 3> offsets;  // Where each matrix starts.
+  float factor;
+
+  [[nodiscard]] std::int64_t batch() const { return std::ssize(offsets[0]); }
+  // In the units of `threads_for`.
+  [[nodiscard]] double work() const;
+  [[nodiscard]] std::string describe(int threads) const;
+};
+
+Step gemm_step(Gemm gemm, int threads);
+
+}  // namespace fuseline::cpu
