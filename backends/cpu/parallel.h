@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
+
 namespace fuseline::cpu {
 
 // How many of `available` threads a step is worth. `work` counts multiply-adds of a matrix product.
@@ -36,6 +38,14 @@ void parallel_for(int threads, std::int64_t count, const Body& body) {
     body(omp_get_thread_num(), count * range / ranges, count * (range + 1) / ranges);
   }
 }
+
+constexpr int kMostShares = 64;
+
+// Calls body(phase, share) for every share of each phase, and ends one phase before it begins the
+// next. `body` must not throw. Each share has a thread, and so stays in one cache; but the others
+// take over while that thread has no core, where a barrier would wait for it at every phase.
+void parallel_phases(int shares, std::int64_t phases,
+                     absl::FunctionRef<void(std::int64_t, int)> body);
 
 // Sets how many threads oneDNN takes in this thread's calls, until the end of the scope.
 class LibraryThreads {

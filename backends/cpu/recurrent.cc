@@ -3,7 +3,7 @@
 //
 // Threads take whole directions or shares of the batch where there are enough of them. Otherwise
 // they share a wide layer's hidden units, so that each keeps its part of the weights in its own
-// cache, and meet at a barrier after every step.
+// cache, and go through the steps together.
 #include "ops/recurrent.h"
 
 #include <algorithm>
@@ -20,10 +20,9 @@
 namespace fuseline::cpu {
 namespace {
 
-constexpr std::int64_t kHoistedRows = 256;
-constexpr std::int64_t kFewestSequences = 12;  // In a share of the batch.
+constexpr std::int64_t kHoistedRows = 120;  // Their sums wait in the cache.
 constexpr std::int64_t kUnitsPerShare = 64;
-constexpr std::int64_t kWorkPerBarrier = 250'000;  // For each thread.
+constexpr std::int64_t kWorkPerPhase = 250'000;  // For each thread.
 
 // Direction `side` of a constant [directions, gates * units, ...], with each gate padded to
 // `padded`.
@@ -49,6 +48,7 @@ struct DirectionWeights {
   Tensor biases;  // Of the input product, then of the state product.
   Tensor peepholes;
   std::vector<GateFunction> functions;
+  bool has_usual_gates;
 };
 
 struct RecurrentLayer {
@@ -64,9 +64,17 @@ struct RecurrentLayer {
       directions.push_back(
           {packed_transpose(gates(Recurrent::kInputWeights)),
            packed_transpose(gates(Recurrent::kStateWeights)), gates(Recurrent::kBias),
-           op.has_peepholes ? gates(Recurrent::kPeepholes) : Tensor(), op.functions_of(side)});
+           op.has_peepholes ? gates(Recurrent::kPeepholes) : Tensor(), op.functions_of(side),
+           op.functions_of(side) == default_gate_functions(op.cell) && !op.clip &&
+               !op.has_peepholes && !op.coupled_gates});
     }
   }
+
+  // Whether a step takes a second state product, of the state after the reset gate.
+  [[nodiscard]] bool resets_first() const {
+    return op.cell == Cell::kGru && !op.linear_before_reset;
+  }
+  [[nodiscard]] std::int64_t inputs() const { return directions[0].input.depth(); }
 
   const Recurrent& op;
   std::int64_t units;
@@ -75,27 +83,36 @@ struct RecurrentLayer {
   std::vector<DirectionWeights> directions;
 };
 
+// The least share of the batch that is worth a thread. Each share reads all of the state weights at
+// every step, which takes more rows to hide the larger they are and the faster the arithmetic is.
+std::int64_t fewest_sequences(const RecurrentLayer& layer) {
+  const std::int64_t cheap_weights = panel_width() > kVectorFloats ? 128 << 10 : 512 << 10;
+  return layer.units * layer.width <= cheap_weights ? 4 : 12;
+}
+
 struct RecurrentPlan {
   RecurrentPlan(const RecurrentLayer& layer, std::int64_t step_count, std::int64_t batch_size,
                 int available)
       : steps(step_count), batch(batch_size) {
     const int sides = layer.op.directions();
-    const std::int64_t depth = layer.units + layer.directions[0].input.depth();
+    const std::int64_t depth = layer.units + layer.inputs();
     const std::int64_t loads = std::max<std::int64_t>(batch, 4) * layer.width;
     threads = threads_for(static_cast<double>(loads * depth) * sides * steps, available);
-    batch_shares = std::clamp<std::int64_t>(batch / kFewestSequences, 1, ceil_div(threads, sides));
-    const std::int64_t team = std::min({std::int64_t{threads}, layer.padded / kUnitsPerShare,
-                                        loads * layer.units / kWorkPerBarrier});
+    batch_shares =
+        std::clamp<std::int64_t>(batch / fewest_sequences(layer), 1, ceil_div(threads, sides));
+    const std::int64_t team =
+        std::min({std::int64_t{std::min(threads, kMostShares)}, layer.padded / kUnitsPerShare,
+                  loads * layer.units / kWorkPerPhase});
     shares_units = team > sides * batch_shares;
     if (shares_units) batch_shares = 1;
     threads = static_cast<int>(
         shares_units ? team : std::min<std::int64_t>(threads, sides * batch_shares));
 
     const std::int64_t rows = ceil_div(batch, batch_shares);
-    // A share of the batch is not dense from one step to the next.
-    hoisted_steps = batch_shares > 1 ? 1 : std::min(steps, ceil_div(kHoistedRows, batch));
+    hoisted_steps = std::min(steps, ceil_div(kHoistedRows, rows));
     ScratchLayout layout;
     layout.add_floats(hoisted_steps * rows * layer.width);
+    inputs_at = layout.add_floats(batch_shares > 1 ? hoisted_steps * rows * layer.inputs() : 0);
     state_sums_at = layout.add_floats(rows * layer.width);
     for (std::int64_t& at : states_at) at = layout.add_floats(rows * layer.padded);
     sweep_bytes = layout.bytes();
@@ -108,6 +125,7 @@ struct RecurrentPlan {
   bool shares_units;
   std::int64_t hoisted_steps;
   // A sweep's scratch starts with the input sums.
+  std::int64_t inputs_at;
   std::int64_t state_sums_at;
   std::array<std::int64_t, 4> states_at;
   std::int64_t sweep_bytes;
@@ -120,7 +138,9 @@ struct IndexRange {
   [[nodiscard]] std::int64_t size() const { return last - first; }
 };
 
-// One thread's walk through time, for one direction, some sequences and some units.
+// The walk through time for one direction, some sequences and some units. Its phases are the
+// loading of the states, and then one for each state product. Each needs the one before it to be
+// complete for all units. What passes from one to the next is in the scratch.
 class Sweep {
  public:
   Sweep(const RecurrentLayer& layer, const RecurrentPlan& plan, const Frame& frame,
@@ -135,39 +155,33 @@ class Sweep {
         units_(units),
         real_units_(std::min(units.last, layer.units) - units.first),
         input_sums_(floats_at(scratch, 0)),
+        inputs_(floats_at(scratch, plan.inputs_at)),
         state_sums_(floats_at(scratch, plan.state_sums_at)),
-        hidden_(floats_at(scratch, plan.states_at[0])),
-        next_(floats_at(scratch, plan.states_at[1])),
+        hidden_{floats_at(scratch, plan.states_at[0]), floats_at(scratch, plan.states_at[1])},
         reset_(floats_at(scratch, plan.states_at[2])),
         cell_state_(floats_at(scratch, plan.states_at[3])) {}
 
-  void run() {
+  static std::int64_t phases(const RecurrentLayer& layer, const RecurrentPlan& plan) {
+    return 1 + plan.steps * (layer.resets_first() ? 2 : 1);
+  }
+
+  void run(IndexRange phases) const {
     const FlushDenormals flush;
-    load_state(0, hidden_);
-    if (op_.cell == Cell::kLstm) load_state(1, cell_state_);
-    meet();
-    const bool is_reversed = op_.is_reversed(side_);
-    for (std::int64_t done = 0; done < plan_.steps; done += plan_.hoisted_steps) {
-      const std::int64_t count = std::min(plan_.hoisted_steps, plan_.steps - done);
-      const std::int64_t earliest = is_reversed ? plan_.steps - done - count : done;
-      multiply_inputs(earliest, count);
-      for (std::int64_t i = 0; i < count; ++i) {
-        const std::int64_t offset = is_reversed ? count - 1 - i : i;
-        step(earliest + offset, input_sums_ + offset * rows_.size() * layer_.width);
+    for (std::int64_t phase = phases.first; phase < phases.last; ++phase) {
+      if (phase == 0) {
+        load_state(0, hidden_[0]);
+        if (op_.cell == Cell::kLstm) load_state(1, cell_state_);
+      } else if (!layer_.resets_first()) {
+        advance(phase - 1);
+      } else if (phase % 2 == 1) {
+        reset(phase / 2);
+      } else {
+        advance(phase / 2 - 1);
       }
     }
-    store_state(0, hidden_);
-    if (op_.cell == Cell::kLstm) store_state(1, cell_state_);
-    meet();
   }
 
  private:
-  void meet() const {
-    if (plan_.shares_units) {
-#pragma omp barrier
-    }
-  }
-
   [[nodiscard]] std::int64_t length_of(std::int64_t row) const {
     if (!op_.has_lengths) return plan_.steps;
     return frame_.operand<std::int32_t>(frame_.operands.size() - 1)[rows_.first + row];
@@ -206,12 +220,36 @@ class Sweep {
     }
   }
 
-  void multiply_inputs(std::int64_t time, std::int64_t count) const {
-    const std::int64_t depth = weights_.input.depth();
-    const float* x = frame_.operand<float>(Recurrent::kInput);
-    multiply_gates(weights_.input, {0, gate_count(op_.cell)},
-                   {x + (time * plan_.batch + rows_.first) * depth, depth}, count * rows_.size(),
-                   static_cast<const float*>(weights_.biases.data()), input_sums_);
+  // The steps whose input products are taken together with that of `step`.
+  [[nodiscard]] IndexRange hoisted_with(std::int64_t step) const {
+    const std::int64_t first = step - step % plan_.hoisted_steps;
+    return {first, std::min(first + plan_.hoisted_steps, plan_.steps)};
+  }
+  [[nodiscard]] std::int64_t time_of(std::int64_t step) const {
+    return op_.is_reversed(side_) ? plan_.steps - 1 - step : step;
+  }
+  [[nodiscard]] std::int64_t earliest_time(IndexRange steps) const {
+    return std::min(time_of(steps.first), time_of(steps.last - 1));
+  }
+  [[nodiscard]] const float* input_sums_of(std::int64_t step) const {
+    const std::int64_t offset = time_of(step) - earliest_time(hoisted_with(step));
+    return input_sums_ + offset * rows_.size() * layer_.width;
+  }
+
+  void multiply_inputs_if_due(std::int64_t step) const {
+    const IndexRange steps = hoisted_with(step);
+    if (step != steps.first) return;
+    const std::int64_t depth = layer_.inputs();
+    float* x = frame_.operand<float>(Recurrent::kInput) +
+               (earliest_time(steps) * plan_.batch + rows_.first) * depth;
+    if (plan_.batch_shares > 1) {  // A share of the batch is not dense from one step to the next.
+      copy_view(sizeof(float), {x, plan_.batch * depth}, {inputs_, rows_.size() * depth},
+                steps.size(), rows_.size() * depth);
+      x = inputs_;
+    }
+    multiply_gates(weights_.input, {0, gate_count(op_.cell)}, {x, depth},
+                   steps.size() * rows_.size(), static_cast<const float*>(weights_.biases.data()),
+                   input_sums_);
   }
 
   void multiply_state(IndexRange gates, const float* state) const {
@@ -219,46 +257,59 @@ class Sweep {
                    static_cast<const float*>(weights_.biases.data()) + layer_.width, state_sums_);
   }
 
-  [[nodiscard]] CellStep cell_of(std::int64_t row, const float* input_sums, float* result) const {
+  [[nodiscard]] CellStep cell_of(std::int64_t row, const float* input_sums, const float* hidden,
+                                 float* result) const {
     const std::int64_t sums_at = row * layer_.width + units_.first;
     const auto* peepholes = static_cast<const float*>(weights_.peepholes.data());
     return {.op = op_,
             .functions = weights_.functions,
+            .has_usual_gates = weights_.has_usual_gates,
             .units = real_units_,
             .gate_stride = layer_.padded,
             .input_sums = input_sums + sums_at,
             .state_sums = state_sums_ + sums_at,
             .peepholes = op_.has_peepholes ? peepholes + units_.first : nullptr,
-            .hidden = hidden_ + inner_at(row),
+            .hidden = hidden + inner_at(row),
             .cell_state = cell_state_ + inner_at(row),
             .result = result + inner_at(row)};
   }
 
-  void step(std::int64_t time, const float* input_sums) {
-    if (op_.cell == Cell::kGru && !op_.linear_before_reset) {
-      multiply_state({0, 2}, hidden_);
-      for (std::int64_t row = 0; row < rows_.size(); ++row) {
-        reset_hidden(cell_of(row, input_sums, reset_));
-      }
-      meet();
+  void reset(std::int64_t step) const {
+    multiply_inputs_if_due(step);
+    const float* hidden = hidden_[step % 2];
+    multiply_state({0, 2}, hidden);
+    const float* input_sums = input_sums_of(step);
+    for (std::int64_t row = 0; row < rows_.size(); ++row) {
+      reset_hidden(cell_of(row, input_sums, hidden, reset_));
+    }
+  }
+
+  void advance(std::int64_t step) const {
+    const float* hidden = hidden_[step % 2];
+    float* next = hidden_[1 - step % 2];
+    if (layer_.resets_first()) {
       multiply_state({2, 3}, reset_);
     } else {
-      multiply_state({0, gate_count(op_.cell)}, hidden_);
+      multiply_inputs_if_due(step);
+      multiply_state({0, gate_count(op_.cell)}, hidden);
     }
+    const std::int64_t time = time_of(step);
+    const float* input_sums = input_sums_of(step);
     for (std::int64_t row = 0; row < rows_.size(); ++row) {
       const std::int64_t frame = time * plan_.batch + rows_.first + row;
       float* sequence = frame_.result<float>(Recurrent::kSequence) +
                         (frame * op_.directions() + side_) * layer_.units + units_.first;
       if (time < length_of(row)) {
-        advance_cell(cell_of(row, input_sums, next_));
-        std::copy_n(next_ + inner_at(row), real_units_, sequence);
+        advance_cell(cell_of(row, input_sums, hidden, next));
+        std::copy_n(next + inner_at(row), real_units_, sequence);
       } else {
-        std::copy_n(hidden_ + inner_at(row), units_.size(), next_ + inner_at(row));
+        std::copy_n(hidden + inner_at(row), units_.size(), next + inner_at(row));
         std::fill_n(sequence, real_units_, 0);
       }
     }
-    std::swap(hidden_, next_);
-    meet();
+    if (step + 1 < plan_.steps) return;
+    store_state(0, next);
+    if (op_.cell == Cell::kLstm) store_state(1, cell_state_);
   }
 
   const RecurrentLayer& layer_;
@@ -271,24 +322,24 @@ class Sweep {
   IndexRange units_;
   std::int64_t real_units_;  // Less the padding.
   float* input_sums_;
+  float* inputs_;
   float* state_sums_;
-  float* hidden_;
-  float* next_;
+  std::array<float*, 2> hidden_;  // Before the even steps, and before the odd ones.
   float* reset_;
   float* cell_state_;
 };
 
 void run_sharing_units(const RecurrentLayer& layer, const RecurrentPlan& plan, const Frame& frame) {
-#pragma omp parallel num_threads(plan.threads)
-  {
-    const std::int64_t shares = ceil_div(layer.padded, kUnitsPerShare);
-    const auto boundary = [&](int thread) {
-      return std::min(layer.padded, shares * thread / omp_get_num_threads() * kUnitsPerShare);
-    };
-    const IndexRange units = {boundary(omp_get_thread_num()), boundary(omp_get_thread_num() + 1)};
-    for (int side = 0; side < layer.op.directions(); ++side) {
-      Sweep(layer, plan, frame, frame.scratch, side, {0, plan.batch}, units).run();
-    }
+  const std::int64_t blocks = ceil_div(layer.padded, kUnitsPerShare);
+  const auto boundary = [&](int share) {
+    return std::min(layer.padded, blocks * share / plan.threads * kUnitsPerShare);
+  };
+  for (int side = 0; side < layer.op.directions(); ++side) {
+    parallel_phases(plan.threads, Sweep::phases(layer, plan), [&](std::int64_t phase, int share) {
+      const IndexRange units = {boundary(share), boundary(share + 1)};
+      Sweep(layer, plan, frame, frame.scratch, side, {0, plan.batch}, units)
+          .run({phase, phase + 1});
+    });
   }
 }
 
@@ -301,7 +352,7 @@ void run_apart(const RecurrentLayer& layer, const RecurrentPlan& plan, const Fra
                                             plan.batch * (task % shares + 1) / shares};
                    Sweep(layer, plan, frame, frame.scratch + thread * plan.sweep_bytes,
                          static_cast<int>(task / shares), rows, {0, layer.padded})
-                       .run();
+                       .run({0, Sweep::phases(layer, plan)});
                  }
                });
 }

@@ -28,10 +28,11 @@ HWY_INLINE Floats apply_function(const GateFunction& function, Floats x) {
   return load(lanes.data());
 }
 
-// One vector of units.
+// One vector of units. The usual gates are known to the compiler, and so take no branches.
+template <bool kIsUsual>
 struct Gates {
-  const CellStep& step;
-  std::int64_t unit;
+  CellStep step;  // A copy, which no store can change.
+  std::int64_t unit = 0;
 
   [[nodiscard]] HWY_INLINE Floats of(const float* gates, int gate) const {
     return load(gates + gate * step.gate_stride + unit);
@@ -39,37 +40,45 @@ struct Gates {
   [[nodiscard]] HWY_INLINE Floats sum(int gate) const {
     return of(step.input_sums, gate) + of(step.state_sums, gate);
   }
+  [[nodiscard]] HWY_INLINE Floats apply(int function, Floats x) const {
+    if (!kIsUsual) return apply_function(step.functions[function], x);
+    return function == 0 ? vector_sigmoid(x) : vector_tanh(x);
+  }
   [[nodiscard]] HWY_INLINE Floats activate(int function, Floats x) const {
-    if (const auto& clip = step.op.clip) {
+    if (const auto& clip = step.op.clip; !kIsUsual && clip) {
       x = keep_nan(x, hn::Min(hn::Max(x, splat(-*clip)), splat(*clip)));
     }
-    return apply_function(step.functions[function], x);
+    return apply(function, x);
   }
   [[nodiscard]] HWY_INLINE Floats lstm_gate(int gate, Floats state) const {
-    return activate(0, step.peepholes == nullptr
+    return activate(0, kIsUsual || step.peepholes == nullptr
                            ? sum(gate)
                            : hn::MulAdd(of(step.peepholes, gate), state, sum(gate)));
   }
 };
 
 // Two sweeps, each of which is short enough for the processor to overlap its iterations.
-void advance_lstm(const CellStep& step) {
-  for (Gates gates = {step, 0}; gates.unit < step.units; gates.unit += kLanes) {
+template <bool kIsUsual>
+void advance_lstm(Gates<kIsUsual> gates) {
+  const CellStep& step = gates.step;
+  for (; gates.unit < step.units; gates.unit += kLanes) {
     const Floats state = load(step.cell_state + gates.unit);
     const Floats input = gates.lstm_gate(0, state);
-    const Floats forget = step.op.coupled_gates ? splat(1) - input : gates.lstm_gate(2, state);
+    const Floats forget =
+        !kIsUsual && step.op.coupled_gates ? splat(1) - input : gates.lstm_gate(2, state);
     store(hn::MulAdd(forget, state, input * gates.activate(1, gates.sum(3))),
           step.cell_state + gates.unit);
   }
-  for (Gates gates = {step, 0}; gates.unit < step.units; gates.unit += kLanes) {
+  for (gates.unit = 0; gates.unit < step.units; gates.unit += kLanes) {
     const Floats state = load(step.cell_state + gates.unit);
-    store(gates.lstm_gate(1, state) * apply_function(step.functions[2], state),
-          step.result + gates.unit);
+    store(gates.lstm_gate(1, state) * gates.apply(2, state), step.result + gates.unit);
   }
 }
 
-void advance_gru(const CellStep& step) {
-  for (Gates gates = {step, 0}; gates.unit < step.units; gates.unit += kLanes) {
+template <bool kIsUsual>
+void advance_gru(Gates<kIsUsual> gates) {
+  const CellStep& step = gates.step;
+  for (; gates.unit < step.units; gates.unit += kLanes) {
     Floats recalled = gates.of(step.state_sums, 2);
     if (step.op.linear_before_reset) recalled *= gates.activate(0, gates.sum(1));
     const Floats update = gates.activate(0, gates.sum(0));
@@ -83,18 +92,18 @@ void advance_gru(const CellStep& step) {
 
 void advance_units(const CellStep& step) {
   if (step.op.cell == Cell::kLstm) {
-    advance_lstm(step);
+    step.has_usual_gates ? advance_lstm<true>({step}) : advance_lstm<false>({step});
   } else if (step.op.cell == Cell::kGru) {
-    advance_gru(step);
+    step.has_usual_gates ? advance_gru<true>({step}) : advance_gru<false>({step});
   } else {
-    for (Gates gates = {step, 0}; gates.unit < step.units; gates.unit += kLanes) {
+    for (Gates<false> gates = {step}; gates.unit < step.units; gates.unit += kLanes) {
       store(gates.activate(0, gates.sum(0)), step.result + gates.unit);
     }
   }
 }
 
 void reset_units(const CellStep& step) {
-  for (Gates gates = {step, 0}; gates.unit < step.units; gates.unit += kLanes) {
+  for (Gates<false> gates = {step}; gates.unit < step.units; gates.unit += kLanes) {
     store(gates.activate(0, gates.sum(1)) * load(step.hidden + gates.unit),
           step.result + gates.unit);
   }

@@ -13,6 +13,8 @@ namespace fuseline::cpu {
 struct CellStep {
   const Recurrent& op;
   std::span<const GateFunction> functions;
+  // ONNX's default functions, and no clip, peepholes or coupled gates.
+  bool has_usual_gates;
   std::int64_t units;
   std::int64_t gate_stride;  // From one gate to the next, in the sums and the peepholes.
   const float* input_sums;   // Each product with its bias.

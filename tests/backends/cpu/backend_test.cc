@@ -7,7 +7,9 @@
 #include <cstdlib>
 #include <thread>
 
+#include "backends/cpu/parallel.h"
 #include "graph/host_tensor.h"
+#include "ops/contract.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
 #include "tests/backends/cpu/support.h"
@@ -101,6 +103,7 @@ TEST(CpuBackend, ARepeatedCallAllocatesNothing) {
   x = graph.emit(Recurrent{Cell::kGru},
                  {graph.project(x, graph.weight({8, 6})), graph.weight({1, 12, 6}),
                   graph.weight({1, 12, 4}), graph.weight({1, 24}), state});
+  x = graph.emit(Contract{"tbi", "tbj", "tij"}, {x, x});
   graph.output(
       {graph.reduce(ReduceKind::kSum, graph.transpose(graph.mul(x, x), {2, 1, 0}), {1, 2})});
   const auto executable = executable_of(graph);
@@ -114,6 +117,10 @@ TEST(CpuBackend, ARepeatedCallAllocatesNothing) {
   executable->run(call);
   EXPECT_EQ(allocations, after_planning);
   EXPECT_GT(after_planning, at_first);
+  // oneDNN's allocations go unseen here.
+  for (const auto& step : executable->describe(sizes).steps) {
+    EXPECT_THAT(step.action, ::testing::Not(HasSubstr("dnnl")));
+  }
 }
 
 TEST(CpuBackend, ARecurrenceFlushesDenormalsAndRestoresTheMode) {
@@ -161,6 +168,21 @@ TEST(CpuBackend, TheDefaultThreadsFollowTheAffinity) {
     ASSERT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
     EXPECT_EQ(host_target().processors, 1);
   });
+}
+
+// More shares than cores, so that threads take over each other's.
+TEST(CpuBackend, EveryShareOfAPhaseEndsBeforeTheNextPhase) {
+  constexpr int kShares = 7;
+  constexpr int kPhases = 500;
+  std::array<std::atomic<int>, kShares> done = {};
+  std::atomic<int> out_of_turn = 0;
+  parallel_phases(kShares, kPhases, [&](std::int64_t phase, int share) {
+    const auto is_behind = [&](int count) { return count < phase; };
+    if (done[share] != phase || std::ranges::any_of(done, is_behind)) ++out_of_turn;
+    ++done[share];
+  });
+  EXPECT_EQ(out_of_turn, 0);
+  for (const int count : done) EXPECT_EQ(count, kPhases);
 }
 
 }  // namespace

@@ -59,6 +59,7 @@ TEST(CpuRecurrent, HoistsInputsInSeveralPieces) {
 
 TEST(CpuRecurrent, ThreadsShareTheBatch) {
   expect_layer_conforms({.cell = Cell::kLstm, .has_lengths = true}, {9, 41, 30, 40});
+  expect_layer_conforms({.cell = Cell::kGru, .direction = Direction::kBoth}, {40, 9, 30, 40});
 }
 
 TEST(CpuRecurrent, ThreadsShareTheUnits) {
