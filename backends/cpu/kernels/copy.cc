@@ -1,7 +1,6 @@
 #include "backends/cpu/kernels/copy.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "backends/cpu/kernels/targets.h"
@@ -80,11 +79,12 @@ template <int kWidth, class T>
 HWY_INLINE void transpose_square(const T* from, std::int64_t from_stride, T* to,
                                  std::int64_t to_stride) {
   const hn::CappedTag<T, kWidth> tag;
-  std::array<decltype(hn::Zero(tag)), kWidth> lines;
+  decltype(hn::Zero(tag)) lines[kWidth];
+  decltype(hn::Zero(tag)) old[kWidth];
   for (int i = 0; i < kWidth; ++i) lines[i] = hn::LoadU(tag, from + i * from_stride);
 #pragma GCC unroll 4
   for (int round = 1; round < kWidth; round *= 2) {
-    const auto old = lines;
+    for (int i = 0; i < kWidth; ++i) old[i] = lines[i];
     for (int i = 0; i < kWidth / 2; ++i) {
       if constexpr (kWidth * sizeof(T) == 16) {
         lines[2 * i] = InterleaveLower(tag, old[i], old[i + kWidth / 2]);

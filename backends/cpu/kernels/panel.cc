@@ -20,7 +20,7 @@ constexpr int kMostRows = 6;
 constexpr int kMostVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 
 template <int kRows, int kVectors>
-using Sums = std::array<std::array<Floats, kVectors>, kRows>;
+using Sums = Floats[kRows][kVectors];
 
 // Adds one column of `lhs` times one row of `rhs`.
 template <int kRows, int kVectors>
@@ -42,7 +42,7 @@ void multiply_block(const PanelProduct& p, std::int64_t row, std::int64_t column
                     std::int64_t tail) {
   // Eight sums in flight hide the latency of a multiply-add, so a thin block keeps several sets.
   constexpr int kSets = std::clamp(8 / (kRows * kVectors), 1, 4);
-  std::array<Sums<kRows, kVectors>, kSets> sets;
+  Sums<kRows, kVectors> sets[kSets];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8

@@ -2,6 +2,7 @@
 // before any header of Highway's.
 #pragma once
 
-// The kernels keep arrays of vectors, which SVE's sizeless types forbid.
+// The kernels keep arrays of vectors, which SVE's sizeless types forbid. They are C arrays, because
+// std::array's constructor is compiled for another target and cannot construct a NEON vector.
 #define HWY_DISABLED_TARGETS \
   (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
