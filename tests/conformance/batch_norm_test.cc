@@ -1,9 +1,13 @@
 #include "fuseline/batch_norm.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "fuseline/session.h"
 #include "graph/host_tensor.h"
+#include "passes/memory_plan.h"
+#include "passes/pipeline.h"
+#include "serialization/import.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {
@@ -50,6 +54,16 @@ CONFORMANCE_TEST(BatchNorm, InfersWithGivenStatistics) {
                                 parameter("scale"), parameter("bias"), parameter("mean"),
                                 graph.node("Exp", {parameter("log")})}));
   expect_conforms(value_or_throw(graph.build()));
+}
+
+TEST(BatchNorm, TakesAFollowingReluIntoItsLastKernel) {
+  for (const bool unbiased : {false, true}) {
+    Graph graph = import_graph(
+        training_model(kFloat16, {"n", kChannels, "w"}, {.unbiased_running_variance = unbiased}));
+    optimize(graph, {.target = Target::h100()});
+    // The statistics with their update, and then the output.
+    EXPECT_EQ(std::ranges::count_if(graph.nodes(), [](Node* node) { return !is_free(*node); }), 2);
+  }
 }
 
 TEST(BatchNorm, RefusesParametersOfAnotherSize) {

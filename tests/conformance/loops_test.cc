@@ -92,6 +92,20 @@ CONFORMANCE_TEST(Loops, RecordsOfColumnsAndStacks) {
   g.check({{1, 0}, {300, 0}});
 }
 
+// The GPU copies a warp's records in chunks of 16 bytes, unless they are too wide for that.
+CONFORMANCE_TEST(Loops, RecordsOfAwkwardWidths) {
+  for (const auto& [type, width] : {std::pair(kUInt8, 33), {kFloat32, 7}, {kFloat64, 100}}) {
+    Sketch g;
+    Value* x = g.input(type, {g.n, width});
+    Values fields;
+    for (int i = 0; i < width; ++i) {
+      fields.push_back(g.add(g.slice(x, 1, i, 1), g.slice(x, 1, (i + 3) % width, 1)));
+    }
+    g.output(g.concat(fields, 1));
+    g.check({{1, 0}, {67, 0}});
+  }
+}
+
 CONFORMANCE_TEST(Reductions, EveryKindOverEveryAxis) {
   using enum ReduceKind;
   for (const std::vector<int>& axes : {std::vector{0}, {1}, {2}, {0, 2}, {0, 1, 2}}) {
@@ -136,6 +150,18 @@ CONFORMANCE_TEST(Reductions, RowOpsWithProducersAndConsumers) {
     g.output(g.mul(g.emit(op, {sum}), g.input(kFloat32, {g.m})));
     g.output(g.emit(op, {g.input(kFloat16, {g.n, 96})}));
     g.check({{3, 1}, {9, 33}, {5, 768}, {1, 2501}});
+  }
+}
+
+// On an H100 these take a block, a cluster, and a cluster that reads some of the row again.
+CONFORMANCE_TEST(Reductions, RowOpsOnLongRows) {
+  Sketch open;
+  open.output(open.emit(Softmax{}, {open.input(kFloat32, {open.n, open.m})}));
+  open.check({{2, 8196}, {1, 33001}});
+  for (const int length : {8196, 16388}) {
+    Sketch g;
+    g.output(g.emit(Normalize{1e-5F}, {g.input(kFloat32, {g.n, length})}));
+    g.check({{2, 0}});
   }
 }
 

@@ -52,13 +52,8 @@ class BodyWriter {
 
   BodyText write() {
     std::string members = StrCat("  static constexpr int kLanes = ", lanes_, ";\n\n");
-    StrAppend(&members, "  struct Loaded {\n",
-              for_each(&Instruction::is_early,
-                       [&](int id) {
-                         return Substitute("    $0 v$1;\n", pack_type(at(id).type, load_width(id)),
-                                           id);
-                       }),
-              "  };\n\n", nest_.has_totals ? reduction_members() : loop_members());
+    members += packs_type("Loaded", &Instruction::is_early);
+    members += nest_.has_totals ? reduction_members() : loop_members();
     return {std::move(parameters_), std::move(members)};
   }
 
@@ -103,6 +98,26 @@ class BodyWriter {
     return terms.empty() ? "0" : StrCat("(", absl::StrJoin(terms, " + "), ")");
   }
 
+  std::string source_pointer(const Value* source) {
+    return parameter({.kind = BodyParameter::Kind::kSource,
+                      .type = StrCat("const ", storage_type_name(source->element()), "*"),
+                      .source = source});
+  }
+
+  std::string result_pointer(int result, ElementType type) {
+    return parameter({.kind = BodyParameter::Kind::kResult,
+                      .type = StrCat(storage_type_name(type), "*"),
+                      .result = result});
+  }
+
+  std::string element(const std::string& pointer, const Affine& offset) {
+    return StrCat(pointer, " + ", index(offset));
+  }
+
+  static std::string staged_field(int records, const Affine& offset) {
+    return StrCat("staged.r", records, ".own() + ", offset.start.constant());
+  }
+
   std::string test(const IndexTest& test) {
     return index(test.index) + (test.is_negative ? " < 0" : " >= 0");
   }
@@ -144,10 +159,8 @@ class BodyWriter {
   // An expression for the pack of a load.
   std::string load(int id) {
     const Instruction& load = at(id);
-    std::string address = parameter({.kind = BodyParameter::Kind::kSource,
-                                     .type = StrCat("const ", storage_type_name(load.type), "*"),
-                                     .source = load.source});
-    StrAppend(&address, " + ", index(load.index));
+    const std::string address = load.staged ? staged_field(*load.staged, load.index)
+                                            : element(source_pointer(load.source), load.index);
     const Dim stride = lane_stride(load.index);
     std::string pack = stride == 0 || stride == 1
                            ? Substitute("load_pack<$0>($1)", load_width(id), address)
@@ -216,8 +229,7 @@ class BodyWriter {
         return stride == 0 ? first : StrCat(first, " + lane * ", size(stride));
       }
       case Kind::kLoad:
-        return StrCat(instruction.is_early ? StrCat("loaded.v", id) : load(id),
-                      stride != 0 ? "[lane]" : StrCat("[", instruction.pick, "]"));
+        return StrCat(pack_of(id), stride != 0 ? "[lane]" : StrCat("[", instruction.pick, "]"));
       case Kind::kCompute:
         return compute(instruction);
       case Kind::kChoose:
@@ -248,11 +260,10 @@ class BodyWriter {
         SubstituteAndAppend(&statements, "      s$0.set(lane + $1, $2);\n", id, field++,
                             value(stored));
       }
-      const std::string result = parameter({.kind = BodyParameter::Kind::kResult,
-                                            .type = StrCat(storage_type_name(type), "*"),
-                                            .result = store.result});
-      SubstituteAndAppend(&after, "    store_pack($0 + $1, s$2);\n", result, index(store.index),
-                          id);
+      const std::string address = store.staged
+                                      ? staged_field(*store.staged, store.index)
+                                      : element(result_pointer(store.result, type), store.index);
+      SubstituteAndAppend(&after, "    store_pack($0, s$1);\n", address, id);
     }
     return StrCat(before, over_lanes(lanes, statements), after);
   }
@@ -286,14 +297,51 @@ class BodyWriter {
                   coordinates(), text, "  }\n\n");
   }
 
-  std::string early_loads() {
-    return for_each(&Instruction::is_early,
-                    [&](int id) { return Substitute("    loaded.v$0 = $1;\n", id, load(id)); });
+  // A struct with a pack for each load that `flag` marks.
+  std::string packs_type(const char* name, bool Instruction::* flag) const {
+    const auto field = [&](int id) {
+      return Substitute("    $0 v$1;\n", pack_type(at(id).type, load_width(id)), id);
+    };
+    return StrCat("  struct ", name, " {\n", for_each(flag, field), "  };\n\n");
+  }
+
+  std::string fill_packs(bool Instruction::* flag) {
+    return for_each(flag,
+                    [&](int id) { return Substitute("    packs.v$0 = $1;\n", id, load(id)); });
+  }
+
+  std::string pack_of(int id) {
+    if (at(id).is_early) return StrCat("loaded.v", id);
+    return at(id).is_repeated ? StrCat("repeated.v", id) : load(id);
   }
 
   std::string loop_members() {
-    const std::string first = method("", "load(int64_t kept, Loaded& loaded)", early_loads());
-    return first + method("", "visit(int64_t kept, const Loaded& loaded)", visit(0));
+    const bool stages = !nest_.staged.empty();
+    std::string text = stages ? staging_members() : "";
+    text += method("", "load(int64_t kept, Loaded& packs)", fill_packs(&Instruction::is_early));
+    const char* staged = stages ? ", Staged& staged" : "";
+    return text +
+           method("", StrCat("visit(int64_t kept, const Loaded& loaded", staged, ")"), visit(0));
+  }
+
+  std::string staging_members() {
+    std::string fields;
+    std::string reads;
+    std::string writes;
+    for (int id = 0; const StagedRecords& records : nest_.staged) {
+      SubstituteAndAppend(&fields, "    WarpRecords<$0, $1> r$2;\n",
+                          storage_type_name(records.type), records.fields, id);
+      if (records.source != nullptr) {
+        SubstituteAndAppend(&reads, "    staged.r$0.read($1, kept, count);\n", id++,
+                            source_pointer(records.source));
+      } else {
+        SubstituteAndAppend(&writes, "    staged.r$0.write($1, kept, count);\n", id++,
+                            result_pointer(records.result, records.type));
+      }
+    }
+    std::string text = StrCat("  struct Staged {\n", fields, "  };\n\n");
+    text += method("", "read_records(int64_t kept, int count, Staged& staged)", reads);
+    return text + method("", "write_records(int64_t kept, int count, Staged& staged)", writes);
   }
 
   template <class Write>
@@ -319,9 +367,10 @@ class BodyWriter {
     };
     std::string text = Substitute(
         "  static constexpr bool kColumns = $0;\n  static constexpr int kPasses = $1;\n"
+        "  static constexpr int kPassesWithTotals = $2;\n"
         "  static constexpr int64_t reduced = 0;  // Where a method is for the whole row.\n\n"
         "  struct Totals {\n",
-        nest_.is_last_axis_kept, nest_.passes());
+        nest_.is_last_axis_kept, nest_.passes(), nest_.passes_with_totals());
     for (int pass = 0; pass < nest_.passes(); ++pass) {
       text += for_each_total(pass, [&](int id) { return field(total_type(at(id)), id); });
     }
@@ -334,11 +383,14 @@ class BodyWriter {
   std::string reduction_members() {
     const std::string for_pass = "template <int kPass>\n  ";
     const int passes = nest_.passes();
-    std::string text = reduction_types();
-    text += method("", "load(int64_t kept, int64_t reduced, Loaded& loaded)", early_loads());
+    std::string text = packs_type("Repeated", &Instruction::is_repeated) + reduction_types();
+    text += method("", "load(int64_t kept, int64_t reduced, Loaded& packs)",
+                   fill_packs(&Instruction::is_early));
+    text += method("", "load_repeated(int64_t kept, int64_t reduced, Repeated& packs)",
+                   fill_packs(&Instruction::is_repeated));
     text += method(for_pass,
-                   "visit(int64_t kept, int64_t reduced, const Loaded& loaded, const Row& row, "
-                   "Totals& totals)",
+                   "visit(int64_t kept, int64_t reduced, const Loaded& loaded, "
+                   "const Repeated& repeated, const Row& row, Totals& totals)",
                    by_pass(passes, [&](int pass) { return visit(pass); }));
     text += method(for_pass, "settle(int64_t kept, int64_t count, const Totals& totals, Row& row)",
                    by_pass(passes + 1, [&](int pass) { return settle(pass); }));

@@ -1,4 +1,4 @@
-// A loop nest as the CUDA text of a `Body` for kernels/loop.cuh or kernels/reduce.cuh.
+// A loop nest as the CUDA text of a `Body` for loop.cuh, records.cuh or reduce.cuh in kernels/.
 #pragma once
 
 #include <cstdint>

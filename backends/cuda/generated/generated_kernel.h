@@ -17,6 +17,7 @@ struct KernelFrame {
   std::string entry;
   std::string header;
   int most_threads;
+  int fewest_blocks = 0;   // On a multiprocessor, which bounds the registers; 0 leaves them free.
   int unroll;              // The packs that a thread loads at once.
   std::string parameters;  // They come before the body's.
   std::string call;        // A statement that runs `body`.

@@ -1,6 +1,7 @@
-// Launches of kernels/loop.cuh.
+// Launches of kernels/loop.cuh and kernels/records.cuh.
 #include <algorithm>
 
+#include "backends/cuda/generated/fields.h"
 #include "backends/cuda/generated/nest_lowering.h"
 
 namespace fuseline::cuda {
@@ -92,9 +93,40 @@ class LoopLowering : public NestLowering {
   std::optional<LoopTiling> tiling_;
 };
 
+KernelFrame records_frame(int threads) {
+  return {.entry = "records",
+          .header = "backends/cuda/kernels/records.cuh",
+          .most_threads = threads,
+          .unroll = 1,
+          .parameters = "int64_t places",
+          .call = absl::StrCat("run_records<", threads, ">(body, places);")};
+}
+
+class RecordsLowering : public NestLowering {
+ public:
+  RecordsLowering(const LoopNest& nest, const LoweringContext& context, int threads)
+      : NestLowering(nest, context, [&](int /*lanes*/) { return records_frame(threads); }),
+        places_(nest.count(nest.kept)),
+        threads_(threads) {}
+
+  void plan(const NodePlanner& planner) const override {
+    const std::int64_t places = places_.evaluate(planner.sizes);
+    if (places == 0) return;
+    planner.add(
+        kernel_for(planner.sizes).launch(planner, {places}, ceil_div(places, threads_), threads_));
+  }
+
+ private:
+  Dim places_;
+  int threads_;
+};
+
 }  // namespace
 
 std::unique_ptr<Lowering> lower_loop(const LoopNest& nest, const LoweringContext& context) {
+  if (!nest.staged.empty()) {
+    return std::make_unique<RecordsLowering>(nest, context, record_threads(nest));
+  }
   return std::make_unique<LoopLowering>(nest, context, find_tiling(nest));
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/cuda/generated/fields.h"
 #include "passes/memory_plan.h"
 
 namespace fuseline::cuda {
@@ -42,38 +43,6 @@ void join_axes(LoopNest& nest, std::vector<int>& axes) {
   }
 }
 
-// Whether two loads take different fields of the same small records.
-bool are_fields(const Instruction& a, const Instruction& b, int lane_axis) {
-  const Dim record = a.index.stride(lane_axis);
-  const Dim distance = b.index.start - a.index.start;
-  return a.source == b.source && record.is_constant() && distance.is_constant() && distance != 0 &&
-         std::abs(distance.constant()) < record.constant() && a.index.strides == b.index.strides;
-}
-
-bool reads_fields(const LoopNest& nest) {
-  std::map<const Value*, const Instruction*> first_loads;
-  return std::ranges::any_of(nest.instructions, [&](const Instruction& load) {
-    return load.kind == InstructionKind::kLoad &&
-           are_fields(*first_loads.try_emplace(load.source, &load).first->second, load,
-                      nest.lane_axis());
-  });
-}
-
-// Makes the load take the widest aligned pack around its element. Neighbouring fields then have the
-// same load, which the compiler issues once.
-void widen_field_load(Instruction& load) {
-  if (!load.index.start.is_constant() || !load.tests.empty()) return;
-  const auto is_aligned = [&](int width) {
-    return element_count(load.source->shape()).is_multiple_of(width) &&
-           std::ranges::all_of(load.index.strides,
-                               [&](const auto& term) { return term.second.is_multiple_of(width); });
-  };
-  load.width = static_cast<int>(kValueAlignment) / size_of(load.type);
-  while (!is_aligned(load.width)) load.width /= 2;
-  load.pick = static_cast<int>(load.index.start.constant() & (load.width - 1));
-  load.index.start = load.index.start - load.pick;
-}
-
 // Whether `index` changes with any of `axes`.
 bool moves_with(const LoopNest& nest, const Affine& index, const std::vector<int>& axes) {
   return std::ranges::any_of(index.strides, [&](const auto& term) {
@@ -91,8 +60,11 @@ void assign_passes(LoopNest& nest) {
       instruction.is_shared &= nest.instructions[operand].is_shared;
       instruction.pass = std::max(instruction.pass, nest.instructions[operand].pass);
     }
-    instruction.is_early &= !instruction.is_shared &&
-                            (nest.kept.empty() || moves_with(nest, instruction.index, nest.kept));
+    instruction.is_early &= !instruction.is_shared;
+    if (instruction.is_early && !nest.kept.empty()) {
+      instruction.is_early = moves_with(nest, instruction.index, nest.kept);
+      instruction.is_repeated = !instruction.is_early;
+    }
     if (instruction.kind == InstructionKind::kTotal) {
       instruction.is_shared = true;
       ++instruction.pass;
@@ -121,9 +93,14 @@ Dim LoopNest::count(const std::vector<int>& axes) const {
   return product;
 }
 
-int LoopNest::passes() const {
-  int count = 1;
+int LoopNest::passes_with_totals() const {
+  int count = 0;
   for (const Instruction& instruction : instructions) count = std::max(count, instruction.pass);
+  return count;
+}
+
+int LoopNest::passes() const {
+  int count = std::max(1, passes_with_totals());
   for (const Store& store : stores) {
     if (!store.is_shared) count = std::max(count, instructions[store.values[0]].pass + 1);
   }
@@ -136,12 +113,8 @@ void simplify(LoopNest& nest) {
   join_axes(nest, nest.reduced);
   if (nest.has_totals) {
     assign_passes(nest);
-    return;
-  }
-  nest.has_fields = nest.has_fields || reads_fields(nest);
-  for (Instruction& instruction : nest.instructions) {
-    if (nest.has_fields && instruction.kind == InstructionKind::kLoad)
-      widen_field_load(instruction);
+  } else {
+    arrange_fields(nest);
   }
 }
 

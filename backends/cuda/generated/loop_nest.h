@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/cuda/generated/affine.h"
+#include "graph/element_type.h"
 #include "graph/graph.h"
 
 namespace fuseline::cuda {
@@ -48,10 +49,12 @@ struct Instruction {
   // A load of a field takes element `pick` of the `width` that start at `index`.
   int width = 1;
   int pick = 0;
+  std::optional<int> staged;  // The staged records that hold the field.
 
-  // Whether a load is issued ahead of the arithmetic. Those that every row repeats come from the
-  // cache, and so are not worth the registers.
+  // Whether a load is issued ahead of all arithmetic, and kept from pass to pass.
   bool is_early = false;
+  // Whether every row repeats a load. It comes from the cache, and so is not worth keeping.
+  bool is_repeated = false;
   bool is_shared = false;  // Whether the whole row has one value.
   int pass = 0;            // The passes over the row that come before it is known.
 };
@@ -60,8 +63,21 @@ struct Instruction {
 struct Store {
   int result;
   Affine index;
-  std::vector<int> values;  // Instructions.
-  bool is_shared = false;   // Once for the row.
+  std::vector<int> values;    // Instructions.
+  bool is_shared = false;     // Once for the row.
+  std::optional<int> staged;  // The staged records that take the values.
+};
+
+// A tensor with a record for each place, which moves through shared memory: `source`, or else a
+// result. See kernels/records.cuh.
+struct StagedRecords {
+  const Value* source = nullptr;
+  int result = 0;
+  ElementType type;
+  std::int64_t fields;
+
+  [[nodiscard]] std::int64_t bytes() const { return fields * size_of(type); }
+  bool operator==(const StagedRecords&) const = default;
 };
 
 struct LoopNest {
@@ -73,11 +89,14 @@ struct LoopNest {
   bool has_fields = false;  // Whether a place is a record, whose fields move together.
   std::vector<Instruction> instructions;
   std::vector<Store> stores;
+  std::vector<StagedRecords> staged;
 
   // The axis that packs lie along, or -1.
   [[nodiscard]] int lane_axis() const;
   [[nodiscard]] Dim count(const std::vector<int>& axes) const;
+  // Over a row. Only the last may have no totals.
   [[nodiscard]] int passes() const;
+  [[nodiscard]] int passes_with_totals() const;
 
   // Calls `visit` on the index of each instruction, test and store.
   template <class Nest, class Visit>
@@ -96,7 +115,7 @@ struct LoopNest {
 // `body` is as ops/loop_body.h describes, with no Normalize or Softmax, and outlives the nest.
 LoopNest trace_loop_nest(const Graph& body);
 
-// Drops unused digits, joins the axes that every index treats as one, gathers loads of fields, and
+// Drops unused digits, joins the axes that every index treats as one, arranges fields, and
 // works out each instruction's pass.
 void simplify(LoopNest& nest);
 

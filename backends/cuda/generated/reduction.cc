@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "absl/strings/substitute.h"
 #include "backends/cuda/generated/nest_lowering.h"
 
 namespace fuseline::cuda {
@@ -12,6 +13,7 @@ constexpr std::int64_t kMostReduceThreads = 512;
 enum class ReduceStage : std::uint8_t { kWhole, kSplit, kMerge };
 
 constexpr std::int64_t kLeastReduceThreads = 128;
+constexpr std::int64_t kMostClusterBlocks = 8;
 // A thread's part of a split: enough packs to dwarf the merge that follows them.
 constexpr std::int64_t kPacksPerSplit = 32;
 constexpr std::int64_t kSplitsPerThread = 4;
@@ -27,25 +29,28 @@ struct ReduceWork {
   bool columns;
   std::int64_t packs_per_sector;
   std::int64_t unroll;
+  std::int64_t largest_team;
 };
 
 struct ReduceGeometry {
   std::int64_t team;
-  std::int64_t teams;  // In a block.
+  std::int64_t teams;  // In a block, or 1 if a team is a cluster of blocks.
   std::int64_t splits = 1;
 
-  [[nodiscard]] int threads() const { return static_cast<int>(team * teams); }
+  [[nodiscard]] int cluster() const { return static_cast<int>(ceil_div(team, kMostReduceThreads)); }
+  [[nodiscard]] int threads() const { return static_cast<int>(team * teams / cluster()); }
   [[nodiscard]] std::int64_t blocks(const ReduceWork& work) const {
-    return ceil_div(work.rows, teams);
+    return ceil_div(work.rows, teams) * cluster();
   }
 };
 
 // Teams that cover a row in one tile if they can, with at least `side_by_side` of them in a block.
 ReduceGeometry fit_teams(const ReduceWork& work, std::int64_t side_by_side) {
   std::int64_t team = power_of_two_above(ceil_div(work.length, work.unroll));
-  if (!work.columns)
+  if (!work.columns) {
     team = std::max(team, std::min(power_of_two_above(work.length), work.packs_per_sector));
-  team = std::min(team, kMostReduceThreads / side_by_side);
+  }
+  team = std::min(team, work.largest_team / side_by_side);
   return {team, std::max(side_by_side, kLeastReduceThreads / team)};
 }
 
@@ -67,48 +72,81 @@ ReduceGeometry choose_geometry(const ReduceWork& work, bool may_split, std::int6
   const std::int64_t pieces = wide.blocks(work) * (work.length / (wide.team * kPacksPerSplit));
   const bool has_few_columns = work.columns && wide.blocks(work) <= processors / 4;
   const std::int64_t waves =
-      std::min<std::int64_t>(power_of_two_above(pieces / processors), has_few_columns ? 2 : 32);
+      std::min<std::int64_t>(power_of_two_above(pieces / processors), has_few_columns ? 4 : 32);
   wide.splits = std::max<std::int64_t>(processors * waves / wide.blocks(work), 2);
   return wide;
 }
 
-// Whether the largest team holds a row in one tile, whatever the sizes.
-bool fits_one_tile(const LoopNest& nest, int lanes, int unroll) {
+// A body of several passes reads a row only once if one tile holds it. For that, a team may be a
+// cluster of blocks. The merge of a block of columns is serial, and so shorter in a smaller one.
+std::int64_t largest_team(const LoopNest& nest, const Target& target) {
+  if (nest.is_last_axis_kept) return kMostReduceThreads / 2;
+  return kMostReduceThreads * (target.hopper_kernels && nest.passes() > 1 ? kMostClusterBlocks : 1);
+}
+
+// Whether a thread needs at most 64 registers, so that two of the largest blocks run side by side.
+bool is_light(const LoopNest& nest, int lanes, int unroll) {
+  constexpr int kMostDataWords = 32;
+  constexpr std::size_t kMostInstructions = 48;
+  int words = 0;
+  for (const Instruction& instruction : nest.instructions) {
+    if (size_of(instruction.type) > 4) return false;
+    if (instruction.is_early) words += unroll * ceil_div(lanes * size_of(instruction.type), 4);
+    if (instruction.kind == Instruction::Kind::kTotal && nest.is_last_axis_kept) words += 2 * lanes;
+  }
+  return words <= kMostDataWords && nest.instructions.size() <= kMostInstructions;
+}
+
+// How a kernel takes its rows, whatever their sizes.
+struct RowTiling {
+  int unroll;
+  bool is_one_tile;
+  bool may_cluster;
+  bool is_light;
+};
+
+// A thread takes at least four packs, and more of narrow ones. It takes twice as many of a row that
+// is known to be too long for a block.
+RowTiling choose_tiling(const LoopNest& nest, int lanes, const Target& target) {
   const Dim length = nest.count(nest.reduced);
-  return !nest.is_last_axis_kept && length.is_constant() &&
-         length.constant() <= kMostReduceThreads * unroll * lanes;
+  const bool is_known = length.is_constant() && !nest.is_last_axis_kept;
+  const std::int64_t team = largest_team(nest, target);
+  int unroll = std::max(4, (nest.passes() > 1 ? 16 : 8) / lanes);
+  const auto holds_row = [&](std::int64_t threads) {
+    return is_known && length.constant() <= threads * unroll * lanes;
+  };
+  if (nest.passes() > 1 && is_known && !holds_row(kMostReduceThreads)) unroll *= 2;
+  return {unroll, holds_row(team), team > kMostReduceThreads && !holds_row(kMostReduceThreads),
+          is_light(nest, lanes, unroll)};
 }
 
-// The packs that a thread takes of a tile. It takes twice as many if a row then stays in registers.
-int reduction_unroll(const LoopNest& nest, int lanes) {
-  const int unroll = lanes == 1 ? 8 : 4;
-  const bool doubles = nest.passes() > 1 && !fits_one_tile(nest, lanes, unroll) &&
-                       fits_one_tile(nest, lanes, 2 * unroll);
-  return doubles ? 2 * unroll : unroll;
-}
-
-KernelFrame reduction_frame(const LoopNest& nest, int lanes) {
-  const int unroll = reduction_unroll(nest, lanes);
+KernelFrame reduction_frame(const RowTiling& tiling) {
   return {
       .entry = "reduction",
       .header = "backends/cuda/kernels/reduce.cuh",
       .most_threads = kMostReduceThreads,
-      .unroll = unroll,
+      .fewest_blocks = tiling.is_light ? 2 : 0,
+      .unroll = tiling.unroll,
       .parameters =
           "int64_t kept, int64_t reduced, int team, ReduceStage stage, int splits, void* scratch",
       .call = "Reduction<Body>(body, {kept, reduced, team, stage, splits, scratch}).run();",
-      .traits = absl::StrCat("  static constexpr bool kOneTile = ",
-                             fits_one_tile(nest, lanes, unroll) ? "true" : "false", ";\n")};
+      .traits = absl::Substitute(
+          "  static constexpr bool kOneTile = $0;\n  static constexpr bool kMayCluster = $1;\n",
+          tiling.is_one_tile, tiling.may_cluster)};
 }
 
 class ReductionLowering : public NestLowering {
  public:
   ReductionLowering(const LoopNest& nest, const LoweringContext& context)
-      : NestLowering(nest, context, [&](int lanes) { return reduction_frame(nest, lanes); }),
+      : NestLowering(nest, context,
+                     [&](int lanes) {
+                       return reduction_frame(choose_tiling(nest, lanes, context.options.target));
+                     }),
         kept_(nest.count(nest.kept)),
         reduced_(nest.count(nest.reduced)),
         columns_(nest.is_last_axis_kept),
         may_split_(nest.passes() == 1),
+        largest_team_(largest_team(nest, context.options.target)),
         processors_(context.options.target.processors) {
     for (const Instruction& instruction : nest.instructions) {
       if (instruction.kind == Instruction::Kind::kLoad && !instruction.is_shared) {
@@ -140,12 +178,14 @@ class ReductionLowering : public NestLowering {
                    splits > 1 ? Argument(planner.scratch()) : Argument(std::int64_t{0})},
                   shape.blocks(work), shape.threads());
       step.grid[1] = static_cast<int>(shape.splits);
+      step.cluster = shape.cluster();
       planner.add(std::move(step));
     };
     launch(splits > 1 ? ReduceStage::kSplit : ReduceStage::kWhole, geometry);
-    if (splits > 1)
+    if (splits > 1) {
       launch(ReduceStage::kMerge,
-             fit_teams({work.rows, splits, work.columns, 1, kSplitsPerThread}, 1));
+             fit_teams({work.rows, splits, work.columns, 1, kSplitsPerThread, largest_team_}, 1));
+    }
   }
 
  private:
@@ -153,14 +193,18 @@ class ReductionLowering : public NestLowering {
     constexpr int kSectorBytes = 32;
     const int lanes = kernel_for(sizes).lanes;
     return {kept_.evaluate(sizes) / (columns_ ? lanes : 1),
-            reduced_.evaluate(sizes) / (columns_ ? 1 : lanes), columns_,
-            ceil_div(kSectorBytes, lanes * element_bytes_), kernel_for(sizes).unroll};
+            reduced_.evaluate(sizes) / (columns_ ? 1 : lanes),
+            columns_,
+            ceil_div(kSectorBytes, lanes * element_bytes_),
+            kernel_for(sizes).unroll,
+            largest_team_};
   }
 
   Dim kept_;
   Dim reduced_;
   bool columns_;
   bool may_split_;
+  std::int64_t largest_team_;
   int processors_;
   int element_bytes_ = 1;
   std::int64_t total_bytes_ = 0;

@@ -80,6 +80,15 @@ FUSELINE_PTX void store_words(void* to, const unsigned* words) {
   }
 }
 
+// Starts to copy `bytes`, at most 16, to shared memory. Both addresses are multiples of 16.
+FUSELINE_PTX void start_copy(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+// Waits for this thread's `start_copy` calls.
+FUSELINE_PTX void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // sm_90. Both arguments are multiples of 16.
 FUSELINE_PTX void prefetch_to_l2(const void* from, unsigned bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

@@ -8,6 +8,7 @@
 
 namespace fuseline::cuda {
 
+constexpr int kWarpThreads = 32;
 constexpr unsigned kWholeWarp = ~0U;
 
 // Lets the next kernel be launched, and waits until the earlier ones have finished.

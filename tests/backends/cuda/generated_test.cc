@@ -32,6 +32,10 @@ TEST_F(GeneratedCode, CompilesCleanlyForEachCard) {
   g.output(
       g.mul(g.emit(Normalize{1e-5F}, {g.input(kFloat16, {g.n, 1024})}), g.input(kFloat16, {1024})));
   g.output(g.apply(kSigmoid, g.transpose(g.input(kFloat32, {64, 128}), {1, 0})));
+  g.output(g.emit(Softmax{}, {g.input(kFloat32, {g.n, 50257})}));
+  Value* records = g.input(kUInt8, {g.m, 3});
+  g.output(g.concat(
+      {g.slice(records, 1, 2, 1), g.slice(records, 1, 0, 1), g.slice(records, 1, 1, 1)}, 1));
   for (const Target& target : {Target::h100(), Target::a100()}) {
     for (const auto& kernel : program(target).kernels()) {
       const CompiledKernel compiled = compile(*kernel, target);
@@ -69,6 +73,17 @@ TEST_F(GeneratedCode, ReducesASquareMaskInOneLaunch) {
   const Program& lowered = program();
   for (const int n : {1, 100, 1023, 2048, 5001})
     EXPECT_EQ(lowered.plan({{"n", n}}).steps.size(), 2);
+}
+
+TEST_F(GeneratedCode, GivesALongRowToAClusterWhereThereAreAny) {
+  g.output(g.emit(Softmax{}, {g.input(kFloat32, {g.n, g.m})}));
+  const auto cluster = [&](const Target& target, int length) {
+    const Plan plan = program(target).plan({{"n", 3}, {"m", length}});
+    return std::get<KernelLaunch>(plan.steps.at(0).action).cluster;
+  };
+  EXPECT_EQ(cluster(Target::h100(), 4096), 1);
+  EXPECT_EQ(cluster(Target::h100(), 1 << 20), 8);
+  EXPECT_EQ(cluster(Target::a100(), 1 << 20), 1);
 }
 
 TEST_F(GeneratedCode, OverwritesOnlyWhatItHasReadInPlace) {

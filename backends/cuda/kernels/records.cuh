@@ -1,0 +1,80 @@
+// The record kernel: a generated body at each of a run of records, one for each thread.
+//
+// Were each thread to read its own record, a warp's every access would be spread over many lines.
+// Instead the warp copies its 32 records to shared memory, 16 neighbouring bytes for each lane, and
+// its results back in the same way. Warps share nothing, so their only barriers are their own.
+#pragma once
+
+#include "backends/cuda/kernels/pack.cuh"
+#include "backends/cuda/kernels/simple.cuh"
+
+namespace fuseline::cuda {
+
+// A warp's part of a tensor of records.
+template <class S, int kFields>
+class WarpRecords {
+ public:
+  // The thread's record.
+  __device__ __forceinline__ S* own() { return reinterpret_cast<S*>(bytes_ + lane() * kPitch); }
+
+  // Only starts the copy; see ptx::wait_for_copies.
+  __device__ __forceinline__ void read(const S* tensor, int64_t first, int count) {
+    const auto* from = reinterpret_cast<const char*>(tensor + first * kFields);
+    for_each_chunk(count, [&](const char* staged, int offset, int size) {
+      ptx::start_copy(ptx::shared_address(staged), from + offset, size);
+    });
+  }
+
+  __device__ __forceinline__ void write(S* tensor, int64_t first, int count) {
+    auto* to = reinterpret_cast<char*>(tensor + first * kFields);
+    for_each_chunk(count, [&](const char* staged, int offset, int size) {
+      if (kBytes % kChunk == 0 || size == kChunk) {
+        store_pack(to + offset, load_pack<kChunk>(staged));
+        return;
+      }
+#pragma unroll 1
+      for (int i = 0; i < size; ++i) to[offset + i] = staged[i];
+    });
+  }
+
+ private:
+  static constexpr int kChunk = 16;
+  static constexpr int kBytes = kFields * sizeof(S);
+  // An odd number of the widest accesses that a record allows, so that lanes use different banks.
+  static constexpr int kPitch = kBytes % (2 * kChunk) == 0 ? kBytes + kChunk : kBytes;
+
+  static __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarpThreads; }
+
+  template <class Copy>
+  __device__ __forceinline__ void for_each_chunk(int count, Copy copy) const {
+#pragma unroll
+    for (int start = 0; start < kWarpThreads * kBytes; start += kWarpThreads * kChunk) {
+      const unsigned offset = start + lane() * kChunk;
+      const int size = min(count * kBytes - static_cast<int>(offset), kChunk);
+      if (size > 0) copy(bytes_ + offset + offset / kBytes * (kPitch - kBytes), offset, size);
+    }
+  }
+
+  alignas(kChunk) char bytes_[kWarpThreads * kPitch];
+};
+
+template <int kThreads, class Body>
+__device__ __forceinline__ void run_records(const Body& body, int64_t places) {
+  __shared__ typename Body::Staged of_warps[kThreads / kWarpThreads];
+  typename Body::Staged& staged = of_warps[threadIdx.x / kWarpThreads];
+  const int64_t place = thread_in_grid();
+  const int64_t first = place & -int64_t{kWarpThreads};
+  if (first >= places) return;
+  const int count = min(places - first, int64_t{kWarpThreads});
+
+  typename Body::Loaded loaded;
+  body.read_records(first, count, staged);
+  if (place < places) body.load(place, loaded);
+  ptx::wait_for_copies();
+  __syncwarp();
+  if (place < places) body.visit(place, loaded, staged);
+  __syncwarp();
+  body.write_records(first, count, staged);
+}
+
+}  // namespace fuseline::cuda
