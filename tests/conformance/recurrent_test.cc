@@ -1,14 +1,10 @@
 #include <array>
 #include <cmath>
-#include <cstring>
-#include <thread>
 
 #include "backends/engine.h"
-#include "fuseline/session.h"
 #include "graph/host_tensor.h"
 #include "tests/support/conformance.h"
 #include "tests/support/recurrent_models.h"
-#include "tools/conformance/compare.h"
 
 namespace fuseline {
 namespace {
@@ -174,65 +170,6 @@ TEST(RecurrentOnGpu, WideLayers) {
   expect_stack_conforms(
       {.op = "GRU", .layers = 1, .hidden = 601, .direction = "bidirectional", .has_lengths = true},
       {ragged(4, {4, 0, 2})});
-}
-
-Tensors copied_to(Device device, Tensors tensors) {
-  for (auto& [name, tensor] : tensors) tensor = value_or_throw(tensor.copy_to(device));
-  return tensors;
-}
-
-TEST(RecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
-  REQUIRE_GPU();
-  constexpr std::int64_t kSteps = 512;
-  const StackModel spec = {.layers = 6, .inputs = 128, .hidden = 256};
-  const Model model = spec.build();
-  for (const Precision precision : {Precision::kFast, Precision::kStrict}) {
-    const Session session = value_or_throw(Session::create(
-        model, {.device = Device::kCuda, .precision = precision, .outputs = {"y", "hn", "cn"}}));
-    Tensors inputs = copied_to(Device::kCuda, make_inputs(source_of(model), sequences(1, kSteps)));
-    const Tensors whole = value_or_throw(session.run(inputs));
-
-    const Tensor x = inputs["x"];
-    const Tensors outputs = {
-        {"y", value_or_throw(Tensor::allocate(kFloat32, {1, spec.head}, Device::kCuda))},
-        {"hn", inputs["h0"]},
-        {"cn", inputs["c0"]}};
-    for (std::int64_t step = 0; step < kSteps; ++step) {
-      inputs["x"] = Tensor::borrow(static_cast<float*>(x.data()) + step * spec.inputs,
-                                   {1, 1, spec.inputs}, Device::kCuda);
-      ASSERT_TRUE(session.run(inputs, outputs).ok());
-    }
-    const Tolerance tolerance = {.fast = precision == Precision::kFast};
-    EXPECT_EQ(
-        compare(copied_to(Device::kCpu, outputs), copied_to(Device::kCpu, whole), tolerance).fault,
-        "");
-  }
-}
-
-void expect_repeatable(const StackModel& spec, const InputSpec& sizes, int repeats) {
-  const Model model = spec.build();
-  const Session session =
-      value_or_throw(Session::create(model, {.device = Device::kCuda, .outputs = {"y", "cn"}}));
-  const Tensors inputs = copied_to(Device::kCuda, make_inputs(source_of(model), sizes));
-  const auto run = [&] { return copied_to(Device::kCpu, value_or_throw(session.run(inputs))); };
-  const Tensors first = run();
-  ASSERT_FALSE(has_nan(first));
-  const auto repeat = [&] {
-    for (int i = 0; i < repeats; ++i) {
-      for (const auto& [name, tensor] : run()) {
-        ASSERT_EQ(std::memcmp(tensor.data(), first.at(name).data(), tensor.size_bytes()), 0)
-            << name;
-      }
-    }
-  };
-  const std::jthread other(repeat);
-  repeat();
-}
-
-TEST(RecurrentOnGpu, TwoThreadsRepeatTheSameBits) {
-  REQUIRE_GPU();
-  expect_repeatable({.layers = 6, .inputs = 128, .hidden = 256}, sequences(10, 512), 1000);
-  expect_repeatable({.layers = 1, .hidden = 1024}, sequences(16, 32), 100);
 }
 
 }  // namespace

@@ -36,9 +36,28 @@ class StackWriter {
  private:
   Handle swap_axes(const Handle& x) { return graph_.node("Transpose", {x}, {{"perm", {1, 0, 2}}}); }
 
-  Handle weights(const Extents& shape, double gain) {
-    Handle values = graph_.constant(
-        random_tensor(spec_.element, shape, ++seed_, gain / std::sqrt(shape.back())));
+  Tensor random_weights(const Extents& shape, double gain) {
+    return random_tensor(spec_.element, shape, ++seed_, gain / std::sqrt(shape.back()));
+  }
+
+  Handle weights(const Extents& shape, double gain) { return add(random_weights(shape, gain)); }
+
+  Handle bias(std::int64_t rows) {
+    const Tensor values = random_weights({sides_, 2 * rows}, std::sqrt(rows) / 2);
+    for (std::int64_t side = 0; spec_.has_long_memory && side < sides_; ++side) {
+      for (std::int64_t unit = 0; unit < spec_.hidden; unit += 8) {
+        const std::int64_t first_gate = side * 2 * rows + unit;
+        const auto memory = static_cast<double>(3 + unit / 8 % 5);
+        // An LSTM that admitted more than it forgot would be chaotic.
+        set_real(values, first_gate, spec_.op == "LSTM" ? -memory : memory);
+        if (spec_.op == "LSTM") set_real(values, first_gate + 2 * spec_.hidden, memory);
+      }
+    }
+    return add(values);
+  }
+
+  Handle add(const Tensor& weights) {
+    Handle values = graph_.constant(weights);
     if (!spec_.weights_are_inputs) return values;
     return graph_.node(
         "Mul",
@@ -49,8 +68,8 @@ class StackWriter {
     const std::int64_t rows = spec_.hidden * (spec_.op == "LSTM" ? 4 : spec_.op == "GRU" ? 3 : 1);
     std::vector<Handle> inputs = {
         x, weights({sides_, rows, layer == 0 ? spec_.inputs : sides_ * spec_.hidden}, 1.5),
-        weights({sides_, rows, spec_.hidden}, 0.9),
-        spec_.has_bias ? weights({sides_, 2 * rows}, std::sqrt(rows) / 2) : Handle(), lengths_};
+        weights({sides_, rows, spec_.hidden}, 0.9), spec_.has_bias ? bias(rows) : Handle(),
+        lengths_};
     for (const Handle& state : initial_) {
       inputs.push_back(graph_.node("Slice", {state, graph_.integers({layer * sides_}),
                                              graph_.integers({(layer + 1) * sides_})}));

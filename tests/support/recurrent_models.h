@@ -9,7 +9,7 @@
 
 namespace fuseline {
 
-// A stack of layers as PyTorch exports it, with random weights under which early steps matter.
+// A stack of layers as PyTorch exports it, with random weights under which the input matters.
 // Inputs: x, h0, c0 and lengths. Outputs: y, sequence, hn and cn. Symbols: batch and steps.
 struct StackModel {
   std::string op = "LSTM";
@@ -21,6 +21,7 @@ struct StackModel {
   bool batch_first = true;
   bool has_states = true;  // Whether h0 and c0 are inputs.
   bool has_bias = true;
+  bool has_long_memory = false;  // Whether some units keep their state for hundreds of steps.
   bool has_lengths = false;
   bool has_peepholes = false;
   bool weights_are_inputs = false;

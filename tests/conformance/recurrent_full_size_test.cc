@@ -1,0 +1,167 @@
+// Stacks of the sizes that the kernels are tuned for, which the reference back end is too slow for.
+#include <cstring>
+#include <thread>
+
+#include "fuseline/session.h"
+#include "graph/host_tensor.h"
+#include "tests/support/conformance.h"
+#include "tests/support/recurrent_models.h"
+#include "tools/conformance/compare.h"
+
+namespace fuseline {
+namespace {
+
+constexpr std::int64_t kFullSteps = 512;
+
+StackModel full_stack(const std::string& op, const std::string& direction = "forward") {
+  return {.op = op,
+          .layers = 6,
+          .inputs = 128,
+          .hidden = 256,
+          .direction = direction,
+          .has_long_memory = true,
+          .head = 10};
+}
+
+StackModel wide_stack() { return {.inputs = 512, .hidden = 1024, .has_long_memory = true}; }
+
+Session gpu_session(const Model& model, Precision precision,
+                    std::vector<std::string> outputs = {}) {
+  return value_or_throw(Session::create(
+      model, {.device = Device::kCuda, .precision = precision, .outputs = std::move(outputs)}));
+}
+
+Tensors copied_to(Device device, Tensors tensors) {
+  for (auto& [name, tensor] : tensors) tensor = value_or_throw(tensor.copy_to(device));
+  return tensors;
+}
+
+Tensors converted_to(ElementType type, Tensors tensors) {
+  for (auto& [name, tensor] : tensors) {
+    tensor = tensor_of_reals(type, tensor.shape(), reals_of(tensor));
+  }
+  return tensors;
+}
+
+// The float64 twin of a model takes the stepwise path, which shares no arithmetic with the
+// persistent kernels, and which Recurrent.DoublePrecision holds to the reference back end.
+void expect_agrees_with_float64(StackModel spec, std::int64_t batch, std::int64_t steps) {
+  const Model model = spec.build();
+  spec.element = ElementType::kFloat64;
+  const Session twin = gpu_session(spec.build(), Precision::kStrict);
+  const auto run_twin = [&](const Tensors& inputs) {
+    return converted_to(ElementType::kFloat32,
+                        value_or_throw(twin.run(converted_to(ElementType::kFloat64, inputs))));
+  };
+
+  const Tensors inputs = make_inputs(source_of(model), sequences(batch, steps));
+  const Tensors expected = run_twin(inputs);
+  for (const Precision precision : {Precision::kFast, Precision::kStrict}) {
+    const Tensors actual = value_or_throw(gpu_session(model, precision).run(inputs));
+    EXPECT_EQ(compare(actual, expected, {.fast = precision == Precision::kFast}).fault, "");
+  }
+
+  // The first quarter of one sequence is enough to move the final state past the tolerance.
+  for (std::int64_t i = 0; i < steps / 4 * spec.inputs; ++i) set_real(inputs.at("x"), i, 1);
+  const std::string state = spec.op == "LSTM" ? "cn" : "hn";
+  EXPECT_NE(compare(run_twin(inputs), {{state, expected.at(state)}}, {.fast = true}).fault, "");
+}
+
+TEST(FullSizeRecurrentOnGpu, Lstm) {
+  REQUIRE_GPU();
+  expect_agrees_with_float64(full_stack("LSTM"), 10, kFullSteps);
+}
+
+TEST(FullSizeRecurrentOnGpu, Gru) {
+  REQUIRE_GPU();
+  expect_agrees_with_float64(full_stack("GRU"), 10, kFullSteps);
+}
+
+TEST(FullSizeRecurrentOnGpu, BidirectionalLstm) {
+  REQUIRE_GPU();
+  expect_agrees_with_float64(full_stack("LSTM", "bidirectional"), 10, kFullSteps);
+}
+
+TEST(FullSizeRecurrentOnGpu, BidirectionalGru) {
+  REQUIRE_GPU();
+  expect_agrees_with_float64(full_stack("GRU", "bidirectional"), 10, kFullSteps);
+}
+
+TEST(FullSizeRecurrentOnGpu, LargeBatch) {
+  REQUIRE_GPU();
+  expect_agrees_with_float64(full_stack("LSTM"), 64, kFullSteps);
+}
+
+TEST(FullSizeRecurrentOnGpu, WideLayers) {
+  REQUIRE_GPU();
+  expect_agrees_with_float64(wide_stack(), 16, 256);
+}
+
+TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
+  REQUIRE_GPU();
+  const StackModel spec = full_stack("LSTM");
+  const Model model = spec.build();
+  for (const Precision precision : {Precision::kFast, Precision::kStrict}) {
+    const Session session = gpu_session(model, precision);
+    Tensors inputs =
+        copied_to(Device::kCuda, make_inputs(source_of(model), sequences(1, kFullSteps)));
+    const Tensors whole = value_or_throw(session.run(inputs));
+
+    const auto allocate = [](const Extents& shape) {
+      return value_or_throw(Tensor::allocate(ElementType::kFloat32, shape, Device::kCuda));
+    };
+    const Tensor x = inputs["x"];
+    const Tensors pieced = {{"y", allocate({1, spec.head})},
+                            {"sequence", allocate({1, kFullSteps, spec.hidden})},
+                            {"hn", inputs["h0"]},
+                            {"cn", inputs["c0"]}};
+    Tensors outputs = pieced;
+    for (std::int64_t step = 0; step < kFullSteps; ++step) {
+      const auto frame_of = [step](const Tensor& sequence) {
+        const std::int64_t width = sequence.shape().back();
+        return Tensor::borrow(static_cast<float*>(sequence.data()) + step * width, {1, 1, width},
+                              Device::kCuda);
+      };
+      inputs["x"] = frame_of(x);
+      outputs["sequence"] = frame_of(pieced.at("sequence"));
+      ASSERT_TRUE(session.run(inputs, outputs).ok());
+    }
+    const Tolerance tolerance = {.fast = precision == Precision::kFast};
+    EXPECT_EQ(
+        compare(copied_to(Device::kCpu, pieced), copied_to(Device::kCpu, whole), tolerance).fault,
+        "");
+  }
+}
+
+void expect_repeatable(const StackModel& spec, const InputSpec& sizes) {
+  const Model model = spec.build();
+  const Session session = gpu_session(model, Precision::kFast, {"y", "cn"});
+  const Tensors inputs = copied_to(Device::kCuda, make_inputs(source_of(model), sizes));
+  const auto run = [&] { return copied_to(Device::kCpu, value_or_throw(session.run(inputs))); };
+  const Tensors first = run();
+  ASSERT_FALSE(has_nan(first));
+  const auto repeat = [&] {
+    for (int i = 0; i < 1000; ++i) {
+      for (const auto& [name, tensor] : run()) {
+        ASSERT_EQ(std::memcmp(tensor.data(), first.at(name).data(), tensor.size_bytes()), 0)
+            << name << " at repeat " << i;
+      }
+    }
+  };
+  const std::jthread other(repeat);
+  repeat();
+}
+
+// One call takes more than half of the GPU, so two at once also show that neither deadlocks.
+TEST(FullSizeRecurrentOnGpu, TwoThreadsRepeatTheSameBits) {
+  REQUIRE_GPU();
+  expect_repeatable(full_stack("LSTM"), sequences(10, kFullSteps));
+}
+
+TEST(FullSizeRecurrentOnGpu, TwoThreadsRepeatTheSameBitsOfWideLayers) {
+  REQUIRE_GPU();
+  expect_repeatable(wide_stack(), sequences(16, 16));
+}
+
+}  // namespace
+}  // namespace fuseline
