@@ -240,7 +240,7 @@ bool fits_cluster(std::int64_t hidden, ElementType element, const PassOptions& o
   // of 16 needs a GPC that large, and a card has 8 GPCs at most.
   const std::int64_t blocks = options.target.processors > 8 * 14 ? 16 : 8;
   return options.target.hopper_kernels && hidden <= 32 * blocks &&
-         hidden * operand_parts(element, options) <= 512;
+         hidden * operand_parts(element, options.precision) <= 512;
 }
 
 void fuse_recurrent(Graph& graph, PassContext& context) {

@@ -15,8 +15,8 @@ void fuse_recurrent(Graph& graph, PassContext& context);
 bool fits_cluster(std::int64_t hidden, ElementType element, const PassOptions& options);
 
 // How many float16 parts stand for an operand of a recurrent product.
-inline int operand_parts(ElementType element, const PassOptions& options) {
-  return element == ElementType::kFloat32 && options.precision == Precision::kStrict ? 2 : 1;
+inline int operand_parts(ElementType element, Precision precision) {
+  return element == ElementType::kFloat32 && precision == Precision::kStrict ? 2 : 1;
 }
 
 }  // namespace fuseline

@@ -43,8 +43,8 @@ Tensors converted_to(ElementType type, Tensors tensors) {
   return tensors;
 }
 
-// The float64 twin of a model takes the stepwise path, which shares no arithmetic with the
-// persistent kernels, and which Recurrent.DoublePrecision holds to the reference back end.
+// The float64 twin of a model is not fused and scales nothing, and
+// Recurrent.DoublePrecision holds that path to the reference back end.
 void expect_agrees_with_float64(StackModel spec, std::int64_t batch, std::int64_t steps) {
   const Model model = spec.build();
   spec.element = ElementType::kFloat64;
@@ -95,6 +95,11 @@ TEST(FullSizeRecurrentOnGpu, LargeBatch) {
 TEST(FullSizeRecurrentOnGpu, WideLayers) {
   REQUIRE_GPU();
   expect_agrees_with_float64(wide_stack(), 16, 256);
+}
+
+TEST(FullSizeRecurrentOnGpu, WideLayersAtALargeBatch) {
+  REQUIRE_GPU();
+  expect_agrees_with_float64(wide_stack(), 100, 32);
 }
 
 TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {

@@ -164,6 +164,22 @@ TEST(RecurrentOnGpu, MoreClustersThanFit) {
   expect_stack_conforms({.layers = 18, .hidden = 8}, {sequences(77, 5), sequences(250, 3)});
 }
 
+// On the general path, these batches are past what the wide kernel takes.
+TEST(RecurrentOnGpu, FusedLayersStepByStep) {
+  REQUIRE_GPU();
+  Extents lengths(2200);
+  for (std::size_t i = 0; i < lengths.size(); ++i) lengths[i] = static_cast<std::int64_t>(i % 4);
+  InputSpec spec = ragged(3, lengths);
+  for (const char* op : {"LSTM", "GRU"}) {
+    const StackModel model = {
+        .op = op, .layers = 1, .direction = "bidirectional", .has_lengths = true};
+    expect_stack_conforms(model, {spec});
+  }
+  spec.values["h0"] = random_tensor(kFloat32, {1, 2200, 20}, 1);
+  set_real(spec.values["h0"], 3 * 20, 1e6);
+  expect_stack_conforms({.layers = 1, .direction = "reverse", .has_lengths = true}, {spec});
+}
+
 TEST(RecurrentOnGpu, WideLayers) {
   REQUIRE_GPU();
   expect_stack_conforms({.layers = 1, .hidden = 1024}, {sequences(17, 3)});

@@ -221,12 +221,11 @@ FUSELINE_PTX unsigned load_in_cluster(SharedAddress from) {
   return word;
 }
 
-// Stores in a block of the cluster, and counts the 16 bytes on a barrier of that block.
-FUSELINE_PTX void send_in_cluster(SharedAddress to, uint4 words, SharedAddress barrier) {
+// Stores in a block of the cluster, and counts the 4 bytes on a barrier of that block.
+FUSELINE_PTX void send_in_cluster(SharedAddress to, unsigned word, SharedAddress barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(to),
-      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to),
+      "r"(word), "r"(barrier)
       : "memory");
 }
 

@@ -7,6 +7,7 @@
 #include "backends/cuda/expression.h"
 #include "ops/fusion.h"
 #include "ops/source.h"
+#include "passes/fuse_recurrent.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -23,6 +24,13 @@ std::int32_t kernel_size(const Dim& size, const Sizes& sizes) {
 }
 
 }  // namespace
+
+int stack_parts(const RecurrentStack& stack, const PassOptions& options) {
+  // One step of a layer that small is over before rounding could save any time.
+  const bool is_tiny =
+      stack.hidden() <= 128 && stack.layers.front()->operand(Recurrent::kInput)->shape()[0] == 1;
+  return operand_parts(stack.element(), is_tiny ? Precision::kStrict : options.precision);
+}
 
 std::string common_config(const RecurrentStack& stack) {
   constexpr std::array kCells = {"kRnn", "kGru", "kLstm"};

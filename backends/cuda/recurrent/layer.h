@@ -16,6 +16,9 @@ constexpr std::int64_t kRecurrentTileRows = 8;
 // Fills what the blocks of a persistent kernel await from each other.
 constexpr std::uint8_t kAwaitedByte = 0xFF;
 
+// How many float16 parts a persistent kernel gives each operand of this stack.
+int stack_parts(const RecurrentStack& stack, const PassOptions& options);
+
 // The members of a kernel's Config that every path has, as CUDA text.
 std::string common_config(const RecurrentStack& stack);
 

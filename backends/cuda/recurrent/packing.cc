@@ -103,6 +103,23 @@ PackedWeights pack_weights(std::span<const Node* const> layers, Recurrent::Opera
   return {context.add_constant(fragments), add_floats(scales, context)};
 }
 
+PackedWeights narrow_state_weights(const Node& layer, const LoweringContext& context) {
+  const Tensor& weights = *constant_of(layer.operand(Recurrent::kStateWeights));
+  const Tensor narrowed = host_tensor(ElementType::kFloat16, weights.shape());
+  auto* next = static_cast<std::uint16_t*>(narrowed.data());
+  std::vector<double> scales;
+  for (int direction = 0; direction < weights.shape()[0]; ++direction) {
+    const ScaledMatrix matrix(weights, direction, 1);
+    scales.push_back(matrix.scale());
+    for (int row = 0; row < weights.shape()[1]; ++row) {
+      for (int column = 0; column < weights.shape()[2]; ++column) {
+        *next++ = matrix.at(0, 0, row, column);
+      }
+    }
+  }
+  return {context.add_constant(narrowed), add_floats(scales, context)};
+}
+
 Location pack_biases(const RecurrentStack& stack, int units, const LoweringContext& context) {
   const Recurrent& op = stack.op();
   const std::int64_t gates = gate_count(op.cell);

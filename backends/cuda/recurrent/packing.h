@@ -1,4 +1,5 @@
-// Weights in the form that the persistent kernels keep on chip; see kernels/recurrent/common.cuh.
+// Weights as scaled float16. For the order that they have on chip, see
+// kernels/recurrent/persistent.cuh.
 #pragma once
 
 #include <cstdint>
@@ -23,13 +24,17 @@ struct WarpShare {
 };
 
 struct PackedWeights {
-  Location fragments;  // [layer,direction,group,run], each a ResidentWeights.
-  Location scales;     // float [layer,direction]: what the fragments must be multiplied by.
+  Location values;
+  Location scales;  // float [layer,direction]: what the values must be multiplied by.
 };
 
-// Packs the input weights or the state weights of each layer, as `operand` says.
+// Packs the input weights or the state weights of each layer, as `operand` says: a ResidentWeights
+// for each [layer,direction,group,run].
 PackedWeights pack_weights(std::span<const Node* const> layers, Recurrent::Operand operand,
                            const WarpShare& share, const LoweringContext& context);
+
+// A layer's state weights in their own order, for the library.
+PackedWeights narrow_state_weights(const Node& layer, const LoweringContext& context);
 
 // float [layer,direction,units,4]: each gate's two biases summed, but for a GRU's last gate, whose
 // state bias comes fourth.

@@ -6,8 +6,10 @@
 #include "absl/strings/substitute.h"
 #include "backends/cuda/expression.h"
 #include "backends/cuda/product/cublas.h"
+#include "backends/cuda/recurrent/packing.h"
 #include "backends/cuda/recurrent/paths.h"
 #include "graph/host_tensor.h"
+#include "ops/fusion.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -18,21 +20,23 @@ constexpr const char* kStepSource = R"(#include "backends/cuda/kernels/recurrent
 namespace fuseline::cuda::recurrent {
 struct Config {
 $0
-  static constexpr bool kCoupledGates = $1, kResetsFirst = $2;
-  static constexpr float kClip = $3;
+  static constexpr bool kCoupledGates = $1, kResetsFirst = $2, kPeepholes = $3;
+  static constexpr float kClip = $4;
+  static constexpr int kHidden = $5;
+  using Operand = $6;
   using Real = Compute<Element>;
-  static __device__ Real apply(int index, Real x) {
-$4    return x;
+  static __device__ Real apply(int side, int index, Real x) {
+$7    return x;
   }
 };
 extern "C" __global__ void recurrent_step(
     int step, int only_resets, int hidden, const Config::Real* products,
-    const Config::Real* recalled, Config::Element* operand, Config::Real* carried,
-    const Config::Element* bias, const Config::Element* peepholes, Config::Element* output,
-    const int* lengths, int steps, int rows,
-    $5) {
-  Step<Config>::run({step, only_resets, hidden, products, recalled, operand, carried, bias,
-                     peepholes, output, {lengths, steps, rows}, $6});
+    const Config::Real* recalled, Config::Operand* operand, Config::Real* carried, float* peaks,
+    const float* weight_scales, const Config::Element* bias, const Config::Element* peepholes,
+    Config::Element* output, const int* lengths, int steps, int rows,
+    $8) {
+  Step<Config>::run({step, only_resets, hidden, products, recalled, operand, carried, peaks,
+                     weight_scales, bias, peepholes, output, {lengths, steps, rows}, $9});
 }
 }
 )";
@@ -44,22 +48,46 @@ std::string float_literal(float value) {
   return literal(tensor_of_reals(ElementType::kFloat32, {}, {&wide, 1}));
 }
 
-Kernel step_kernel(const RecurrentStack& stack) {
-  const Recurrent& op = stack.op();
+// What a layer's arithmetic may save. Only a fused one, with its constant weights and its bounded
+// sigmoid and tanh, saves anything.
+struct Shortcuts {
+  Shortcuts(const Node& node, const RecurrentStack& stack, Precision precision)
+      : approximates(fusion_body(node, FusionKind::kRecurrent) != nullptr &&
+                     (precision == Precision::kFast || is_half(stack.element()))),
+        narrows(approximates && stack.element() == ElementType::kFloat32),
+        operand(narrows ? ElementType::kFloat16 : stack.element()) {}
+
+  bool approximates;
+  bool narrows;
+  ElementType operand;  // Of the state's product.
+};
+
+// The body of Config::apply.
+std::string gate_function_cases(const Recurrent& op, const Shortcuts& shortcuts) {
+  const auto call = [&](int side, std::size_t index) {
+    const GateFunction function = op.functions_of(side).at(index);
+    return absl::Substitute("$0$1<Real>(x, $2, $3)", shortcuts.approximates ? "Approximate" : "",
+                            GateFunction::kNames.at(static_cast<std::size_t>(function.kind)),
+                            float_literal(function.alpha), float_literal(function.beta));
+  };
   std::string cases;
-  int index = 0;
-  for (int direction = 0; direction < op.directions(); ++direction) {
-    for (const GateFunction& function : op.functions_of(direction)) {
-      absl::SubstituteAndAppend(&cases, "    if (index == $0) return $1<Real>(x, $2, $3);\n",
-                                index++,
-                                GateFunction::kNames.at(static_cast<std::size_t>(function.kind)),
-                                float_literal(function.alpha), float_literal(function.beta));
-    }
+  for (std::size_t index = 0; index < op.functions_of(0).size(); ++index) {
+    absl::SubstituteAndAppend(&cases, "    if (index == $0) return side == 0 ? $1 : $2;\n", index,
+                              call(0, index), call(op.directions() - 1, index));
   }
+  return cases;
+}
+
+Kernel step_kernel(const RecurrentStack& stack, const Shortcuts& shortcuts) {
+  const Recurrent& op = stack.op();
+  const Dim& hidden = stack.layers.front()->operand(Recurrent::kStateWeights)->shape()[2];
   const float clip = std::min(op.clip.value_or(0), std::numeric_limits<float>::max());
-  return {"recurrent_step", absl::Substitute(kStepSource, common_config(stack), op.coupled_gates,
-                                             resets_first(op), absl::StrFormat("%a", clip), cases,
-                                             state_parameters(0), state_initializer(0))};
+  return {"recurrent_step",
+          absl::Substitute(kStepSource, common_config(stack), op.coupled_gates, resets_first(op),
+                           op.has_peepholes, absl::StrFormat("%a", clip),
+                           hidden.is_constant() ? hidden.constant() : 0,
+                           storage_type_name(shortcuts.operand), gate_function_cases(op, shortcuts),
+                           state_parameters(0), state_initializer(0))};
 }
 
 // What follows the input's products in the scratch, as offsets.
@@ -71,12 +99,14 @@ struct StepScratch {
     recalled = sizes.projection_bytes(element);
     operand = recalled + bytes(sum_type(element), sizes.gate_rows);
     carried = operand + bytes(element, sizes.hidden);
-    end = carried + 2 * bytes(sum_type(element), sizes.hidden);
+    peaks = carried + 2 * bytes(sum_type(element), sizes.hidden);
+    end = peaks + bytes(ElementType::kFloat32, 1);
   }
 
   std::int64_t recalled;
   std::int64_t operand;
   std::int64_t carried;
+  std::int64_t peaks;
   std::int64_t end;
 };
 
@@ -86,9 +116,16 @@ class StepwiseLowering final : public Lowering {
       : stack_(stack),
         layer_(*stack.layers.front()),
         precision_(context.options.precision),
+        shortcuts_(node, stack, precision_),
         memory_(node, stack, context),
-        kernel_(std::make_shared<Kernel>(step_kernel(stack))) {
-    for (const Value* operand : layer_.operands()) memory_.keep(operand, context);
+        kernel_(std::make_shared<Kernel>(step_kernel(stack, shortcuts_))) {
+    memory_.keep(layer_.operand(Recurrent::kInputWeights), context);
+    memory_.keep(layer_.operand(Recurrent::kBias), context);
+    if (shortcuts_.narrows) {
+      narrowed_ = narrow_state_weights(layer_, context);
+    } else {
+      memory_.keep(layer_.operand(Recurrent::kStateWeights), context);
+    }
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
@@ -132,16 +169,18 @@ class StepwiseLowering final : public Lowering {
                                          Location products) const {
     const StepScratch offsets(sizes, stack_.element());
     const Location scratch = planner.scratch();
-    const std::int64_t threads = std::int64_t{sizes.directions} * sizes.batch * sizes.hidden;
+    const std::int64_t threads = std::min(round_up(std::int64_t{sizes.hidden}, 32), kStepThreads);
     const Value* peepholes =
         stack_.op().has_peepholes ? layer_.operand(Recurrent::kPeepholes) : nullptr;
-    KernelLaunch launch = {.kernel = kernel_,
-                           .grid = {static_cast<int>(ceil_div(threads, kStepThreads)), 1, 1},
-                           .threads = kStepThreads,
-                           .arguments = {0, 0, sizes.hidden, products, scratch + offsets.recalled,
-                                         scratch + offsets.operand, scratch + offsets.carried,
-                                         memory_.pointer(planner, layer_.operand(Recurrent::kBias)),
-                                         memory_.pointer(planner, peepholes)}};
+    KernelLaunch launch = {
+        .kernel = kernel_,
+        .grid = {sizes.batch, static_cast<int>(ceil_div(sizes.hidden, threads)), sizes.directions},
+        .threads = static_cast<int>(threads),
+        .starts_early = true,
+        .arguments = {0, 0, sizes.hidden, products, scratch + offsets.recalled,
+                      scratch + offsets.operand, scratch + offsets.carried, scratch + offsets.peaks,
+                      narrowed_.scales, memory_.pointer(planner, layer_.operand(Recurrent::kBias)),
+                      memory_.pointer(planner, peepholes)}};
     memory_.append_shared_arguments(planner, launch.arguments);
     return launch;
   }
@@ -149,10 +188,12 @@ class StepwiseLowering final : public Lowering {
   // The product of the state with the weights of `gates` gates from `first_gate` on.
   [[nodiscard]] MatrixProduct state_product(const NodePlanner& planner, const LayerSizes& sizes,
                                             std::int64_t first_gate, std::int64_t gates) const {
-    const ElementType element = stack_.element();
-    const StepScratch offsets(sizes, element);
+    const ElementType element = shortcuts_.operand;
+    const StepScratch offsets(sizes, stack_.element());
     const std::int64_t hidden = sizes.hidden;
-    const Location weights = memory_.at(planner, layer_.operand(Recurrent::kStateWeights));
+    const Location weights = shortcuts_.narrows
+                                 ? narrowed_.values
+                                 : memory_.at(planner, layer_.operand(Recurrent::kStateWeights));
     MatrixProduct product =
         weight_product(planner, element, precision_, {sizes.batch, gates * hidden, hidden});
     product.batch = sizes.directions;
@@ -168,7 +209,9 @@ class StepwiseLowering final : public Lowering {
   RecurrentStack stack_;
   const Node& layer_;
   Precision precision_;
+  Shortcuts shortcuts_;
   StackMemory memory_;
+  PackedWeights narrowed_;
   std::shared_ptr<const Kernel> kernel_;
 };
 

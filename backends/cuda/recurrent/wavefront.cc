@@ -6,7 +6,6 @@
 #include "backends/cuda/product/cublas.h"
 #include "backends/cuda/recurrent/packing.h"
 #include "backends/cuda/recurrent/paths.h"
-#include "passes/fuse_recurrent.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -44,11 +43,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) recurrent_wavefront(
 struct WavefrontShape {
   WavefrontShape(const RecurrentStack& stack, const PassOptions& options)
       : layers(static_cast<int>(stack.layers.size())),
-        parts(operand_parts(stack.element(), options)),
+        parts(stack_parts(stack, options)),
         inputs(stack.input.value->shape()[2].constant()),
         // An asynchronous store needs a cluster of two blocks or more.
         units(static_cast<int>(std::max<std::int64_t>(round_up(stack.hidden(), kBlockUnits), 64))),
-
         is_projected(inputs > kWidestOwnInput),
         depth(is_projected ? 32 : static_cast<int>(round_up(inputs, 32))) {}
 
@@ -102,7 +100,6 @@ class WavefrontLowering final : public Lowering {
         kernel_(std::make_shared<Kernel>(wavefront_kernel(stack, shape_))),
         state_weights_(pack_weights(stack.layers, Recurrent::kStateWeights,
                                     shape_.share(shape_.units), context)),
-
         biases_(pack_biases(stack, shape_.units, context)) {
     if (stack.head) head_weights_ = pack_head(*stack.head, shape_.units, context);
     const std::span layers = stack.layers;
@@ -149,9 +146,9 @@ class WavefrontLowering final : public Lowering {
         .threads = 256,
         .cluster = shape_.blocks(),
         .shared_bytes = shape_.shared_bytes(),
-        .arguments = {input, state_weights_.fragments, state_weights_.scales,
-                      first_weights_.fragments, first_weights_.scales, upper_weights_.fragments,
-                      upper_weights_.scales, biases_, head_weights_,
+        .arguments = {input, state_weights_.values, state_weights_.scales, first_weights_.values,
+                      first_weights_.scales, upper_weights_.values, upper_weights_.scales, biases_,
+                      head_weights_,
                       memory_.pointer(planner, stack_.head ? stack_.head->result : nullptr), ticket,
                       ticket + kTicketBytes, ticket + header_bytes(sizes), tiles}};
     memory_.append_shared_arguments(planner, launch.arguments);

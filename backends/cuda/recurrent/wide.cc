@@ -5,7 +5,6 @@
 #include "backends/cuda/product/cublas.h"
 #include "backends/cuda/recurrent/packing.h"
 #include "backends/cuda/recurrent/paths.h"
-#include "passes/fuse_recurrent.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -23,7 +22,7 @@ $0
 };
 extern "C" __global__ void __launch_bounds__(256, 1) recurrent_wide(
     const float* products, const uint4* weights, const float* scales, const float4* biases,
-    float4* exchanged, Config::Element* output, const int* lengths, int steps, int rows,
+    uint4* exchanged, Config::Element* output, const int* lengths, int steps, int rows,
     $5) {
   WideLayer<Config>::run(
       {products, {weights, scales}, biases, exchanged, output, {lengths, steps, rows}, $6});
@@ -34,9 +33,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) recurrent_wide(
 WarpShare wide_share(const RecurrentStack& stack, const PassOptions& options) {
   return {.units = kWideBlockUnits,
           .columns = static_cast<int>(round_up(ceil_div(stack.hidden(), kWideWarps), 32)),
-          .groups = static_cast<int>(ceil_div(stack.hidden(), kWideBlockUnits)),
+          // Two blocks fill one 16-byte load of the state.
+          .groups = static_cast<int>(round_up(ceil_div(stack.hidden(), kWideBlockUnits), 2)),
           .runs = kWideWarps,
-          .parts = operand_parts(stack.element(), options)};
+          .parts = stack_parts(stack, options)};
 }
 
 // At least the size of the kernel's `Shared`, which it checks.
@@ -73,6 +73,10 @@ class WideLowering final : public Lowering {
     return layer.projection_bytes(stack_.element()) + exchanged_bytes(layer);
   }
 
+  [[nodiscard]] bool may_overwrite(int operand, int result) const override {
+    return memory_.updates_state(operand, result);
+  }
+
   void plan(const NodePlanner& planner) const override {
     const LayerSizes sizes(*stack_.layers.front(), planner.sizes);
     if (prefers_stepwise(sizes)) {
@@ -81,8 +85,7 @@ class WideLowering final : public Lowering {
     }
     const Location products = project_input(planner, stack_, memory_, options_.precision);
     const Location exchanged = planner.scratch() + sizes.projection_bytes(stack_.element());
-
-    if (sizes.steps > 1) planner.add(MemoryFill{exchanged, exchanged_bytes(sizes), kAwaitedByte});
+    if (sizes.steps > 0) planner.add(MemoryFill{exchanged, exchanged_bytes(sizes), kAwaitedByte});
 
     KernelLaunch launch = {
         .kernel = kernel_,
@@ -90,7 +93,7 @@ class WideLowering final : public Lowering {
         .threads = 32 * kWideWarps,
         .shared_bytes = wide_shared_bytes(share_),
         .is_cooperative = true,
-        .arguments = {products, weights_.fragments, weights_.scales, biases_, exchanged}};
+        .arguments = {products, weights_.values, weights_.scales, biases_, exchanged}};
     memory_.append_shared_arguments(planner, launch.arguments);
     planner.add(std::move(launch));
   }
@@ -107,9 +110,9 @@ class WideLowering final : public Lowering {
   }
 
   [[nodiscard]] std::int64_t exchanged_bytes(const LayerSizes& sizes) const {
-    const Shape shape = {sizes.directions, sizes.tiles(), sizes.steps, share_.groups,
-                         kWideBlockUnits * kRecurrentTileRows};
-    return Type{ElementType::kFloat32, shape}.bytes().constant();
+    const Shape shape = {sizes.directions, sizes.tiles(), sizes.steps,
+                         share_.parts,     share_.groups, kWideBlockUnits * kRecurrentTileRows};
+    return Type{ElementType::kFloat16, shape}.bytes().constant();
   }
 
   RecurrentStack stack_;

@@ -1,10 +1,11 @@
 // The pointwise part of one step of any recurrent layer; the library makes the products.
 //
 // A thread has one unit of one sequence in one direction. There are no tiles and no barriers: the
-// state stays in global memory between launches.
+// state stays in global memory between launches. The grid is [batch,runs of units,directions].
 #pragma once
 
 #include "backends/cuda/kernels/recurrent/common.cuh"
+#include "backends/cuda/kernels/simple.cuh"
 #include "ops/scalar_functions.h"
 
 namespace fuseline::cuda::recurrent {
@@ -26,15 +27,20 @@ FUSELINE_GATE_FUNCTION(HardSigmoid, scalar::minimum(scalar::relu(fma(alpha, x, b
 FUSELINE_GATE_FUNCTION(Elu, x < 0 ? (alpha * expm1(x)) : x)
 FUSELINE_GATE_FUNCTION(Softsign, x / (1 + fabs(x)))
 FUSELINE_GATE_FUNCTION(Softplus, scalar::softplus(x))
+FUSELINE_GATE_FUNCTION(ApproximateSigmoid, fma(ptx::approximate_tanh(x / 2), T(0.5), T(0.5)))
+FUSELINE_GATE_FUNCTION(ApproximateTanh, ptx::approximate_tanh(x))
 #undef FUSELINE_GATE_FUNCTION
 
 // `Config` gives Element, kCell, kDirections, kReversed, kBatchMajorInput, kBatchMajorOutput, kClip
-// (0 for none), kCoupledGates, kResetsFirst, and `apply(index, x)`, which counts the functions of
-// both directions in turn.
+// (0 for none), kCoupledGates, kResetsFirst, kPeepholes, and
+//   kHidden                the hidden size, or 0 if it differs from call to call;
+//   Operand                the type in which the state is multiplied: Element, or scaled float16;
+//   apply(side, index, x)  one of a direction's gate functions.
 template <class Config>
 class Step : Config {
  public:
   using Element = typename Config::Element;
+  using Operand = typename Config::Operand;
   using Real = Compute<Element>;
 
   struct Arguments {
@@ -43,9 +49,11 @@ class Step : Config {
     int hidden;
     const Real* products;  // Of the input: [directions,gates,hidden] a frame.
     const Real* recalled;  // Of `operand`: [directions,batch,gates,hidden].
-    Element* operand;      // [directions,batch,hidden], as `carried` is for each of the two states.
+    Operand* operand;      // [directions,batch,hidden], as `carried` is for each of the two states.
     Real* carried;
-    const Element* bias;  // These three may be null.
+    float* peaks;                // [directions,batch]. These two serve a scaled operand.
+    const float* weight_scales;  // [directions]
+    const Element* bias;         // This and the output may be null.
     const Element* peepholes;
     Element* output;
     Batch batch;
@@ -53,60 +61,107 @@ class Step : Config {
   };
 
   static __device__ void run(const Arguments& arguments) {
-    const int64_t count = int64_t{Config::kDirections} * arguments.batch.rows * arguments.hidden;
-    const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    if (index < count)
-      Step(arguments, index).run_unit(arguments.carried[index], arguments.carried[count + index]);
+    take_turn();
+    Step(arguments).run_unit();
   }
 
  private:
   using Config::kCell;
-  static constexpr int kFunctions = kCell == Cell::kLstm ? 3 : kCell == Cell::kGru ? 2 : 1;
+  static constexpr bool kScaled = !kIsSame<Operand, Element>;
 
-  __device__ Step(const Arguments& arguments, int64_t index)
-      : arguments_(arguments), batch_(arguments.batch), index_(index) {}
+  struct State {
+    Real hidden;
+    Real cell;
+  };
 
-  __device__ void run_unit(Real& hidden, Real& cell) const {
-    const auto& [initial_hidden, initial_cell, final_hidden, final_cell] = arguments_.states;
-    const bool is_live = time_ < batch_.length(row_);
-    if (arguments_.step < 0) {
-      hidden = batch_.has_state(row_) ? read(initial_hidden, index_) : 0;
-      cell = batch_.has_state(row_) ? read(initial_cell, index_) : 0;
-    } else if (Config::kResetsFirst && arguments_.only_resets != 0) {
-      arguments_.operand[index_] = narrow<Element>(activate(0, input(1) + recalled(1)) * hidden);
+  // A gate's products with the input and with the state, each with its bias.
+  struct Sums {
+    Real input;
+    Real recalled;
+  };
+
+  __device__ explicit Step(const Arguments& arguments) : arguments_(arguments) {}
+
+  __device__ void run_unit() const {
+    if (unit_ >= units_) return;
+    if (step_ < 0) {
+      if (kScaled && unit_ == 0) arguments_.peaks[sequence_] = state_row_.peak;
+      store({initial(arguments_.states.initial_hidden)[unit_],
+             initial(arguments_.states.initial_cell)[unit_]});
       return;
-    } else {
-      if (is_live) hidden = next_hidden(hidden, cell);
-      const int64_t frame = batch_.frame<Config::kBatchMajorOutput>(time_, row_);
-      write(arguments_.output, (frame * Config::kDirections + side_) * units_ + unit_,
-            is_live ? hidden : 0);
     }
-    arguments_.operand[index_] = narrow<Element>(hidden);
-    if (arguments_.step + 1 == batch_.steps) {
-      write(final_hidden, index_, hidden);
-      write(final_cell, index_, cell);
+
+    // All is loaded before any of it is used, so that the loads overlap.
+    const State state = {carried(0), kCell == Cell::kLstm ? carried(1) : 0};
+    Sums sums[kGates<kCell>];
+#pragma unroll
+    for (int gate = 0; gate < kGates<kCell>; ++gate) sums[gate] = load_sums(gate);
+    if constexpr (Config::kResetsFirst) {
+      if (arguments_.only_resets != 0) {
+        store_operand(activate(0, sums[1].input + sums[1].recalled) * state.hidden);
+        return;
+      }
     }
+    const State moved = advance(state, sums);
+    const bool is_live = time_of(step_) < state_row_.length;
+    const int64_t frame = batch_.frame<Config::kBatchMajorOutput>(time_of(step_), row_);
+    write(arguments_.output, (frame * Config::kDirections + side_) * units_ + unit_,
+          is_live ? moved.hidden : 0);
+    store(is_live ? moved : state);
   }
 
-  __device__ Real next_hidden(Real hidden, Real& cell) const {
+  // Keeps the state for the next step, or returns it after the last.
+  __device__ void store(State state) const {
+    if (step_ + 1 == batch_.steps) {
+      write(arguments_.states.final_hidden, index_, state.hidden);
+      write(arguments_.states.final_cell, index_, state.cell);
+      return;
+    }
+    carried(0) = state.hidden;
+    if (kCell == Cell::kLstm) carried(1) = state.cell;
+    store_operand(state.hidden);
+    // These come from DRAM while the library multiplies.
+    for (int gate = 0; gate < kGates<kCell>; ++gate) ptx::prefetch_line(product(step_ + 1, gate));
+  }
+
+  __device__ Real& carried(int which) const {
+    return arguments_.carried[int64_t{which} * Config::kDirections * batch_.rows * units_ + index_];
+  }
+  __device__ InitialState<Element> initial(const Element* states) const {
+    return {states, batch_, side_, row_, units_};
+  }
+  __device__ float initial_peak() const {
+    if (!kScaled) return 0;
+    return step_ < 0 ? initial(arguments_.states.initial_hidden).peak()
+                     : arguments_.peaks[sequence_];
+  }
+  __device__ Scale state_scale(int step) const {
+    return state_row_.scale_before(step, batch_, is_reversed_);
+  }
+  __device__ void store_operand(Real value) const {
+    arguments_.operand[index_] =
+        narrow<Operand>(kScaled ? value * state_scale(step_ + 1).up : value);
+  }
+
+  __device__ State advance(State state, const Sums* sums) const {
+    const auto total = [&](int gate) { return sums[gate].input + sums[gate].recalled; };
     if constexpr (kCell == Cell::kLstm) {
-      const auto gate = [&](int index) {
-        const Real peek =
-            arguments_.peepholes == nullptr
-                ? 0
-                : widen(arguments_.peepholes[(side_ * 3 + index) * units_ + unit_]) * cell;
-        return activate(0, input(index) + recalled(index) + peek);
+      const auto gate = [&](int index, Real cell) {
+        if (!Config::kPeepholes) return activate(0, total(index));
+        const Real peephole = widen(arguments_.peepholes[(side_ * 3 + index) * units_ + unit_]);
+        return activate(0, total(index) + peephole * cell);
       };
-      const Real admit = gate(0);
-      cell = (Config::kCoupledGates ? 1 - admit : gate(2)) * cell +
-             admit * activate(1, input(3) + recalled(3));
-      return gate(1) * Config::apply(side_ * kFunctions + 2, cell);
+      const Real admit = gate(0, state.cell);
+      const Real keep = Config::kCoupledGates ? 1 - admit : gate(2, state.cell);
+      const Real cell = keep * state.cell + admit * activate(1, total(3));
+      return {gate(1, cell) * Config::apply(side_, 2, cell), cell};
     } else if constexpr (kCell == Cell::kGru) {
-      const Real update = activate(0, input(0) + recalled(0));
-      const Real reset = Config::kResetsFirst ? 1 : activate(0, input(1) + recalled(1));
-      return (1 - update) * activate(1, input(2) + reset * recalled(2)) + update * hidden;
+      const Real update = activate(0, total(0));
+      const Real reset = Config::kResetsFirst ? 1 : activate(0, total(1));
+      const Real candidate = activate(1, sums[2].input + reset * sums[2].recalled);
+      return {(1 - update) * candidate + update * state.hidden, 0};
     } else {
-      return activate(0, input(0) + recalled(0));
+      return {activate(0, total(0)), 0};
     }
   }
 
@@ -114,39 +169,42 @@ class Step : Config {
     if constexpr (Config::kClip > 0) {
       sum = scalar::minimum<Real>(scalar::maximum<Real>(sum, -Config::kClip), Config::kClip);
     }
-    return Config::apply(side_ * kFunctions + function, sum);
+    return Config::apply(side_, function, sum);
   }
 
-  // A gate's product with the input, or with the state, and its bias.
-  __device__ Real input(int gate) const {
-    const int64_t frame = batch_.frame<Config::kBatchMajorInput>(time_, row_);
-    return arguments_.products[at(frame * Config::kDirections + side_, gate)] +
-           read(arguments_.bias, at(2 * side_, gate));
+  __device__ int time_of(int step) const { return is_reversed_ ? batch_.steps - 1 - step : step; }
+  __device__ const Real* product(int step, int gate) const {
+    const int64_t frame = batch_.frame<Config::kBatchMajorInput>(time_of(step), row_);
+    return arguments_.products + at(frame * Config::kDirections + side_, gate);
   }
-  __device__ Real recalled(int gate) const {
-    return arguments_.recalled[at(index_ / units_, gate)] +
-           read(arguments_.bias, at(2 * side_ + 1, gate));
+
+  __device__ Sums load_sums(int gate) const {
+    const Real scale = kScaled ? state_scale(step_).down * arguments_.weight_scales[side_] : 1;
+    const auto bias = [&](int which) -> Real {
+      return arguments_.bias != nullptr ? widen(arguments_.bias[at(2 * side_ + which, gate)]) : 0;
+    };
+    return {*product(step_, gate) + bias(0),
+            arguments_.recalled[at(sequence_, gate)] * scale + bias(1)};
   }
   __device__ int64_t at(int64_t row, int gate) const {
     return (row * kGates<kCell> + gate) * units_ + unit_;
   }
 
-  static __device__ Real read(const Element* from, int64_t index) {
-    return from != nullptr ? widen(from[index]) : 0;
-  }
   static __device__ void write(Element* to, int64_t index, Real value) {
     if (to != nullptr) to[index] = narrow<Element>(value);
   }
 
   const Arguments& arguments_;
-  const Batch batch_;
-  const int64_t index_;
-  const int units_ = arguments_.hidden;
-  const int unit_ = index_ % units_;
-  const int row_ = index_ / units_ % batch_.rows;
-  const int side_ = index_ / units_ / batch_.rows;
-  const int time_ =
-      Config::kReversed || side_ == 1 ? batch_.steps - 1 - arguments_.step : arguments_.step;
+  const Batch batch_ = arguments_.batch;
+  const int step_ = arguments_.step;
+  const int units_ = Config::kHidden > 0 ? Config::kHidden : arguments_.hidden;
+  const int unit_ = blockIdx.y * blockDim.x + threadIdx.x;
+  const int row_ = blockIdx.x;
+  const int side_ = Config::kDirections == 1 ? 0 : blockIdx.z;
+  const bool is_reversed_ = Config::kReversed || side_ == 1;
+  const int64_t sequence_ = int64_t{side_} * batch_.rows + row_;
+  const int64_t index_ = sequence_ * units_ + unit_;
+  const Row<kCell> state_row_ = {initial_peak(), batch_.length(row_)};
 };
 
 }  // namespace fuseline::cuda::recurrent

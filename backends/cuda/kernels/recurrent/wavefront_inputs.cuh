@@ -28,8 +28,6 @@ class InputWarps {
   static constexpr int kInputs = Config::kInputs;
   static constexpr int kHidden = Config::kHidden;
   static constexpr int kParts = Config::kParts;
-  // The first layer's input may be in DRAM, which is more than a turn away.
-  static constexpr int kPrefetchSteps = 4;
   // In the first layer, 16 threads take a sequence, and each takes 4 inputs of every 64.
   static constexpr int kQuads = (Config::kDepth + 63) / 64;
 
@@ -130,8 +128,9 @@ class InputWarps {
         const int left = kInputs % 64 == 0 ? 4 : kInputs - 64 * i - first;
         if (!exists || left <= 0) continue;
         quads[i] = load_quad(frame.get() + 64 * i, left);
-        if (turn.step + kPrefetchSteps < batch_.steps)
+        if (turn.step + kPrefetchSteps < batch_.steps) {
           ptx::prefetch_line(frame.get() + 64 * i + ahead);
+        }
       }
     };
     fetch({});
@@ -167,15 +166,22 @@ class InputWarps {
 
   // Scales each sequence's input by its own peak, so that no magnitude overflows or vanishes.
   __device__ __forceinline__ void stage_sequence(const float4 (&quads)[kQuads], int buffer) const {
-    const Scale scale(max_over_lanes<16>(peak_of(quads)));
+    float peak = 0;
+#pragma unroll
+    for (const float4& v : quads) {
+      peak = fmaxf(peak, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
+    }
+    const Scale scale(max_over_lanes<16>(peak));
     if (job_.thread % 16 == 0) shared_.input_scales[buffer][job_.thread / 16] = scale.down;
 #pragma unroll
     for (int i = 0; i < kParts * kQuads; ++i) {
       const int part = i % kParts;
       const unsigned quad = 16 * (i / kParts) + job_.thread % 16;
       if (4 * quad >= Config::kDepth) continue;
-      reinterpret_cast<uint2*>(shared_.inputs.first[buffer][part][job_.thread / 16])[quad] =
-          pack_part(part, quads[i / kParts], scale);
+      const float4& v = quads[i / kParts];
+      reinterpret_cast<uint2*>(shared_.inputs.first[buffer][part][job_.thread / 16])[quad] = {
+          pack_part(part, v.x * scale.up, v.y * scale.up),
+          pack_part(part, v.z * scale.up, v.w * scale.up)};
     }
   }
 

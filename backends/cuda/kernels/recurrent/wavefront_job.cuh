@@ -2,7 +2,7 @@
 // and sequences the cluster has.
 #pragma once
 
-#include "backends/cuda/kernels/recurrent/common.cuh"
+#include "backends/cuda/kernels/recurrent/persistent.cuh"
 
 namespace fuseline::cuda::recurrent {
 
@@ -72,11 +72,6 @@ struct Job {
     Batch batch;
   };
 
-  struct Row {
-    float peak;  // Of the initial hidden state.
-    int length;
-  };
-
   struct Shared {
     State states[kMaxTiles][2];
     union {
@@ -85,7 +80,7 @@ struct Job {
     } inputs;
     float4 sums[2][kRoleThreads];
     float4 carried[kMaxTiles][kRoleThreads];  // Each thread's two UnitStates.
-    Row rows[kMaxTiles][kTileRows];
+    Row<Config::kCell> rows[kMaxTiles][kTileRows];
     float input_scales[kMaxTiles][kTileRows];  // By tile; in the first layer, by buffer.
     uint64_t arrived[kMaxTiles][2];
     uint32_t ticket;

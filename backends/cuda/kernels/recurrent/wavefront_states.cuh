@@ -33,7 +33,6 @@ class StateWarps {
   }
 
  private:
-  using Row = typename Job<Config>::Row;
   static constexpr Cell kCell = Config::kCell;
   static constexpr int kHidden = Config::kHidden;
   static constexpr int kUnits = Config::kUnits;
@@ -59,19 +58,13 @@ class StateWarps {
   // Step 0 gets the phase that a new barrier counts as ended.
   static __device__ unsigned phase_of(int step) { return (step - 1) >> 1 & 1; }
 
-  // After a step, a GRU's state is within the larger of 1 and its start, and the others within 1.
-  static __device__ Scale running_scale(const Row& row) {
-    return Scale(kCell == Cell::kGru ? fmaxf(row.peak, 1) : 1);
-  }
-  // The scale of the state that `step` starts from.
-  __device__ Scale state_scale(const Row& row, int step) const {
-    const int first_live_step = job_.is_reversed() ? batch_.steps - row.length : 0;
-    return step <= first_live_step ? Scale(row.peak) : running_scale(row);
+  __device__ Scale state_scale(const Row<kCell>& row, int step) const {
+    return row.scale_before(step, batch_, job_.is_reversed());
   }
 
   __device__ void load_states(const States<Element>& states, int tile) const {
     const auto initial = [&](const Element* state, int column) {
-      return InitialState<Element, kHidden>(state, batch_, job_.side, job_.row_of(tile, column));
+      return InitialState(state, batch_, job_.side, job_.row_of(tile, column), kHidden);
     };
     const auto own = [&](const Element* state, int i) {
       return initial(state, job_.column + i)[job_.unit];
@@ -82,7 +75,7 @@ class StateWarps {
     const int column = job_.thread / 16;
     const auto whole = initial(states.initial_hidden, column);
     float hidden[kUnits / 16];
-    Row row = {0, batch_.length(job_.row_of(tile, column))};
+    Row<kCell> row = {0, batch_.length(job_.row_of(tile, column))};
 #pragma unroll
     for (int i = 0; i < kUnits / 16; ++i) {
       hidden[i] = whole[16 * i + job_.thread % 16];
@@ -99,7 +92,9 @@ class StateWarps {
     if (job_.thread % 16 != 0) return;
     shared_.rows[tile][column] = row;
     if (!is_last_layer() && job_.block == 0) {
-      publish(job_.handed_scales(job_.layer) + tile * kTileRows + column, running_scale(row).down);
+      float* to = job_.handed_scales(job_.layer) + tile * kTileRows + column;
+      ptx::store_relaxed(reinterpret_cast<uint32_t*>(to),
+                         __float_as_uint(row.running_scale().down));
     }
   }
 
@@ -119,9 +114,8 @@ class StateWarps {
       const Outcome outcome = take_turn(turn);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        // No conversion to float16 makes the bits of kAwaited.
-        if (!is_last_layer())
-          ptx::store_relaxed(handed.get() + part * 4 * kUnits, outcome.sent[part]);
+        if (is_last_layer()) break;
+        ptx::store_relaxed(handed.get() + part * 4 * kUnits, outcome.sent[part]);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -145,7 +139,7 @@ class StateWarps {
     bool is_live[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Row row = shared_.rows[turn.tile][job_.column + i];
+      const Row<kCell> row = shared_.rows[turn.tile][job_.column + i];
       down[i] = state_scale(row, turn.step).down * weight_scale_;
       up[i] = state_scale(row, next.step).up;
       is_live[i] =
@@ -184,18 +178,14 @@ class StateWarps {
     return outcome;
   }
 
-  // Each quarter of the warp sends the warp's 8 units to every fourth block.
+  // Each block starts with its neighbour, so that no block is sent to by all at once.
   __device__ __forceinline__ void send_state(Turn turn, int part, uint32_t pair) const {
-    const auto gather = [&](int i) { return __shfl_sync(kAllLanes, pair, job_.lane % 8 * 4 + i); };
-    const uint4 unit = {gather(0), gather(1), gather(2), gather(3)};
     const ptx::SharedAddress to =
-        buffer(turn) + part * kPartBytes + 16 * (32 * job_.block + 8 * job_.warp + job_.lane % 8);
+        buffer(turn) + part * kPartBytes + 4 * (job_.block * kRoleThreads + job_.thread);
 #pragma unroll
-    for (int first = 0; first < kBlocks; first += 4) {
-      const unsigned block = first + job_.lane / 8;
-      if (kBlocks % 4 == 0 || block < kBlocks) {
-        ptx::send_in_cluster(ptx::in_block(to, block), unit, ptx::in_block(arrived(turn), block));
-      }
+    for (int i = 1; i <= kBlocks; ++i) {
+      const unsigned block = (job_.block + i) % kBlocks;
+      ptx::send_in_cluster(ptx::in_block(to, block), pair, ptx::in_block(arrived(turn), block));
     }
   }
 
@@ -229,7 +219,7 @@ class StateWarps {
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
       if (job_.lane % 4 == 0 && row < batch_.rows) {
         job_.arguments.head[row * Config::kHeadWidth + index] =
-            narrow<Element>(fmaf(sum, running_scale(shared_.rows[tile][column]).down, bias));
+            narrow<Element>(fmaf(sum, shared_.rows[tile][column].running_scale().down, bias));
       }
     }
   }
