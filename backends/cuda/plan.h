@@ -40,9 +40,13 @@ struct IndexAlarm {
   const Node* node;
 };
 
+// Arrives as a pointer to an unsigned that is zero, and that the kernel must leave at zero. Blocks
+// can share out work with it, and no step has to clear it first.
+struct TicketCounter {};
+
 // One kernel parameter. A Location arrives as a pointer, and Extents as a struct of int64s.
 using Argument = std::variant<Location, std::int32_t, std::int64_t, float, double, Extents,
-                              TensorMap, IndexAlarm>;
+                              TensorMap, IndexAlarm, TicketCounter>;
 
 struct KernelLaunch {
   std::shared_ptr<const Kernel> kernel;

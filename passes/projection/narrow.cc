@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
@@ -18,13 +19,14 @@ constexpr ElementType kWide = ElementType::kFloat32;
 // times less, which is the room for all the slack below and for the spread of the data.
 constexpr double kCeiling = 0x1p15;
 constexpr double kMostSlack = 0x1p16;
-// Channels whose bounds lie within this ratio share one scale.
+// Channels whose bounds lie within this ratio share one scale. A weight's bounds have no slack.
 constexpr double kSharedSpread = 0x1p6;
+constexpr double kSharedWeightSpread = 0x1p18;
 
 using Scales = std::vector<double>;  // Powers of two: one for each channel, or one for all.
 
 // The scales that bring `bounds` just under the ceiling.
-Scales scales_for(const std::vector<double>& bounds) {
+Scales scales_for(const std::vector<double>& bounds, double shared_spread = kSharedSpread) {
   const double largest = std::ranges::max(bounds);
   const auto scale_of = [&](double bound) {
     return largest == 0
@@ -32,7 +34,7 @@ Scales scales_for(const std::vector<double>& bounds) {
                : std::exp2(std::floor(std::log2(kCeiling / (bound > 0 ? bound : largest))));
   };
   const bool is_spread = std::ranges::any_of(
-      bounds, [&](double bound) { return bound > 0 && bound * kSharedSpread < largest; });
+      bounds, [&](double bound) { return bound > 0 && bound * shared_spread < largest; });
   if (!is_spread) return {scale_of(largest)};
   Scales scales;
   // A channel this far under the largest cannot matter, and its scale must stay a normal float.
@@ -97,25 +99,39 @@ Value* positive_peaks(Builder& builder, Value* peaks) {
   return builder.pointwise(PointwiseKind::kMax, {peaks, builder.scalar(kWide, 0x1p-80)});
 }
 
+// The largest product of some factors on each line along an axis. It is found once for all the
+// blocks that share a mask.
+class LinePeaks {
+ public:
+  Value* find(Builder& builder, const Values& factors, int axis) {
+    Value*& peaks = known_[{factors, axis}];
+    if (peaks != nullptr) return peaks;
+    Value* product = builder.cast(factors.front(), kWide);
+    for (Value* next : std::span(factors).subspan(1))
+      product = builder.mul(product, builder.cast(next, kWide));
+    return peaks = builder.reduce(ReduceKind::kMax,
+                                  builder.pointwise(PointwiseKind::kAbs, {product}), {axis});
+  }
+
+ private:
+  std::map<std::pair<Values, int>, Value*> known_;
+};
+
 // Each line that the contraction sums gets a scale of its own, so one heavy entry of a mask does
 // not push the other lines into underflow.
 ScaledOperand narrow_pairwise_operand(Builder& builder, Value* operand, const Range& range,
-                                      int summed_axis) {
+                                      int summed_axis, LinePeaks& peaks) {
   ScaledOperand result = {.scales = scales_for(range.channels)};
   Value* wide = builder.cast(operand, kWide);
   if (range.factors.empty()) {
     result.value = narrowed(builder, wide, result.scales);
     return result;
   }
-  Value* factor = builder.cast(range.factors.front(), kWide);
-  for (Value* next : std::span(range.factors).subspan(1))
-    factor = builder.mul(factor, builder.cast(next, kWide));
-  result.line_peaks = builder.reduce(
-      ReduceKind::kMax, builder.pointwise(PointwiseKind::kAbs, {factor}), {summed_axis});
+  result.line_peaks = peaks.find(builder, range.factors, summed_axis);
 
   const bool is_shared = result.scales.size() == 1;
-  Value* by = builder.div(builder.scalar(kWide, is_shared ? result.scales[0] : 1),
-                          positive_peaks(builder, result.line_peaks));
+  Value* by = builder.div(builder.scalar(kWide, 1), positive_peaks(builder, result.line_peaks));
+  if (is_shared) by = builder.mul(by, scale_constant(builder, result.scales));
   Value* scaled = scale_through_factor(builder, wide, range.factors.front(), by);
   if (scaled == nullptr) scaled = builder.mul(wide, by);
   result.value =
@@ -136,16 +152,17 @@ void replace_contraction(Builder& builder, Value* old, Value* wide) {
 
 // The product is stored as the mean of its terms over the ceiling, which is under the ceiling
 // again.
-void narrow_pairwise(Graph& graph, Node* node, const Range& lhs_range, const Range& rhs_range) {
+void narrow_pairwise(Graph& graph, Node* node, const Range& lhs_range, const Range& rhs_range,
+                     LinePeaks& line_peaks) {
   Builder builder(graph, node->name());
   Contract op = *node->as<Contract>();
   const auto summed_axis = [&](const std::string& letters) {
     return static_cast<int>(letters.find(op.summed()));
   };
-  const ScaledOperand lhs =
-      narrow_pairwise_operand(builder, node->operand(0), lhs_range, summed_axis(op.lhs));
-  const ScaledOperand rhs =
-      narrow_pairwise_operand(builder, node->operand(1), rhs_range, summed_axis(op.rhs));
+  const ScaledOperand lhs = narrow_pairwise_operand(builder, node->operand(0), lhs_range,
+                                                    summed_axis(op.lhs), line_peaks);
+  const ScaledOperand rhs = narrow_pairwise_operand(builder, node->operand(1), rhs_range,
+                                                    summed_axis(op.rhs), line_peaks);
   op.scale = 1 / kCeiling;
   op.divisor = node->operand(0)->shape()[summed_axis(op.lhs)];
   Value* product = builder.cast(builder.emit(op, {lhs.value, rhs.value}), kWide);
@@ -180,7 +197,7 @@ void narrow_projection(Graph& graph, Node* node, const Range& range, Value*& sha
     weights[i] /= scale_at(operand_scales, i / width);
     peaks[i % width] = std::max(peaks[i % width], std::abs(weights[i]));
   }
-  const Scales column_scales = scales_for(peaks);
+  const Scales column_scales = scales_for(peaks, kSharedWeightSpread);
   for (std::size_t i = 0; i < weights.size(); ++i) weights[i] *= scale_at(column_scales, i % width);
 
   Builder builder(graph, node->name());
@@ -222,7 +239,8 @@ class Narrower {
       }
     }
     for (const auto& [value, range] : stored_) narrow_stored_value(graph_, value, *range);
-    for (const auto& [node, lhs, rhs] : pairwise_) narrow_pairwise(graph_, node, *lhs, *rhs);
+    LinePeaks peaks;
+    for (const auto& [node, lhs, rhs] : pairwise_) narrow_pairwise(graph_, node, *lhs, *rhs, peaks);
     std::unordered_map<const Value*, Value*> operands;
     for (const auto& [node, range] : projections_)
       narrow_projection(graph_, node, *range, operands[node->operand(0)]);
@@ -284,10 +302,6 @@ class Narrower {
 
 }  // namespace
 
-void narrow_to_float16(Graph& graph, PassContext& context) {
-  Narrower(graph, context).run();
-  graph.tidy();
-  merge_duplicates(graph);
-}
+void narrow_to_float16(Graph& graph, PassContext& context) { Narrower(graph, context).run(); }
 
 }  // namespace fuseline

@@ -4,16 +4,20 @@
 //            wgmma; what does not fit is parked in shared memory. Its columns then go by in
 //            chunks of 32 or 64: products, epilogue, store.
 // Warps.     Blocks are persistent. Each of 2 to 4 consumer warpgroups works through its own tiles,
-//            so while one multiplies, the others load, normalise and store. Weights stay in shared
-//            memory if they fit. If not, a producer warpgroup streams them round a ring of slots,
-//            and the blocks of a cluster each fetch a share of every slot for all.
-// Memory.    Row-major tensors go straight between registers and global memory, the next tile's
-//            prefetched to L2. Planes go through shared memory by TMA, and are transposed there.
+//            so while one multiplies, the others load, normalise and store.
+// Weights.   If they fit, they stay in shared memory, and consumers take their tiles by ticket,
+//            since SMs differ in the bandwidth that they get. If not, they stream round a ring of
+//            slots. The last warp to leave a slot refills it, so no registers go to a producer. The
+//            ring would keep consumers in step, all multiplying at once and then all storing, so
+//            they take turns at the tensor cores.
+// Memory.    Row-major tensors go straight between registers and global memory; beside a stream,
+//            the next tile's are prefetched to L2. Planes go through shared memory by TMA, and are
+//            transposed there.
 // Barriers.  full[slot]        the slot, or all resident weights, has arrived.
-//            empty[slot]       every consumer warp of the cluster is done with the slot.
 //            planes[consumer]  the consumer's next tile of input planes has arrived.
-//            bar 1 + consumer  a warpgroup has read its planes, parked an operand, or staged a
-//            chunk.
+//            bar 1 + consumer  the warpgroup has read its planes, parked an operand, staged a
+//                              chunk, or been told its ticket.
+//            bar 8 + consumer  it is the consumer's turn to start a chunk's products.
 //
 // `Config` holds the constants of ProjectionConfig, from backends/cuda/projection/config.h.
 #pragma once
@@ -49,26 +53,43 @@ struct PlaneTile {
   }
 };
 
+// The kernel's first parameters.
+struct Work {
+  const char* weights;
+  const float* channels;
+  unsigned* tickets;
+  int tiles;
+};
+
 // A consumer warpgroup, as the generated body of a tile sees it.
 template <class Config>
 class Consumer {
  public:
-  FUSELINE_INLINE Consumer(SharedMemory<Config> shared, int index, int end, const float* channels)
-      : weights(shared),
+  FUSELINE_INLINE Consumer(SharedMemory<Config> shared, int index, const Work& work)
+      : weights(shared, index, work.weights),
         tile(index * gridDim.x + blockIdx.x),
         shared_(shared),
         index_(index),
-        end_(end),
-        channels_(channels) {}
+        work_(work) {}
 
-  FUSELINE_INLINE int next_tile() const { return tile + Config::kConsumers * gridDim.x; }
-  FUSELINE_INLINE Channels channels(int offset) const { return {channels_ + offset}; }
+  // Under tickets, only the leader knows this before the tile ends.
+  FUSELINE_INLINE int next_tile() const {
+    return Config::kConsumers * gridDim.x + (Config::kStreams ? tile : ticket_);
+  }
+  FUSELINE_INLINE bool is_on_last_tile() const { return next_tile() >= work_.tiles; }
+  FUSELINE_INLINE Channels channels(int offset) const { return {work_.channels + offset}; }
 
   // `fetch` calls `fetch_planes` for each input that comes as planes.
   template <class Fetch, class Body>
   FUSELINE_INLINE void run(Fetch fetch, Body body) {
     request_planes(tile, fetch);
-    for (; tile < end_; tile = next_tile()) body(*this);
+    for (; tile < work_.tiles; tile = next_tile()) {
+      // Each tile takes one ticket, so the last one wraps the counter round to zero.
+      if (!Config::kStreams && is_leader()) ticket_ = atomicInc(work_.tickets, work_.tiles - 1);
+      body(*this);
+      if constexpr (!Config::kStreams) share_ticket();
+      parity_ ^= 1;
+    }
     if (Config::kStagingBuffers > 0 && is_leader()) ptx::wait_for_stores<0>();
   }
 
@@ -82,7 +103,7 @@ class Consumer {
 
   template <class T, int kRun>
   FUSELINE_INLINE PlaneTile<T, kRun> planes(int first_line) const {
-    ptx::wait_phase(shared_.planes_full(index_), planes_parity_);
+    ptx::wait_phase(shared_.planes_full(index_), parity_);
     return {shared_.planes(index_) + first_line * kLineBytes};
   }
 
@@ -90,7 +111,7 @@ class Consumer {
   template <class Fetch>
   FUSELINE_INLINE void refill_planes(Fetch fetch) {
     sync();
-    planes_parity_ ^= 1;
+
     request_planes(next_tile(), fetch);
   }
 
@@ -147,18 +168,26 @@ class Consumer {
   FUSELINE_INLINE static bool is_leader() { return threadIdx.x % kGroupThreads == 0; }
   FUSELINE_INLINE void sync() const { ptx::sync_threads(1 + index_, kGroupThreads); }
 
+  // Two words take turns, so that the leader never overwrites one that a warp has yet to read.
+  FUSELINE_INLINE void share_ticket() {
+    const ptx::SharedAddress word = shared_.ticket(index_, parity_);
+    if (is_leader()) ptx::store_shared(word, ticket_);
+    sync();
+    ticket_ = ptx::load_shared(word);
+  }
+
   template <class Fetch>
   FUSELINE_INLINE void request_planes(int of_tile, Fetch fetch) const {
-    if (Config::kPlaneChannels == 0 || !is_leader() || of_tile >= end_) return;
+    if (Config::kPlaneChannels == 0 || !is_leader() || of_tile >= work_.tiles) return;
     ptx::arrive_expecting(shared_.planes_full(index_), Config::kPlaneChannels * kLineBytes);
     fetch(*this, of_tile);
   }
 
   SharedMemory<Config> shared_;
   int index_;
-  int end_;
-  const float* channels_;
-  unsigned planes_parity_ = 0;
+  Work work_;
+  unsigned ticket_ = 0;
+  unsigned parity_ = 0;  // Of the number of tiles done.
   RingPosition<Config::kStagingBuffers> staging_;
 };
 
@@ -167,57 +196,43 @@ template <class Config>
 FUSELINE_INLINE void set_up(SharedMemory<Config> shared, const char* weights) {
   for (int slot = 0; slot < Config::kSlots; ++slot) {
     ptx::init_barrier(shared.full(slot), 1);
-    ptx::init_barrier(shared.empty(slot), 4 * Config::kConsumers * Config::kCluster);
+    ptx::store_shared(shared.departures(slot), 0);
   }
   for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
     ptx::init_barrier(shared.planes_full(consumer), 1);
   }
   ptx::publish_barriers();
   ptx::fence_for_async_reads();
-  if constexpr (!Config::kStreams) {
-    ptx::arrive_expecting(shared.full(0), Config::kWeightBytes);
-    ptx::bulk_load(shared.slot(0), weights, Config::kWeightBytes, shared.full(0));
+  for (int slot = 0; slot < Config::kSlots; ++slot) {
+    shared.fill(slot, weights + slot * Config::kSlotBytes);
   }
 }
 
 // The whole kernel, around the generated `fetch` and `body`; see Consumer::run.
 template <class Config, class Fetch, class Body>
-FUSELINE_INLINE void run(const char* weights, const float* channels, int tiles, Fetch fetch,
-                         Body body) {
+FUSELINE_INLINE void run(Work work, Fetch fetch, Body body) {
   extern __shared__ __align__(1024) char memory[];
   const SharedMemory<Config> shared = {ptx::shared_address(memory)};
-  if (threadIdx.x == 0) set_up(shared, weights);
+  if (threadIdx.x == 0) set_up(shared, work.weights);
   if constexpr (Config::kSharedChannels > 0) {
     auto* copy = reinterpret_cast<float*>(memory + Config::kChannelsOffset);
-    for (int i = threadIdx.x; i < Config::kSharedChannels; i += blockDim.x) copy[i] = channels[i];
-    channels = copy;
+    for (int i = threadIdx.x; i < Config::kSharedChannels; i += blockDim.x) {
+      copy[i] = work.channels[i];
+    }
+    work.channels = copy;
   }
-  if constexpr (Config::kCluster > 1) {
-    ptx::sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
   ptx::wait_for_earlier_kernels();
   ptx::let_next_kernel_start();
 
-  // The shuffle tells the compiler that a warp agrees on its role.
-  const int role = __shfl_sync(~0U, threadIdx.x / kGroupThreads, 0);
   if constexpr (Config::kStreams) {
-    // Every consumer must take its turn at each slot, so the last round runs even without rows.
+    // Every consumer must pass through each slot, so the last round runs even without rows.
     const int round_tiles = Config::kConsumers * gridDim.x;
-    const int rounds = (tiles + round_tiles - 1) / round_tiles;
-    if (role == Config::kConsumers) {
-      if constexpr (Config::kConsumers > 1) ptx::shrink_registers<24>();
-      if (threadIdx.x % kGroupThreads == 0) stream_weights(shared, weights, rounds);
-    } else {
-      if constexpr (Config::kConsumers > 1) ptx::grow_registers<Config::kRegisters>();
-      Consumer<Config>(shared, role, rounds * round_tiles, channels).run(fetch, body);
-    }
-    // No block may leave while its peer can still reach into its shared memory.
-    if constexpr (Config::kCluster > 1) ptx::sync_cluster();
-  } else {
-    Consumer<Config>(shared, role, tiles, channels).run(fetch, body);
+    work.tiles = (work.tiles + round_tiles - 1) / round_tiles * round_tiles;
   }
+  // The shuffle tells the compiler that a warp agrees on its consumer.
+  const int index = __shfl_sync(~0U, threadIdx.x / kGroupThreads, 0);
+  Consumer<Config>(shared, index, work).run(fetch, body);
 }
 
 }  // namespace fuseline::cuda::projection

@@ -5,19 +5,29 @@
 
 namespace fuseline::cuda::projection {
 
+// The host works out the reciprocal, which would otherwise wait in a register.
+struct RowAxis {
+  uint64_t size;
+  uint64_t walked;      // With any padding.
+  uint64_t reciprocal;  // floor(2^63 / walked) + 1
+
+  // Exact below 2^31.
+  FUSELINE_INLINE unsigned quotient(unsigned position) const {
+    return __umul64hi(reciprocal, 2 * position);
+  }
+};
+
 // The axes ahead of the channels. Where a kernel reads or writes planes, tiles walk the space with
 // its last two axes padded as the planes are, so a warp's 16 rows never straddle a line.
 template <int kRank, bool kPadded>
 struct RowSpace {
-  unsigned sizes[kRank];
+  RowAxis axes[kRank];
 
-  FUSELINE_INLINE unsigned walked_size(int axis) const {
-    return kPadded && axis >= kRank - 2 ? (sizes[axis] + 15) / 16 * 16 : sizes[axis];
-  }
+  FUSELINE_INLINE unsigned size(int axis) const { return axes[axis].size; }
 
   FUSELINE_INLINE unsigned count() const {
     unsigned count = 1;
-    for (const unsigned size : sizes) count *= size;
+    for (int axis = 0; axis < kRank; ++axis) count *= size(axis);
     return count;
   }
 };
@@ -36,15 +46,16 @@ class Rows {
       unsigned rest = position_[kPadded ? 0 : row];
 #pragma unroll
       for (int axis = kRank - 1; axis > 0; --axis) {
-        at_[row][axis] = rest % space.walked_size(axis);
-        rest /= space.walked_size(axis);
+        const unsigned outer = space.axes[axis].quotient(rest);
+        at_[row][axis] = rest - outer * static_cast<unsigned>(space.axes[axis].walked);
+        rest = outer;
       }
       at_[row][0] = rest;
       if (kPadded) at_[row][kRank - 1] += 8 * row;
       exists[row] = kPadded || position_[row] < space.count();
 #pragma unroll
       for (int axis = 0; axis < kRank && kPadded; ++axis) {
-        exists[row] &= at_[row][axis] < space.sizes[axis];
+        exists[row] &= at_[row][axis] < space.size(axis);
       }
     }
   }
@@ -60,12 +71,18 @@ class Rows {
   template <int kParts>
   FUSELINE_INLINE void prefetch(int part, const void* data, unsigned row_bytes) const {
     const unsigned ahead =
-        kPadded ? space_.sizes[kRank - 1] - at_[0][kRank - 1] : space_.count() - position_[0];
+        kPadded ? space_.size(kRank - 1) - at_[0][kRank - 1] : space_.count() - position_[0];
     const unsigned first = kWarpRows * part / kParts;
     const unsigned end = min(kWarpRows * (part + 1) / kParts, ahead);
-    if (lane() != 0 || !exists[0] || part < 0 || part >= kParts || first >= end) return;
+    if (lane() != 0 || !exists[0] || first >= end) return;
     const uint64_t offset = uint64_t{row_number<kAllAxes>(0) + first} * row_bytes;
     ptx::prefetch_to_l2(static_cast<const char*>(data) + offset, (end - first) * row_bytes);
+  }
+
+  // The same for a tensor with one value for each row.
+  template <unsigned kAxes, class T>
+  FUSELINE_INLINE void prefetch_values(const T* data) const {
+    for (int row = 0; row < 2; ++row) ptx::prefetch_line(data + row_number<kAxes>(row));
   }
 
   bool exists[2];
@@ -76,7 +93,7 @@ class Rows {
     unsigned number = 0;
 #pragma unroll
     for (int axis = 0; axis < kRank; ++axis) {
-      if (kAxes >> axis & 1) number = number * space_.sizes[axis] + at_[row][axis];
+      if (kAxes >> axis & 1) number = number * space_.size(axis) + at_[row][axis];
     }
     if (!kPadded && kAxes == kAllAxes) number = position_[row];
     return exists[row] ? number : 0;

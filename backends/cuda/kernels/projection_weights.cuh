@@ -34,9 +34,20 @@ struct SharedMemory {
   FUSELINE_INLINE ptx::SharedAddress full(int index) const {
     return base + Config::kBarriersOffset + 8 * index;
   }
-  FUSELINE_INLINE ptx::SharedAddress empty(int index) const { return full(Config::kSlots + index); }
   FUSELINE_INLINE ptx::SharedAddress planes_full(int consumer) const {
-    return empty(Config::kSlots + consumer);
+    return full(Config::kSlots + consumer);
+  }
+  FUSELINE_INLINE ptx::SharedAddress ticket(int consumer, int parity) const {
+    return planes_full(Config::kConsumers + consumer) + 4 * parity;
+  }
+  // Counts the warps that are done with a slot.
+  FUSELINE_INLINE ptx::SharedAddress departures(int index) const {
+    return ticket(Config::kConsumers, 0) + 4 * index;
+  }
+
+  FUSELINE_INLINE void fill(int index, const char* weights) const {
+    ptx::arrive_expecting(full(index), Config::kSlotBytes);
+    ptx::bulk_load(slot(index), weights, Config::kSlotBytes, full(index));
   }
 };
 
@@ -105,14 +116,25 @@ struct Accumulator {
 template <class Config>
 class Weights {
  public:
-  FUSELINE_INLINE explicit Weights(SharedMemory<Config> shared) : shared_(shared) {}
+  FUSELINE_INLINE Weights(SharedMemory<Config> shared, int consumer, const char* packed)
+      : shared_(shared), consumer_(consumer), packed_(packed) {
+    if (consumer == Config::kConsumers - 1) pass_turn();
+  }
 
   // Comes before a tile's first product.
-  FUSELINE_INLINE void rewind() {
-    if constexpr (!Config::kStreams) {
+  FUSELINE_INLINE void rewind(bool is_last_tile) {
+    if constexpr (Config::kStreams) {
+      next_ = Config::kSlots * Config::kSlotBytes;
+      is_last_tile_ = is_last_tile;
+    } else {
       ptx::wait_phase(shared_.full(0), 0);
-      next_ = shared_.slot(0);
+      next_ = 0;
     }
+  }
+
+  // Comes before a chunk's first product.
+  FUSELINE_INLINE void take_turn() const {
+    if constexpr (Config::kTakesTurns) ptx::sync_threads(kFirstTurn + consumer_, 2 * kGroupThreads);
   }
 
   // Starts `product` = `operand` x the next chunk of weights.
@@ -142,31 +164,44 @@ class Weights {
   // Waits for all products in flight.
   template <class... Accumulators>
   FUSELINE_INLINE void finish(Accumulators&... products) {
+    pass_turn();
     release_after<0>();
     (pin(products), ...);
   }
 
  private:
+  static constexpr int kFirstTurn = 8;  // A barrier's number.
+
+  FUSELINE_INLINE void pass_turn() const {
+    if constexpr (Config::kTakesTurns) {
+      ptx::signal_threads(kFirstTurn + (consumer_ + 1) % Config::kConsumers, 2 * kGroupThreads);
+    }
+  }
+
   FUSELINE_INLINE ptx::SharedAddress acquire(int resident_bytes) {
     if constexpr (Config::kStreams) {
       ptx::wait_phase(shared_.full(ring_.slot), ring_.parity);
       return shared_.slot(ring_.slot);
     } else {
       next_ += resident_bytes;
-      return next_ - resident_bytes;
+      return shared_.slot(0) + next_ - resident_bytes;
     }
   }
 
   template <int kPending>
   FUSELINE_INLINE void release_after() {
     ptx::wait_for_products<kPending>();
-    if constexpr (Config::kStreams && Config::kCluster > 1) {
-      if (lane() < Config::kCluster)
-        ptx::arrive_in_cluster(ptx::in_block(shared_.empty(in_use_), lane()));
-    } else if constexpr (Config::kStreams) {
-      if (lane() == 0) ptx::arrive(shared_.empty(in_use_));
+    if constexpr (Config::kStreams) {
+      constexpr unsigned kLastWarp = 4 * Config::kConsumers - 1;
+      const bool is_for_next_tile = next_ >= Config::kWeightBytes;
+      if (lane() == 0 && ptx::count_shared(shared_.departures(in_use_), kLastWarp) == kLastWarp &&
+          !(is_for_next_tile && is_last_tile_)) {
+        shared_.fill(in_use_, packed_ + next_ - (is_for_next_tile ? Config::kWeightBytes : 0));
+      }
+      __syncwarp();
+      next_ += Config::kSlotBytes;
+      in_use_ = -1;
     }
-    in_use_ = -1;
   }
 
   template <int kSlabs>
@@ -176,32 +211,12 @@ class Weights {
   }
 
   SharedMemory<Config> shared_;
-  ptx::SharedAddress next_;
+  int consumer_;
+  const char* packed_;
+  unsigned next_;  // The offset of the resident weights to use next, or of those to stream next.
+  bool is_last_tile_;
   RingPosition<Config::kSlots> ring_;
   int in_use_ = -1;  // The slot that products in flight are reading.
 };
-
-// The producer: passes all of the weights through the ring, once for each round of tiles.
-template <class Config>
-FUSELINE_INLINE void stream_weights(SharedMemory<Config> shared, const char* weights, int rounds) {
-  constexpr int kShare = Config::kSlotBytes / Config::kCluster;
-  const int mine = Config::kCluster > 1 ? ptx::cluster_rank() * kShare : 0;
-  RingPosition<Config::kSlots> ring;
-  for (int round = 0; round < rounds; ++round) {
-#pragma unroll 1
-    for (int offset = mine; offset < Config::kWeightBytes; offset += Config::kSlotBytes) {
-      const ptx::SharedAddress full = shared.full(ring.slot);
-      ptx::wait_phase(shared.empty(ring.slot), ring.parity ^ 1);
-      ptx::arrive_expecting(full, Config::kSlotBytes);
-      if constexpr (Config::kCluster > 1) {
-        ptx::bulk_multicast(shared.slot(ring.slot) + mine, weights + offset, kShare, full,
-                            (1 << Config::kCluster) - 1);
-      } else {
-        ptx::bulk_load(shared.slot(ring.slot), weights + offset, kShare, full);
-      }
-      ring.advance();
-    }
-  }
-}
 
 }  // namespace fuseline::cuda::projection

@@ -112,6 +112,28 @@ FUSELINE_PTX void store_relaxed(unsigned* to, unsigned word) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(word));
 }
 
+// ---- Shared memory
+
+FUSELINE_PTX unsigned load_shared(SharedAddress from) {
+  unsigned word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
+  return word;
+}
+
+FUSELINE_PTX void store_shared(SharedAddress to, unsigned word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
+// Counts from 0 to `last` and round again, and returns the count before.
+FUSELINE_PTX unsigned count_shared(SharedAddress counter, unsigned last) {
+  unsigned before;
+  asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "r"(counter), "r"(last)
+               : "memory");
+  return before;
+}
+
 // ---- 8x8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
 
 FUSELINE_PTX void load_matrices(unsigned (&words)[4], SharedAddress row) {
@@ -210,11 +232,6 @@ FUSELINE_PTX SharedAddress in_block(SharedAddress address, unsigned rank) {
   return mapped;
 }
 
-// Arrives at a barrier whose address comes from `in_block`.
-FUSELINE_PTX void arrive_in_cluster(SharedAddress barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 FUSELINE_PTX unsigned load_in_cluster(SharedAddress from) {
   unsigned word;
   asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
@@ -246,16 +263,6 @@ FUSELINE_PTX void bulk_load(SharedAddress to, const void* from, unsigned bytes,
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(to),
       "l"(from), "r"(bytes), "r"(barrier)
-      : "memory");
-}
-
-// Delivers to the same addresses in each block of the cluster whose bit is set in `blocks`.
-FUSELINE_PTX void bulk_multicast(SharedAddress to, const void* from, unsigned bytes,
-                                 SharedAddress barrier, unsigned short blocks) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
       : "memory");
 }
 

@@ -6,19 +6,20 @@ namespace fuseline::cuda {
 namespace {
 
 // What a thread needs beside its slabs: addresses, per-row values and the slab being computed.
-constexpr int kOverheadRegisters = 36;
-constexpr int kMostRegisters = 240;
+constexpr int kOverheadRegisters = 32;
+constexpr int kStagingRegisters = 8;  // The part of that which only a store of planes needs.
+constexpr int kMostRegisters = 255;
 // Operands wider than the first, together, keep only the second in registers.
 constexpr int kMostUnparkedWidth = 512;
 constexpr int kKeptWidth = 384;
 constexpr int kFewestSlots = 3;
 constexpr int kBarrierBytes = 256;
-constexpr int kMostSlots = 13;  // Two barriers each.
+constexpr int kMostSlots = 12;
 constexpr int kMostSharedChannels = 8192;
 
-int registers_for(int consumers, bool streams) {
+int most_consumers(int registers) {
   constexpr int kPerLane = 512;  // Of one scheduler, which runs a warp of each warpgroup.
-  return std::min((kPerLane - (streams ? 24 : 0)) / consumers / 8 * 8, kMostRegisters);
+  return std::min(kPerLane / static_cast<int>(round_up(registers, 8)), 4);
 }
 
 // Chooses how branches and sections use registers, and returns the most that a thread then needs.
@@ -47,7 +48,8 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
     const auto needed = [&](int chunk) {
       const auto products = static_cast<int>(flow.parts.sections[s].products.size());
-      return operands + products * chunk / 2 + flow.sections[s].input_registers(chunk);
+      return operands + products * chunk / 2 + flow.sections[s].input_registers(chunk) -
+             (flow.sections[s].plane_outputs.empty() ? kStagingRegisters : 0);
     };
     const bool is_wide =
         flow.sections[s].width % 64 == 0 && needed(64) + kOverheadRegisters <= kMostRegisters;
@@ -57,14 +59,20 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   return peak + kOverheadRegisters;
 }
 
+int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
+                       std::size_t section) {
+  int bytes = 0;
+  for (const ProjectionBody::Product& product : flow.parts.sections[section].products) {
+    bytes += packed_chunk_bytes(flow.branches[product.branch].width, config.chunk[section],
+                                config.streams);
+  }
+  return bytes;
+}
+
 int total_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config) {
   int bytes = 0;
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
-    for (const ProjectionBody::Product& product : flow.parts.sections[s].products) {
-      bytes +=
-          flow.sections[s].width / config.chunk[s] *
-          packed_chunk_bytes(flow.branches[product.branch].width, config.chunk[s], config.streams);
-    }
+    bytes += flow.sections[s].width / config.chunk[s] * chunk_weight_bytes(flow, config, s);
   }
   return bytes;
 }
@@ -96,17 +104,32 @@ void lay_out(ProjectionConfig& config, int weight_area) {
   config.shared_bytes = config.barriers_offset + kBarrierBytes;
 }
 
-// Whole tiles ahead for every consumer of the card must not crowd each other out of L2.
-int choose_prefetch_parts(const ProjectionDataflow& flow, const ProjectionConfig& config,
-                          const Target& target) {
-  std::int64_t bytes = 0;
-  for (const Value* input : flow.streamed_inputs)
-    bytes += std::int64_t{kTileRows} * width_of(input) * size_of(input->element());
-  if (bytes * config.consumers * target.processors <= target.cache_bytes / 3) return 0;
+int chunks_of_tile(const ProjectionDataflow& flow, const ProjectionConfig& config) {
   int chunks = 0;
   for (std::size_t s = 0; s < flow.sections.size(); ++s)
     chunks += flow.sections[s].width / config.chunk[s];
   return chunks;
+}
+
+void plan_stream(const ProjectionDataflow& flow, const Target& target, int registers,
+                 ProjectionConfig& config) {
+  config.streams = true;
+
+  config.consumers = most_consumers(registers);
+  config.weight_bytes = total_weight_bytes(flow, config);
+  config.prefetch_parts = chunks_of_tile(flow, config);
+  const auto free_slots = [&] {
+    lay_out(config, 0);
+    return (target.shared_memory_bytes - config.shared_bytes) / kSlotBytes;
+  };
+  while (free_slots() < kFewestSlots) --config.consumers;
+  config.slots = std::min(free_slots(), kMostSlots);
+  lay_out(config, config.slots * kSlotBytes);
+  // A turn holds its slots until the other consumers have had theirs, so the ring must hold it all.
+  config.takes_turns = config.consumers > 1;
+  for (std::size_t s = 0; s < flow.sections.size(); ++s) {
+    config.takes_turns &= chunk_weight_bytes(flow, config, s) <= config.slots * kSlotBytes;
+  }
 }
 
 }  // namespace
@@ -120,26 +143,16 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
   ProjectionConfig config;
   const int needed = plan_registers(flow, config);
   size_buffers(flow, config);
-  const auto most_consumers = [&] { return needed <= registers_for(3, config.streams) ? 3 : 2; };
-
-  config.consumers = most_consumers();
+  config.consumers = most_consumers(needed);
   config.weight_bytes = total_weight_bytes(flow, config);
   lay_out(config, config.weight_bytes);
-  if (config.shared_bytes > target.shared_memory_bytes) {
-    config.streams = true;
-    config.cluster = 2;
-    config.consumers = most_consumers();
-    config.weight_bytes = total_weight_bytes(flow, config);
-    for (lay_out(config, 0);
-         target.shared_memory_bytes - config.shared_bytes < kFewestSlots * kSlotBytes;
-         lay_out(config, 0))
-      --config.consumers;
-    config.slots =
-        std::min((target.shared_memory_bytes - config.shared_bytes) / kSlotBytes, kMostSlots);
-    lay_out(config, config.slots * kSlotBytes);
+  // A consumer fewer costs less than a stream.
+  while (config.shared_bytes > target.shared_memory_bytes && config.consumers > 2) {
+    --config.consumers;
+    lay_out(config, config.weight_bytes);
   }
-  config.registers = registers_for(config.consumers, config.streams);
-  config.prefetch_parts = choose_prefetch_parts(flow, config, target);
+  if (config.shared_bytes > target.shared_memory_bytes) plan_stream(flow, target, needed, config);
+
   return config;
 }
 

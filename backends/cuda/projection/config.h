@@ -14,16 +14,17 @@ constexpr int kLineElements = 64;
 constexpr int kSlotBytes = 16 << 10;
 
 struct ProjectionConfig {
-  int consumers = 0;     // Warpgroups.
-  int registers = 0;     // For each of their threads.
+  int consumers = 0;  // Warpgroups.
+
   bool streams = false;  // The weights, through a ring of slots, rather than keeping them resident.
   int slots = 1;
-  int cluster = 1;  // The blocks that share one stream.
+
+  bool takes_turns = false;  // Whether one consumer at a time starts the products of a chunk.
 
   std::vector<bool> holds_row;  // By branch: its inputs fit in registers, and are read only once.
   std::vector<int> kept;        // By branch: the channels of its operand that stay in registers.
   std::vector<int> chunk;       // By section: the columns of one pass.
-  // The next tile is prefetched in this many parts, one before each chunk; 0 for all at the start.
+  // The next tile is prefetched in this many parts, one before each chunk; 0 for not at all.
   int prefetch_parts = 0;
 
   int weight_bytes = 0;
@@ -41,7 +42,7 @@ struct ProjectionConfig {
   int barriers_offset = 0;
   int shared_bytes = 0;
 
-  [[nodiscard]] int threads() const { return (consumers + (streams ? 1 : 0)) * 128; }
+  [[nodiscard]] int threads() const { return consumers * 128; }
 };
 
 ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target);

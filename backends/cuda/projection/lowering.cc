@@ -12,6 +12,16 @@
 namespace fuseline::cuda {
 namespace {
 
+// The RowSpace of kernels/projection_rows.cuh.
+Extents row_space(const Extents& sizes, const Extents& walked) {
+  Extents space;
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    const std::uint64_t reciprocal = (1ULL << 63) / walked[axis] + 1;
+    space.insert(space.end(), {sizes[axis], walked[axis], static_cast<std::int64_t>(reciprocal)});
+  }
+  return space;
+}
+
 class ProjectionLowering final : public Lowering {
  public:
   ProjectionLowering(const Graph& body, const LoweringContext& context)
@@ -25,7 +35,8 @@ class ProjectionLowering final : public Lowering {
     kernel_ = std::make_shared<const Kernel>(std::move(source.kernel));
     parameters_ = std::move(source.parameters);
     for (const Value* value : parameters_) {
-      if (const Tensor* data = constant_of(value)) constants_[value] = context.add_constant(*data);
+      const Tensor* data = constant_of(value);
+      if (data != nullptr && !scalar_of(value)) constants_[value] = context.add_constant(*data);
     }
   }
 
@@ -34,20 +45,17 @@ class ProjectionLowering final : public Lowering {
   }
 
   void plan(const NodePlanner& planner) const override {
-    const std::int64_t rows = walked_rows(planner.sizes);
+    const Extents walked = walked_extents(planner.sizes);
+    const std::int64_t rows = element_count(walked);
     const std::int64_t tiles = ceil_div(rows, kTileRows);
-    const std::int64_t clusters =
-        std::min<std::int64_t>(ceil_div(tiles, config_.cluster), processors_ / config_.cluster);
-    KernelLaunch launch = {.kernel = kernel_,
-                           .grid = {static_cast<int>(clusters) * config_.cluster, 1, 1},
-                           .threads = config_.threads(),
-                           .cluster = config_.cluster,
-                           .shared_bytes = config_.shared_bytes,
-                           .starts_early = true,
-                           .arguments = {weights_, channels_, static_cast<std::int32_t>(tiles)}};
-    for (const std::int64_t size : evaluate(flow_.parts.rows, planner.sizes)) {
-      launch.arguments.emplace_back(static_cast<std::int32_t>(size));
-    }
+    KernelLaunch launch = {
+        .kernel = kernel_,
+        .grid = {static_cast<int>(std::min<std::int64_t>(tiles, processors_)), 1, 1},
+        .threads = config_.threads(),
+        .shared_bytes = config_.shared_bytes,
+        .starts_early = true,
+        .arguments = {weights_, channels_, TicketCounter(), static_cast<std::int32_t>(tiles),
+                      row_space(evaluate(flow_.parts.rows, planner.sizes), walked)}};
     for (const Value* value : parameters_)
       launch.arguments.push_back(argument(value, rows, planner));
     planner.add(std::move(launch));
@@ -55,16 +63,19 @@ class ProjectionLowering final : public Lowering {
 
  private:
   // The rows that tiles cover, with the padding of planes.
-  [[nodiscard]] std::int64_t walked_rows(const Sizes& sizes) const {
-    // Row numbers are 32 bits, with room to look one round of tiles ahead. Addresses are 64.
+  [[nodiscard]] Extents walked_extents(const Sizes& sizes) const {
+    // Row numbers are 31 bits, with room to look one round of tiles ahead. Addresses are 64.
     constexpr std::int64_t kMostRows = (1LL << 31) - (1 << 20);
     Shape shape = flow_.parts.rows;
-    shape.emplace_back(1);
-    const std::int64_t rows =
-        element_count(flow_.parts.has_planes ? planes_shape(shape) : shape).evaluate(sizes);
-    if (rows > kMostRows)
+    if (flow_.parts.has_planes) {
+      shape.emplace_back(1);
+      shape = planes_shape(shape);
+      shape.erase(shape.begin());
+    }
+    Extents walked = evaluate(shape, sizes);
+    if (const std::int64_t rows = element_count(walked); rows > kMostRows)
       unsupported("a fused projection takes at most ", kMostRows, " rows, got ", rows);
-    return rows;
+    return walked;
   }
 
   [[nodiscard]] Argument argument(const Value* value, std::int64_t rows,
@@ -74,6 +85,7 @@ class ProjectionLowering final : public Lowering {
                        kLineBytes};
     };
     if (value->producer() == nullptr) return planner.operand(value->index());
+    if (const auto factor = scalar_of(value)) return static_cast<float>(*factor);
     if (constant_of(value) != nullptr) return constants_.at(value);
     if (const auto* size = value->defined_by<SizeValue>())
       return size->size.evaluate(planner.sizes);

@@ -21,11 +21,12 @@ using absl::Substitute;
 std::string config_source(const ProjectionConfig& config) {
   const std::vector<std::pair<const char*, int>> constants = {
       {"kConsumers", config.consumers},
-      {"kRegisters", config.registers},
+
       {"kStreams", config.streams},
       {"kSlots", config.slots},
-      {"kSlotBytes", kSlotBytes},
-      {"kCluster", config.cluster},
+      {"kSlotBytes", config.streams ? kSlotBytes : config.weight_bytes},
+
+      {"kTakesTurns", config.takes_turns},
       {"kWeightBytes", config.weight_bytes},
       {"kPlaneChannels", config.plane_channels},
       {"kParkedChannels", config.parked_channels},
@@ -55,15 +56,26 @@ Value* before_rounding(Value* value) {
              : value;
 }
 
+std::string parameter_type(const Value* value) {
+  if (scalar_of(value)) return "float";
+  if (value->defined_by<SizeValue>() != nullptr) return "int64_t";
+  if (value->defined_by<ToPlanes>() != nullptr || value->defined_by<FromPlanes>() != nullptr) {
+    return "const __grid_constant__ ptx::TensorMap";
+  }
+  return absl::StrCat(storage_type_name(value->element()), "*");
+}
+
 // In the generated text, value N is vN: a pair for a lane's two rows if it is per row, and
-// otherwise a source of slabs or, within a slab, one element. Its parameter, if it has one, is pN.
+// otherwise a source of slabs or, within a slab, one element. Parameter N is pN.
 class ProjectionWriter {
  public:
   ProjectionWriter(const Graph& body, const ProjectionDataflow& flow,
                    const ProjectionConfig& config, Precision precision)
       : flow_(flow), config_(config), precision_(precision) {
     for (const Value* input : body.inputs()) numbers_.emplace(input, numbers_.size());
-    for (const Node* node : body.nodes()) numbers_.emplace(node->result(), numbers_.size());
+    for (const Node* node : body.nodes()) {
+      if (!scalar_of(node->result())) numbers_.emplace(node->result(), numbers_.size());
+    }
     for (const Traffic& branch : flow.branches) place_channel_constants(branch);
     for (const Traffic& section : flow.sections) place_channel_constants(section);
     write_tile(body);
@@ -71,13 +83,13 @@ class ProjectionWriter {
 
   ProjectionSource finish() && {
     const std::string fetch = fetch_source();
-    std::string signature = "const char* packed_weights, const float* packed_channels, int tiles";
-    std::vector<std::string> sizes;
-    for (std::size_t axis = 0; axis < flow_.parts.rows.size(); ++axis) {
-      absl::StrAppend(&signature, ", unsigned ", sizes.emplace_back(absl::StrCat("size", axis)));
+    std::string signature = Substitute(
+        "const char* weights, const float* channels, unsigned* tickets, int tiles,\n"
+        "    const __grid_constant__ RowSpace<$0, $1> space",
+        flow_.parts.rows.size(), flow_.parts.has_planes);
+    for (int index = 0; const Value* value : parameters_) {
+      absl::StrAppend(&signature, ",\n    ", parameter_type(value), " p", index++);
     }
-    for (const Value* value : parameters_)
-      absl::StrAppend(&signature, ",\n    ", declaration(value));
     std::string source =
         Substitute(R"(#include "backends/cuda/kernels/projection.cuh"
 #include "ops/scalar_functions.h"
@@ -87,17 +99,15 @@ namespace fuseline::cuda::projection {
 $0
 extern "C" __global__ __launch_bounds__($1, 1) void fused_projection(
     $2) {
-  const RowSpace<$3, $4> space = {$5};
   const auto fetch = [&](const Consumer<Config>& consumer, int tile) {
-$6  };
-  run<Config>(packed_weights, packed_channels, tiles, fetch, [&](Consumer<Config>& consumer) {
-$7  });
+$3  };
+  run<Config>({weights, channels, tickets, tiles}, fetch, [&](Consumer<Config>& consumer) {
+$4  });
 }
 
 }
 )",
-                   config_source(config_), config_.threads(), signature, sizes.size(),
-                   flow_.parts.has_planes, absl::StrJoin(sizes, ", "), fetch, tile_);
+                   config_source(config_), config_.threads(), signature, fetch, tile_);
     return {{"fused_projection", std::move(source)}, std::move(parameters_)};
   }
 
@@ -113,18 +123,10 @@ $7  });
   }
 
   std::string parameter(Value* value) {
-    if (std::ranges::count(parameters_, value) == 0) parameters_.push_back(value);
-    return absl::StrCat("p", numbers_.at(value));
-  }
-
-  [[nodiscard]] std::string declaration(const Value* value) const {
-    const bool is_map =
-        value->defined_by<ToPlanes>() != nullptr || value->defined_by<FromPlanes>() != nullptr;
-    const std::string type = is_map ? "const __grid_constant__ ptx::TensorMap"
-                             : value->defined_by<SizeValue>() != nullptr
-                                 ? "int64_t"
-                                 : absl::StrCat(storage_type_name(value->element()), "*");
-    return absl::StrCat(type, " p", numbers_.at(value));
+    const auto found = scalar_of(value) ? parameters_.end() : std::ranges::find(parameters_, value);
+    const auto index = found - parameters_.begin();
+    if (found == parameters_.end()) parameters_.push_back(value);
+    return absl::StrCat("p", index);
   }
 
   void place_channel_constants(const Traffic& traffic) {
@@ -157,11 +159,13 @@ $7  });
     return is_computed(value) ? name(value) : name(value) + "_slab[i]";
   }
 
-  [[nodiscard]] std::string expression(const Value* value, const std::string& row) const {
+  std::string expression(const Value* value, const std::string& row) {
     using enum PointwiseKind;
     std::vector<std::string> operands;
-    for (const Value* operand : value->producer()->operands())
-      operands.push_back(use(operand, row));
+    const bool multiplies = is_pointwise(value, kMul) && value->element() == ElementType::kFloat32;
+    for (Value* operand : value->producer()->operands()) {
+      operands.push_back(multiplies && scalar_of(operand) ? parameter(operand) : use(operand, row));
+    }
     for (const PointwiseKind kind : {kSigmoid, kSilu, kTanh}) {
       if (precision_ == Precision::kFast && !is_per_row(value) && is_pointwise(value, kind)) {
         return Substitute("approximate::$0($1)", scalar_function_name(kind), operands[0]);
@@ -239,10 +243,13 @@ $7  });
     }
   }
 
-  void write_prefetch(int depth, const std::string& part) {
+  // Each chunk prefetches its share of the next tile: a whole tile ahead for every consumer of the
+  // card would crowd L2.
+  void write_prefetch(int first_chunk, int chunk) {
     for (Value* input : flow_.streamed_inputs) {
-      line(depth, "next_rows.prefetch<$0>($1, $2, $3);", std::max(config_.prefetch_parts, 1), part,
-           parameter(input), width_of(input) * size_of(input->element()));
+      line(1, "Rows(space, consumer.next_tile()).prefetch<$0>($1 + column / $2, $3, $4);",
+           config_.prefetch_parts, first_chunk, chunk, parameter(input),
+           width_of(input) * size_of(input->element()));
     }
   }
 
@@ -282,8 +289,8 @@ $7  });
     line(0, "#pragma unroll 1");
     line(0, "for (int column = 0; column < $0; column += $1) {", traffic.width, chunk);
     write_sources(traffic, "column", slabs);
-    if (config_.prefetch_parts > 0)
-      write_prefetch(1, Substitute("$0 + column / $1", first_chunk, chunk));
+    if (config_.prefetch_parts > 0) write_prefetch(first_chunk, chunk);
+    line(1, "consumer.weights.take_turn();");
     std::vector<std::string> products;
     for (const ProjectionBody::Product& product : flow_.parts.sections[index].products) {
       line(1, "Accumulator<$0> $1;", slabs, products.emplace_back(name(product.result)));
@@ -306,9 +313,7 @@ $7  });
 
   void write_tile(const Graph& body) {
     line(0, "const Rows rows(space, consumer.tile);");
-    if (!flow_.streamed_inputs.empty())
-      line(0, "const Rows next_rows(space, consumer.next_tile());");
-    if (config_.prefetch_parts == 0) write_prefetch(0, "0");
+
     // Per-row inputs are asked for first, so that they arrive during the prologues.
     for (Value* input : body.inputs()) write_per_row(input);
     // Branches on planes go first, so that the next tile's planes have the longest time to arrive.
@@ -318,7 +323,13 @@ $7  });
       }
       if (on_planes && !flow_.plane_inputs.empty()) line(0, "consumer.refill_planes(fetch);");
     }
-    line(0, "consumer.weights.rewind();");
+    line(0, "consumer.weights.rewind(consumer.is_on_last_tile());");
+
+    for (Value* input : body.inputs()) {
+      if (config_.prefetch_parts == 0 || !is_per_row(input)) continue;
+      line(0, "Rows(space, consumer.next_tile()).prefetch_values<$0>($1);", flow_.axes_of(input),
+           parameter(input));
+    }
     int chunks = 0;
     for (std::size_t index = 0; index < flow_.sections.size(); ++index) {
       write_section(index, chunks);

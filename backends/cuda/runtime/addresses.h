@@ -30,6 +30,7 @@ class DeviceConstants {
 struct Addresses {
   DeviceConstants* constants = nullptr;
   CUdeviceptr arena = 0;
+  CUdeviceptr ticket_counter = 0;
   std::vector<CUdeviceptr> inputs;
   std::vector<CUdeviceptr> outputs;
   // Where an IndexAlarm leaves its node: in page-locked memory, or null if no one will look.

@@ -65,6 +65,9 @@ class PackedArguments {
     return &*addresses_.insert(addresses_.end(),
                                {address_of(addresses.alarm), address_of(alarm.node)});
   }
+  static const void* pack(TicketCounter /*counter*/, const Addresses& addresses) {
+    return &addresses.ticket_counter;
+  }
   const void* pack(const TensorMap& map, const Addresses& addresses) {
     return &maps_.emplace_back(encode_tensor_map(map, addresses.pointer(map.base)));
   }

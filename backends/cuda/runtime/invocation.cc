@@ -33,7 +33,7 @@ Invocation::Invocation(const Call& call, const PreparedPlan& prepared, Staging s
       guard_bytes_(checked_memory && !lane.is_captured ? kGuardBytes : 0),
       workspace_(pool, lane, staging_offset() + staging_.bytes),
       staging_area_(workspace_->arena() + staging_offset()),
-      addresses_{&constants, workspace_->arena() + guard_bytes_,
+      addresses_{&constants, workspace_->arena() + guard_bytes_, workspace_->ticket_counter(),
                  placed_addresses(call.inputs, staging_.inputs, staging_area_),
                  placed_addresses(call.outputs, staging_.outputs, staging_area_)} {}
 

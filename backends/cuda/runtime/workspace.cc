@@ -1,6 +1,7 @@
 #include "backends/cuda/runtime/workspace.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace fuseline::cuda {
 namespace {
@@ -57,7 +58,7 @@ bool Workspace::is_idle() const {
 }
 
 WorkspacePool::Lease::Lease(WorkspacePool& pool, const Lane& lane, std::int64_t bytes)
-    : pool_(pool), held_(pool.take(lane, bytes)) {}
+    : pool_(pool), held_(pool.take(lane, Workspace::kHeadBytes + bytes)) {}
 
 WorkspacePool::Workspaces WorkspacePool::take(const Lane& lane, std::int64_t bytes) {
   Workspaces held = take_reusable(lane, bytes);
@@ -75,6 +76,9 @@ WorkspacePool::Workspaces WorkspacePool::take(const Lane& lane, std::int64_t byt
       returned_.splice(returned_.end(), held);
       exhausted("the call needs ", bytes, " bytes of workspace, and the GPU has ", free, " free");
     }
+  }
+  if (!std::exchange(workspace.is_counter_cleared_, true)) {
+    enqueue_fill(workspace.ticket_counter(), 0, sizeof(unsigned), lane.stream);
   }
   workspace.lane_ = lane;
   workspace.is_finished_ = false;

@@ -38,7 +38,8 @@ class Workspace {
   // Waits for its last call.
   ~Workspace();
 
-  [[nodiscard]] CUdeviceptr arena() const { return arena_.base(); }
+  [[nodiscard]] CUdeviceptr ticket_counter() const { return arena_.base(); }
+  [[nodiscard]] CUdeviceptr arena() const { return arena_.base() + kHeadBytes; }
   GraphCache& graphs() { return graphs_; }
   PinnedMemory& pinned();
 
@@ -48,6 +49,8 @@ class Workspace {
  private:
   friend class WorkspacePool;
 
+  static constexpr std::int64_t kHeadBytes = 4096;  // Keeps what follows the counter aligned.
+
   [[nodiscard]] bool is_idle() const;
 
   Arena arena_;
@@ -55,6 +58,7 @@ class Workspace {
   std::shared_ptr<PinnedMemory> pinned_;
   Lane lane_;  // Of the last call.
   bool is_finished_ = true;
+  bool is_counter_cleared_ = false;
   Owned<CUevent> last_call_ = create_event(CU_EVENT_DISABLE_TIMING);  // Unless it is finished.
 };
 
