@@ -122,8 +122,8 @@ void Engine::run(const Tensors& inputs, const Tensors& outputs, Stream stream) {
   execute(*binding, ordered, ordered_outputs(outputs, *binding), stream);
 }
 
-std::shared_ptr<const Binding> Engine::bind(const Tensors& inputs) {
-  return binding_for(ordered_inputs(inputs), {});
+std::shared_ptr<const Binding> Engine::bind(const Tensors& inputs, Stream stream) {
+  return binding_for(ordered_inputs(inputs), stream);
 }
 
 std::vector<Tensor> Engine::ordered_inputs(const Tensors& inputs) const {

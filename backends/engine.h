@@ -24,8 +24,9 @@ class Engine {
   Tensors run(const Tensors& inputs);
   void run(const Tensors& inputs, const Tensors& outputs, Stream stream = {});
 
-  // What a call with these inputs would run. Only the data of decisive inputs is read.
-  std::shared_ptr<const Binding> bind(const Tensors& inputs);
+  // What a call with these inputs would run. Only the data of decisive inputs is read, after the
+  // work on `stream`.
+  std::shared_ptr<const Binding> bind(const Tensors& inputs, Stream stream = {});
 
   // Where calls run.
   [[nodiscard]] Device device() const { return device_; }
