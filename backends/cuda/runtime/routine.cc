@@ -1,5 +1,7 @@
 #include "backends/cuda/runtime/routine.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -9,6 +11,23 @@ namespace {
 template <class... Kinds>
 bool is_any_of(const Action& action) {
   return (std::holds_alternative<Kinds>(action) || ...);
+}
+
+// A span on a profiler's timeline. Without a profiler it costs a branch.
+class NvtxRange {
+ public:
+  explicit NvtxRange(const char* label) { nvtxRangePushA(label); }
+  NvtxRange(const NvtxRange&) = delete;
+  NvtxRange& operator=(const NvtxRange&) = delete;
+  ~NvtxRange() { nvtxRangePop(); }
+};
+
+Command in_nvtx_range(const Node* node, Command command) {
+  std::string label = node != nullptr ? absl::StrCat(node->op().name(), " ", node->name()) : "copy";
+  return [label = std::move(label), command = std::move(command)](const Queue& queue) {
+    const NvtxRange range(label.c_str());
+    command(queue);
+  };
 }
 
 template <class T>
@@ -57,8 +76,9 @@ Routine::Routine(std::span<const Step> steps, const Modules& modules) {
     }
     Segment& segment = segments_.back();
     const Preparation preparation = {modules, follows_kernel};
-    segment.commands.push_back(
-        std::visit([&](const auto& action) { return prepare(action, preparation); }, step.action));
+    segment.commands.push_back(in_nvtx_range(
+        step.node,
+        std::visit([&](const auto& action) { return prepare(action, preparation); }, step.action)));
     const bool is_one_kernel = segment.commands.size() == 1 && is_any_of<KernelLaunch>(step.action);
     segment.gains_from_graph = !waits && !is_one_kernel;
     follows_kernel = is_any_of<KernelLaunch, MatrixProduct>(step.action);
