@@ -13,7 +13,8 @@ namespace {
 template <class Read>
 std::string version_or_error(const std::string& file, Read read) {
   try {
-    return absl::StrCat(read(SharedLibrary(file)), " (", file, ")");
+    const SharedLibrary library(file);
+    return absl::StrCat(read(library), " (", library.path(), ")");
   } catch (const Error& error) {
     return absl::StrCat("missing: ", error.what());
   }

@@ -7,7 +7,7 @@ namespace fuseline::cuda {
 // A library opened at run time, and kept for the life of the process.
 class SharedLibrary {
  public:
-  // Searches the loader's path, then the toolkit of the build. Throws kUnavailable.
+  // Searches the loader's path, the machine's toolkit, and that of the build. Throws kUnavailable.
   explicit SharedLibrary(std::string file);
 
   // Throws kUnavailable if the library lacks the function.
@@ -15,6 +15,9 @@ class SharedLibrary {
   [[nodiscard]] Pointer function(const char* name) const {
     return reinterpret_cast<Pointer>(symbol(name));
   }
+
+  // Where it was found.
+  [[nodiscard]] std::string path() const;
 
  private:
   [[nodiscard]] void* symbol(const char* name) const;
