@@ -122,9 +122,11 @@ def time_one_call(call: Callable[[], object], device: str) -> float:
         call()
         return (time.perf_counter() - begun) * 1e6
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
+    stream = torch.cuda.current_stream()  # Looking it up takes microseconds.
+    for event in (stop, start):  # An event is made when it is first recorded.
+        event.record(stream)
     call()
-    stop.record()
+    stop.record(stream)
     stop.synchronize()
     return float(start.elapsed_time(stop)) * 1e3
 
