@@ -7,6 +7,7 @@ option(FUSELINE_CUDA "Build the CUDA back end" ${CUDAToolkit_FOUND})
 option(FUSELINE_TOOLS "Build the programs" ${PROJECT_IS_TOP_LEVEL})
 option(FUSELINE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FUSELINE_FUZZERS "Link the fuzz targets with Clang's libFuzzer" OFF)
+option(FUSELINE_PYTHON "Offer the Python extension, which pip builds" OFF)
 option(FUSELINE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -29,8 +30,12 @@ add_subdirectory(backends)
 add_subdirectory(records)
 include(cmake/library.cmake)
 
-if(FUSELINE_TOOLS OR FUSELINE_TESTS)
+if(FUSELINE_TOOLS OR FUSELINE_TESTS OR FUSELINE_PYTHON)
   add_subdirectory(tools)
+endif()
+
+if(FUSELINE_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(FUSELINE_TESTS)

@@ -3,6 +3,6 @@ cmake_minimum_required(VERSION 3.25)
 project(embedding LANGUAGES CXX)
 
 include(FetchContent)
-FetchContent_Declare(fuseline SOURCE_DIR ${CHECKOUT})
+FetchContent_Declare(fuseline GIT_REPOSITORY file://${CHECKOUT} GIT_TAG ${COMMIT})
 FetchContent_MakeAvailable(fuseline)
-add_subdirectory(${CHECKOUT}/examples examples)
+add_subdirectory(${fuseline_SOURCE_DIR}/examples examples)

@@ -1,0 +1,157 @@
+"""The array libraries that a session takes inputs from and gives outputs to.
+
+Outputs are allocated by the caller's library, so they follow its rules on streams, caching and
+graph capture.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any, Protocol, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from fuseline import _native
+
+Array: TypeAlias = Any
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+class Library(Protocol):
+    @property
+    def exchange(self) -> _native.Exchange | None:
+        """A shorter way to make most calls, if the library offers one."""
+
+    def is_on_gpu(self, array: Array) -> bool: ...
+
+    def current_stream(self, like: Array) -> int: ...
+
+    def borrow(self, array: Array) -> _native.Tensor:
+        """A view of `array` if it is dense, and otherwise of a dense copy."""
+
+    def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
+        """A new array on the device of `like`."""
+
+    def from_dlpack(self, array: Array) -> Array:
+        """A view of another library's array, whose pending work the current stream waits for."""
+
+
+class _NumPy:
+    exchange = None
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return False
+
+    def current_stream(self, like: Array) -> int:
+        return _native.THREAD_STREAM
+
+    def borrow(self, array: Array) -> _native.Tensor:
+        array = np.asarray(array)
+        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        if array.dtype == _BFLOAT16:
+            return _native.borrow(array.view(np.uint16), as_bfloat16=True)
+        return _native.borrow(array)
+
+    def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
+        return np.empty(shape, dtype)
+
+    def from_dlpack(self, array: Array) -> Array:
+        return np.from_dlpack(array)
+
+
+class _PyTorch:
+    def __init__(self, torch: ModuleType) -> None:
+        self._torch = torch
+        self._dtypes = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
+        self.exchange: _native.Exchange | None = None
+        with contextlib.suppress(AttributeError, ValueError):  # As in older versions.
+            # What torch.compile allocates with. It goes around the dispatcher.
+            quick = torch._C._dynamo.guards
+            self.exchange = _native.Exchange(
+                torch.Tensor, quick._empty_strided_cpu, quick._empty_strided_cuda, self._dtypes
+            )
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return array.is_cuda
+
+    def current_stream(self, like: Array) -> int:
+        if not like.is_cuda:
+            return _native.THREAD_STREAM
+        return self._torch.cuda.current_stream(like.device).cuda_stream
+
+    def borrow(self, array: Array) -> _native.Tensor:
+        return _native.borrow(self._torch.utils.dlpack.to_dlpack(array.contiguous()))
+
+    def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
+        return like.new_empty(shape, dtype=self._dtypes[dtype])
+
+    def from_dlpack(self, array: Array) -> Array:
+        return self._torch.from_dlpack(array)
+
+
+class _CuPy:
+    exchange = None
+    _NO_WAIT = -1  # DLPack's stream for a consumer that works on the producer's own.
+
+    def __init__(self, cupy: ModuleType) -> None:
+        self._cupy = cupy
+
+    def is_on_gpu(self, array: Array) -> bool:
+        return True
+
+    def current_stream(self, like: Array) -> int:
+        return self._cupy.cuda.get_current_stream().ptr
+
+    def borrow(self, array: Array) -> _native.Tensor:
+        if not array.flags.c_contiguous:
+            array = array.copy(order="C")
+        as_bfloat16 = array.dtype == _BFLOAT16
+        if as_bfloat16:
+            array = array.view(np.uint16)
+        return _native.borrow(array.__dlpack__(stream=self._NO_WAIT), as_bfloat16)
+
+    def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
+        return self._cupy.empty(shape, np.dtype(dtype))
+
+    def from_dlpack(self, array: Array) -> Array:
+        return self._cupy.from_dlpack(array)
+
+
+def _find_library(kind: type) -> Library:
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        return _PyTorch(torch)
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        return _CuPy(cupy)
+    return _NumPy()
+
+
+# By the type of an array. NumPy stands for all other types, and no library is imported for this.
+library_of: Callable[[type], Library] = functools.cache(_find_library)
+
+
+def leading_array(arrays: Iterable[Array]) -> tuple[Array, Library]:
+    """The array that decides the outputs' library and device: the first on a GPU, or the first."""
+    first = None
+    for array in arrays:
+        library = library_of(type(array))
+        if library.is_on_gpu(array):
+            return array, library
+        first = first or (array, library)
+    return first or (None, _NumPy())
+
+
+def borrow_input(name: str, array: Array, leader: Library) -> _native.Tensor:
+    """A view of `array` that is ready on the current stream of `leader`."""
+    library = library_of(type(array))
+    try:
+        if type(library) is not type(leader) and library.is_on_gpu(array):
+            return leader.borrow(leader.from_dlpack(array))
+        return library.borrow(array)
+    except (TypeError, BufferError) as error:
+        kind = getattr(array, "dtype", type(array).__name__)
+        raise TypeError(f"cannot take input '{name}' ({kind}): {error}") from None

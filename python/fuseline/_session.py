@@ -1,0 +1,120 @@
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from fuseline import _native
+from fuseline._arrays import Array, borrow_input, leading_array, library_of
+
+Precision: TypeAlias = Literal["fast", "strict"]
+
+
+class Session:
+    """A model, fused and compiled for one device. Threads may share it.
+
+    It pickles as its model and options, so `device="auto"` chooses again where it is unpickled.
+
+    Args:
+        model: The path of an ONNX file, or its contents.
+        device: "auto" takes the GPU if one is usable, and the CPU otherwise.
+        precision: "fast" lets a GPU round matrix operands as TF32 does; "strict" is float32.
+        fusion: False runs every op on its own.
+        threads: CPU threads. 0 takes one for each core that the process may use.
+        memory_limit: The most workspace for one call, in bytes. 0 sets no limit.
+        outputs: The outputs to compute. All of them by default.
+
+    Raises:
+        FileNotFoundError: The model, or its external data, is missing.
+        ValueError: The model is malformed, or an option is wrong.
+        NotImplementedError: The model needs an op or a type that Fuseline lacks.
+        RuntimeError: `device` is "cuda", and there is no usable GPU.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes | _native.Model,
+        *,
+        device: Literal["auto", "cpu", "cuda"] = "auto",
+        precision: Precision = "fast",
+        fusion: bool = True,
+        threads: int = 0,
+        memory_limit: int = 0,
+        outputs: Sequence[str] = (),
+    ) -> None:
+        if isinstance(outputs, str):
+            raise TypeError(f"outputs takes a list of names, such as [{outputs!r}]")
+        self._model = _read(model)
+        self._options: dict[str, Any] = {
+            "device": device,
+            "precision": precision,
+            "fusion": fusion,
+            "threads": threads,
+            "memory_limit": memory_limit,
+            "outputs": list(outputs),
+        }
+        self._engine = _native.Engine(self._model, **self._options)
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Runs the model on NumPy, PyTorch or CuPy arrays, and returns new ones by name.
+
+        The outputs have the library and device of the first input on a GPU, or else of the first
+        input. With all inputs on the GPU, the call only enqueues work on that library's current
+        stream. Inputs are copied only if they are not dense or not on the session's device.
+
+        Raises:
+            ValueError: An input is missing or unknown, or has the wrong element type or shape.
+            TypeError: An input is no array of numbers.
+            MemoryError: The workspace passes `memory_limit`, or cannot be had.
+        """
+        if type(inputs) is dict and inputs:
+            exchange = library_of(type(next(iter(inputs.values())))).exchange
+            if exchange and (outputs := exchange.run(self._engine, inputs)):
+                return outputs
+        return self._run_any(inputs)
+
+    def _run_any(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
+            raise TypeError(f"run takes a dict with the keys {self.input_names}")
+        like, library = leading_array(inputs.values())
+        stream = library.current_stream(like)
+        sources = {name: borrow_input(name, array, library) for name, array in inputs.items()}
+        outputs = {}
+        targets = {}
+        for name, shape, dtype in self._engine.output_types(sources, stream):
+            outputs[name] = output = library.empty(like, shape, dtype)
+            targets[name] = library.borrow(output)
+        self._engine.run(sources, targets, stream)
+        return outputs
+
+    @property
+    def device(self) -> Literal["cpu", "cuda"]:
+        """Where the session runs."""
+        return "cuda" if self._engine.is_on_gpu() else "cpu"
+
+    @property
+    def input_names(self) -> list[str]:
+        """The inputs that `run` needs, in the model's order."""
+        return self._model.input_names()
+
+    @property
+    def output_names(self) -> list[str]:
+        """The outputs that `run` returns, in the model's order."""
+        wanted = self._options["outputs"]
+        return [name for name in self._model.output_names() if not wanted or name in wanted]
+
+    def __getstate__(self) -> tuple[bytes, dict[str, Any]]:
+        return self._model.to_bytes(), self._options
+
+    def __setstate__(self, state: tuple[bytes, dict[str, Any]]) -> None:
+        model, options = state
+        Session.__init__(self, model, **options)
+
+    def __repr__(self) -> str:
+        return f"<fuseline.Session on {self.device}: {self.input_names} -> {self.output_names}>"
+
+
+def _read(model: str | os.PathLike[str] | bytes | _native.Model) -> _native.Model:
+    if isinstance(model, _native.Model):
+        return model
+    if isinstance(model, bytes):
+        return _native.Model.from_bytes(model)
+    return _native.Model.load(os.fspath(model))

@@ -1,0 +1,162 @@
+// fuseline._native, which python/fuseline/_native.pyi declares. It binds Engine and not Session,
+// because the caller's library allocates the outputs, so their types must be known before the run.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "backends/device.h"
+#include "backends/engine.h"
+#include "python/native/dlpack.h"
+#include "python/native/exchange.h"
+#include "python/native/open_sizes.h"
+#include "serialization/model_source.h"
+#include "tools/cli/command_line.h"
+
+namespace fuseline::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+PyObject* exception_type_for(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInvalidArgument:
+      return PyExc_ValueError;
+    case absl::StatusCode::kNotFound:
+      return PyExc_FileNotFoundError;
+    case absl::StatusCode::kUnimplemented:
+      return PyExc_NotImplementedError;
+    case absl::StatusCode::kResourceExhausted:
+      return PyExc_MemoryError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    // A message may quote a path, or a name from a corrupt file, that is not UTF-8.
+    const nb::object message = nb::steal(
+        PyUnicode_DecodeUTF8(error.what(), std::strlen(error.what()), "backslashreplace"));
+    PyErr_SetObject(exception_type_for(error.code()), message.ptr());
+  }
+}
+
+Model model_from_bytes(const nb::bytes& bytes) {
+  const std::span view(static_cast<const std::byte*>(bytes.data()), bytes.size());
+  const nb::gil_scoped_release release;
+  return value_or_throw(Model::from_bytes(view));
+}
+
+nb::bytes model_to_bytes(const Model& model) {
+  const std::string bytes = serialize_model(ModelAccess::source(model).onnx);
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+void define_model(nb::module_& module) {
+  nb::class_<Model>(module, "Model")
+      .def_static(
+          "load",
+          [](const std::filesystem::path& path) { return value_or_throw(Model::load(path)); },
+          WithoutGil())
+      .def_static("from_bytes", &model_from_bytes)
+      .def("to_bytes", &model_to_bytes)
+      .def("input_names", &Model::input_names)
+      .def("output_names", &Model::output_names)
+      .def("fix_needed_sizes", &fix_needed_sizes, WithoutGil());
+}
+
+std::optional<Device> device_named(const std::string& name) {
+  if (name == "auto") return std::nullopt;
+  if (name == "cpu") return Device::kCpu;
+  if (name == "cuda") return Device::kCuda;
+  invalid("device must be 'auto', 'cpu' or 'cuda', not '", name, "'");
+}
+
+Precision precision_named(const std::string& name) {
+  if (name == "fast") return Precision::kFast;
+  if (name == "strict") return Precision::kStrict;
+  invalid("precision must be 'fast' or 'strict', not '", name, "'");
+}
+
+void construct_engine(Engine* place, const Model& model, const std::string& device,
+                      const std::string& precision, bool fusion, int threads,
+                      std::int64_t memory_limit, std::vector<std::string> outputs) {
+  const SessionOptions options = {device_named(device), precision_named(precision), fusion, threads,
+                                  memory_limit,         std::move(outputs)};
+  new (place)
+      Engine(source_of(model), engine_options(options, find_target(options.device, threads)));
+}
+
+Stream stream_at(std::uintptr_t handle) {
+  return reinterpret_cast<CUstream_st*>(handle);  // NOLINT(performance-no-int-to-ptr)
+}
+
+using OutputType = std::tuple<std::string, Extents, const char*>;
+
+std::vector<OutputType> output_types(Engine& engine, const Tensors& inputs, std::uintptr_t stream) {
+  const std::shared_ptr<const Binding> binding = engine.bind(inputs, stream_at(stream));
+  const Graph& graph = *binding->variant->graph;
+  std::vector<OutputType> types;
+  types.reserve(graph.outputs().size());
+  for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
+    types.emplace_back(graph.output_names()[i], binding->output_shapes[i],
+                       name_of(graph.outputs()[i]->element()));
+  }
+  return types;
+}
+
+void define_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def("__init__", &construct_engine, "model"_a, "device"_a, "precision"_a, "fusion"_a,
+           "threads"_a, "memory_limit"_a, "outputs"_a, WithoutGil())
+      .def("is_on_gpu", [](const Engine& engine) { return engine.device() == Device::kCuda; })
+      .def("output_types", &output_types, WithoutGil())
+      .def(
+          "run",
+          [](Engine& engine, const Tensors& inputs, const Tensors& outputs, std::uintptr_t stream) {
+            engine.run(inputs, outputs, stream_at(stream));
+          },
+          WithoutGil());
+}
+
+// Arguments come as bytes, because a file's name need not be UTF-8.
+template <int (*kMain)(int, char**)>
+int call_main(const std::vector<nb::bytes>& arguments) {
+  std::vector<char*> argv;
+  for (const nb::bytes& argument : arguments) {
+    argv.push_back(const_cast<char*>(argument.c_str()));  // NOLINT(*-const-cast): it is only read.
+  }
+  return kMain(static_cast<int>(argv.size()), argv.data());
+}
+
+void define_module(nb::module_& module) {
+  // A session that a global variable still holds at exit is no leak worth a report.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(&translate_error);
+  module.attr("VERSION") = FUSELINE_VERSION;
+  module.attr("THREAD_STREAM") = kThreadStream;
+  const nb::class_<Tensor> tensor(module, "Tensor");
+  module.def("borrow", &borrow_array, "array"_a, "as_bfloat16"_a = false);
+  define_model(module);
+  define_engine(module);
+  nb::class_<Exchange>(module, "Exchange")
+      .def(nb::init<nb::type_object, nb::callable, nb::callable, nb::dict>())
+      .def("run", &Exchange::run);
+  module.def("fuseline_main", &call_main<cli::fuseline_main>);
+  module.def("graph_dump_main", &call_main<cli::graph_dump_main>);
+}
+
+}  // namespace
+}  // namespace fuseline::python
+
+NB_MODULE(_native, module) { fuseline::python::define_module(module); }
