@@ -6,6 +6,7 @@
 #include "examples/models.h"
 #include "serialization/model_source.h"
 #include "tests/backends/cuda/plans.h"
+#include "tests/support/pair_blocks.h"
 #include "tests/support/recurrent_models.h"
 
 namespace fuseline {
@@ -23,6 +24,27 @@ std::vector<PassOptions> every_gpu_setting() {
           {.target = Target::h100(), .precision = Precision::kStrict},
           {.target = Target::h100(), .fusion = false},
           {.target = Target::a100()}};
+}
+
+// As in a trained model, each block's weights have a magnitude of their own.
+Graph pair_stack(ElementType type, int count) {
+  PairBlocks blocks({.type = type, .width = 64, .hidden = 64, .biases = true, .gate_last = true});
+  Value* x = blocks.x();
+  for (int block = 0; block < count; ++block) {
+    x = blocks.transition(blocks.triangle(x), PointwiseKind::kSilu, 128);
+    x = blocks.builder().add(x, blocks.linear(blocks.layer_norm(x), 64, 1.0 / (1 + block)));
+  }
+  return blocks.finish(x);
+}
+
+TEST(KernelSource, BlocksThatDifferOnlyInWeightsCompileOnce) {
+  for (const ElementType type : {ElementType::kFloat32, ElementType::kBFloat16}) {
+    for (const PassOptions& options : every_gpu_setting()) {
+      EXPECT_EQ(kernel_sources(pair_stack(type, 9), options).size(),
+                kernel_sources(pair_stack(type, 3), options).size())
+          << name_of(type) << " on " << options.target.name;
+    }
+  }
 }
 
 // Marks the name of every node, value and size.
