@@ -28,11 +28,11 @@ PROBLEMS = [
 Rival = Callable[[LeaderboardBlock, dict[str, Tensor]], Callable[[], Tensor]]
 
 
-def floor_us(problem: Problem, ceilings: common.Ceilings) -> float:
-    """The sum over three stages, with 16-bit values between them."""
+def stage_floors_us(problem: Problem, ceilings: common.Ceilings) -> list[float]:
+    """The floors of the three stages, with 16-bit values between them."""
     d, h, pairs = problem.width, HIDDEN, problem.batch * problem.n**2
     stages = [(4 * d + 6 * h, 10 * d * h), (6 * h, 2 * problem.n * h), (4 * h + 4 * d, 2 * d * h)]
-    return sum(ceilings.floor_us(pairs * moved, pairs * flops) for moved, flops in stages)
+    return [ceilings.floor_us(pairs * moved, pairs * flops) for moved, flops in stages]
 
 
 def eager(block: LeaderboardBlock, inputs: dict[str, Tensor]) -> Callable[[], Tensor]:
@@ -70,12 +70,15 @@ def load_submission(file: Path) -> Rival:
     return prepare
 
 
-def measure(problem: Problem, program: Path, rivals: dict[str, Rival]) -> dict[str, float]:
+def measure(
+    problem: Problem, program: Path, rivals: dict[str, Rival]
+) -> tuple[dict[str, float], list[float]]:
+    """The times of Fuseline and the rivals, and those of Fuseline's four steps."""
     block, inputs = problem.make()
     expected = models.exact_result(block, inputs)
     with tempfile.TemporaryDirectory() as folder:
         model = models.export_for_any_size(block, inputs, Path(folder) / "block.onnx")
-        ours = common.bench_fuseline(program, model, inputs, "--device=cuda")
+        ours = common.bench_fuseline(program, model, inputs, "--device=cuda", "--profile")
     models.tolerance_used(f"Fuseline at {problem}", ours.outputs["y"], expected)
     times = {"Fuseline": ours.median_us}
     for name, rival in rivals.items():
@@ -83,7 +86,7 @@ def measure(problem: Problem, program: Path, rivals: dict[str, Rival]) -> dict[s
         with torch.no_grad():
             models.tolerance_used(f"{name} at {problem}", call(), expected)
         times[name] = common.median_us(call, seconds=0.1)
-    return times
+    return times, [node["median_us"] for node in ours.report["profile"]]
 
 
 def main(argv: list[str]) -> None:
@@ -100,13 +103,18 @@ def main(argv: list[str]) -> None:
 
     ceilings = common.measure_ceilings()
     print(ceilings)
-    columns = []
+    columns, stage_rows = [], []
     for problem in PROBLEMS:
-        times = measure(problem, arguments.fuseline, rivals)
-        columns.append({"three-stage floor": floor_us(problem, ceilings), **times})
+        times, (mask, *stages) = measure(problem, arguments.fuseline, rivals)
+        floors = stage_floors_us(problem, ceilings)
+        columns.append({"three-stage floor": sum(floors), **times})
+        cells = (f"{time:.0f} ({floor:.0f})" for time, floor in zip(stages, floors, strict=True))
+        stage_rows.append([problem, mask, *cells])
         print(problem, {name: round(time) for name, time in times.items()}, file=sys.stderr)
     rows = {name: [column[name] for column in columns] for name in columns[0]}
     common.print_table(
         ["us at N,B,D", *map(str, PROBLEMS), "geomean"],
         ([name, *times, statistics.geometric_mean(times)] for name, times in rows.items()),
     )
+    print("Each step on its own, with a launch, and its floor:")
+    common.print_table(["us at N,B,D", "mask", "projections", "contraction", "output"], stage_rows)
