@@ -35,7 +35,6 @@ Target target_of(CUdevice device) {
           .processors = device_attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
           .shared_memory_bytes =
               device_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-          .cache_bytes = device_attribute(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE),
           .hopper_kernels = capability == 90};
 }
 

@@ -8,7 +8,6 @@
 #include "passes/projection/stages.h"
 #include "passes/projection_body.h"
 #include "passes/range_analysis.h"
-#include "passes/simplify/simplify.h"
 
 namespace fuseline {
 namespace {

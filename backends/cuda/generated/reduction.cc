@@ -116,8 +116,10 @@ RowTiling choose_tiling(const LoopNest& nest, int lanes, const Target& target) {
     return is_known && length.constant() <= threads * unroll * lanes;
   };
   if (nest.passes() > 1 && is_known && !holds_row(kMostReduceThreads)) unroll *= 2;
+  // Several passes keep a row's first tile beside each later one.
+  const int tiles_in_hand = nest.passes() > 1 && !holds_row(team) ? 2 : 1;
   return {unroll, holds_row(team), team > kMostReduceThreads && !holds_row(kMostReduceThreads),
-          is_light(nest, lanes, unroll)};
+          is_light(nest, lanes, unroll * tiles_in_hand)};
 }
 
 KernelFrame reduction_frame(const RowTiling& tiling) {

@@ -27,11 +27,15 @@
 
 namespace fuseline::cuda::projection {
 
+// Tells the compiler that all lanes have the same `value`, which then needs no register of theirs.
+FUSELINE_INLINE unsigned warp_uniform(unsigned value) { return __shfl_sync(~0U, value, 0); }
+
 // Where this lane points ldmatrix or stmatrix, for half of a slab of a swizzled tile of planes.
 template <int kRun>
-FUSELINE_INLINE int plane_offset(int s, int half) {
-  const int channel = channel_of<kRun>(lane() % 8 / 2, 4 * half + lane() / 16 * 2 + lane() % 2);
-  const int piece = 2 * warp_in_group() + lane() / 8 % 2;  // Eight rows of the tile.
+FUSELINE_INLINE int plane_offset(int s, int half, unsigned thread) {
+  const int channel =
+      channel_of<kRun>(thread % 8 / 2, 4 * half + lane(thread) / 16 * 2 + thread % 2);
+  const int piece = 2 * warp_in_group(thread) + thread / 8 % 2;  // Eight rows of the tile.
   return (s * kSlabChannels + channel) * kLineBytes + (piece ^ channel % 8) * 16;
 }
 
@@ -39,13 +43,14 @@ FUSELINE_INLINE int plane_offset(int s, int half) {
 template <class T, int kRun>
 struct PlaneTile {
   ptx::SharedAddress lines;
+  unsigned thread = thread_anew();
 
   FUSELINE_INLINE StoredSlab<T> slab(int s) const {
     StoredSlab<T> stored;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       unsigned words[4];
-      ptx::load_matrices_transposed(words, lines + plane_offset<kRun>(s, half));
+      ptx::load_matrices_transposed(words, lines + plane_offset<kRun>(s, half, thread));
 #pragma unroll
       for (int w = 0; w < 4; ++w) stored.words[w % 2][2 * half + w / 2] = words[w];
     }
@@ -111,7 +116,6 @@ class Consumer {
   template <class Fetch>
   FUSELINE_INLINE void refill_planes(Fetch fetch) {
     sync();
-
     request_planes(next_tile(), fetch);
   }
 
@@ -150,7 +154,7 @@ class Consumer {
 #pragma unroll
         for (int w = 0; w < 4; ++w)
           words[w] = exists[w % 2] ? stored.words[w % 2][2 * half + w / 2] : 0;
-        ptx::store_matrices_transposed(lines + plane_offset<kRun>(s, half), words);
+        ptx::store_matrices_transposed(lines + plane_offset<kRun>(s, half, threadIdx.x), words);
       }
     }
     ptx::fence_for_async_reads();
@@ -173,7 +177,7 @@ class Consumer {
     const ptx::SharedAddress word = shared_.ticket(index_, parity_);
     if (is_leader()) ptx::store_shared(word, ticket_);
     sync();
-    ticket_ = ptx::load_shared(word);
+    ticket_ = warp_uniform(ptx::load_shared(word));
   }
 
   template <class Fetch>
@@ -230,8 +234,7 @@ FUSELINE_INLINE void run(Work work, Fetch fetch, Body body) {
     const int round_tiles = Config::kConsumers * gridDim.x;
     work.tiles = (work.tiles + round_tiles - 1) / round_tiles * round_tiles;
   }
-  // The shuffle tells the compiler that a warp agrees on its consumer.
-  const int index = __shfl_sync(~0U, threadIdx.x / kGroupThreads, 0);
+  const int index = warp_uniform(threadIdx.x / kGroupThreads);
   Consumer<Config>(shared, index, work).run(fetch, body);
 }
 

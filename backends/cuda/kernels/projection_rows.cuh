@@ -39,9 +39,11 @@ class Rows {
   static constexpr unsigned kAllAxes = (1U << kRank) - 1;
 
   FUSELINE_INLINE Rows(const RowSpace<kRank, kPadded>& space, int tile) : space_(space) {
+    const unsigned thread = thread_anew();
+    const unsigned first = tile * kTileRows + warp_in_group(thread) * kWarpRows + lane(thread) / 4;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      position_[row] = tile * kTileRows + warp_in_group() * kWarpRows + lane() / 4 + 8 * row;
+      position_[row] = first + 8 * row;
       // Both rows of a padded space are on one line, so one set of divisions serves.
       unsigned rest = position_[kPadded ? 0 : row];
 #pragma unroll

@@ -21,8 +21,10 @@ constexpr int kSlabChannels = 32;
 constexpr int kWarpRows = 16;
 constexpr int kTileRows = 64;
 
-FUSELINE_INLINE int lane() { return threadIdx.x % 32; }
-FUSELINE_INLINE int warp_in_group() { return threadIdx.x / 32 % 4; }
+FUSELINE_INLINE int lane(unsigned thread = threadIdx.x) { return thread % 32; }
+FUSELINE_INLINE int warp_in_group(unsigned thread = threadIdx.x) { return thread / 32 % 4; }
+// What derives from this is worked out anew in each tile, and holds no register between them.
+FUSELINE_INLINE unsigned thread_anew() { return ptx::opaque(threadIdx.x); }
 
 FUSELINE_INLINE constexpr int row_of(int i) { return i / 2 % 2; }
 FUSELINE_INLINE constexpr int place_of(int i) { return i / 4 * 2 + i % 2; }
@@ -163,15 +165,15 @@ struct Channels {
   }
 };
 
-// The rows of a source, normalised. The variance is taken about the mean, in a second sweep, so a
-// large mean costs no accuracy. A source that is not held is read three times.
+// The rows of a source, normalised and times a factor. The variance is taken about the mean, in a
+// second sweep, so a large mean costs no accuracy. A source that is not held is read three times.
 template <int kSlabs, bool kCentered, class Source>
 class Normalized {
  public:
-  FUSELINE_INLINE Normalized(const Source& source, float epsilon) : source_(source) {
+  FUSELINE_INLINE Normalized(const Source& source, float epsilon, float factor) : source_(source) {
     if constexpr (kCentered) row_means(mean_, [](float x, int /*row*/) { return x; });
     row_means(scale_, [&](float x, int row) { return (x - mean_[row]) * (x - mean_[row]); });
-    for (float& scale : scale_) scale = rsqrtf(scale + epsilon);
+    for (float& scale : scale_) scale = rsqrtf(scale + epsilon) * factor;
   }
 
   FUSELINE_INLINE Slab slab(int s) const {
@@ -204,8 +206,8 @@ class Normalized {
 };
 
 template <int kSlabs, bool kCentered, class Source>
-FUSELINE_INLINE auto normalize(const Source& source, float epsilon) {
-  return Normalized<kSlabs, kCentered, Source>(source, epsilon);
+FUSELINE_INLINE auto normalize(const Source& source, float epsilon, float factor) {
+  return Normalized<kSlabs, kCentered, Source>(source, epsilon, factor);
 }
 
 // What `fast` precision puts in place of the exact functions: one hardware tanh each.

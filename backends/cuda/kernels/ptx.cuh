@@ -193,10 +193,6 @@ FUSELINE_PTX void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-FUSELINE_PTX void arrive(SharedAddress barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 // sm_90. Arrives, and holds the phase open until `bytes` more have been delivered.
 FUSELINE_PTX void arrive_expecting(SharedAddress barrier, unsigned bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -296,16 +292,6 @@ FUSELINE_PTX void fence_for_async_reads() {
 }
 
 // ---- Warpgroups (sm_90a)
-
-template <int kRegisters>
-FUSELINE_PTX void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-template <int kRegisters>
-FUSELINE_PTX void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
 
 FUSELINE_PTX void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FUSELINE_PTX void commit_products() {

@@ -11,7 +11,7 @@ constexpr int kStagingRegisters = 8;  // The part of that which only a store of 
 constexpr int kMostRegisters = 255;
 // Operands wider than the first, together, keep only the second in registers.
 constexpr int kMostUnparkedWidth = 512;
-constexpr int kKeptWidth = 384;
+constexpr int kKeptWidth = 256;
 constexpr int kFewestSlots = 3;
 constexpr int kBarrierBytes = 256;
 constexpr int kMostSlots = 12;
@@ -114,7 +114,6 @@ int chunks_of_tile(const ProjectionDataflow& flow, const ProjectionConfig& confi
 void plan_stream(const ProjectionDataflow& flow, const Target& target, int registers,
                  ProjectionConfig& config) {
   config.streams = true;
-
   config.consumers = most_consumers(registers);
   config.weight_bytes = total_weight_bytes(flow, config);
   config.prefetch_parts = chunks_of_tile(flow, config);
@@ -152,7 +151,6 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
     lay_out(config, config.weight_bytes);
   }
   if (config.shared_bytes > target.shared_memory_bytes) plan_stream(flow, target, needed, config);
-
   return config;
 }
 

@@ -14,11 +14,9 @@ constexpr int kLineElements = 64;
 constexpr int kSlotBytes = 16 << 10;
 
 struct ProjectionConfig {
-  int consumers = 0;  // Warpgroups.
-
+  int consumers = 0;     // Warpgroups.
   bool streams = false;  // The weights, through a ring of slots, rather than keeping them resident.
   int slots = 1;
-
   bool takes_turns = false;  // Whether one consumer at a time starts the products of a chunk.
 
   std::vector<bool> holds_row;  // By branch: its inputs fit in registers, and are read only once.

@@ -21,11 +21,9 @@ using absl::Substitute;
 std::string config_source(const ProjectionConfig& config) {
   const std::vector<std::pair<const char*, int>> constants = {
       {"kConsumers", config.consumers},
-
       {"kStreams", config.streams},
       {"kSlots", config.slots},
       {"kSlotBytes", config.streams ? kSlotBytes : config.weight_bytes},
-
       {"kTakesTurns", config.takes_turns},
       {"kWeightBytes", config.weight_bytes},
       {"kPlaneChannels", config.plane_channels},
@@ -54,6 +52,12 @@ Value* before_rounding(Value* value) {
   return value->defined_by<Cast>() != nullptr && value->source()->element() == ElementType::kFloat32
              ? value->source()
              : value;
+}
+
+// Whether `value` is `base` times a constant.
+bool is_scaled(const Value* value, const Value* base) {
+  return is_pointwise(value, PointwiseKind::kMul) && value->source(0) == base &&
+         scalar_of(value->source(1)).has_value();
 }
 
 std::string parameter_type(const Value* value) {
@@ -260,18 +264,25 @@ $4  });
     write_per_row_values(operand);
     line(0, "const auto operand$0 = [&] {", index);
     write_sources(traffic, "0", holds ? traffic.slabs() : 0);
+    Value* root = before_rounding(operand);
     if (normalize != nullptr) {
       const Normalize& op = *normalize->as<Normalize>();
       const double epsilon = op.epsilon;
+      // A last factor joins each row's scale, which saves an instruction for every element.
+      std::string factor = "1";
+      if (is_scaled(root, normalize->result())) {
+        factor = parameter(root->source(1));
+        root = normalize->result();
+      }
       write_slabs(1, "raw", normalize->operand(0));
       line(1,
            holds ? "const auto row = hold<$0>(Computed{raw});" : "const auto row = Computed{raw};",
            traffic.slabs());
-      line(1, "const auto $0 = normalize<$1, $2>(row, $3);", name(normalize->result()),
+      line(1, "const auto $0 = normalize<$1, $2>(row, $3, $4);", name(normalize->result()),
            traffic.slabs(), op.centered,
-           literal(tensor_of_reals(ElementType::kFloat32, {}, {&epsilon, 1})));
+           literal(tensor_of_reals(ElementType::kFloat32, {}, {&epsilon, 1})), factor);
     }
-    write_slabs(1, "slabs", before_rounding(operand));
+    write_slabs(1, "slabs", root);
     line(1, "return consumer.operand<$0, $1, $2>($3, slabs);",
          storage_type_name(operand->element()), traffic.slabs(),
          config_.kept[index] / kSlabChannels, parked_lines_);
