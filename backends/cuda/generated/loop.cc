@@ -10,7 +10,7 @@ namespace {
 // As in kernels/loop.cuh.
 constexpr int kLoopThreads = 256;
 constexpr int kTilePacks = 8;
-constexpr int kTileRows = kLoopThreads / kTilePacks;
+constexpr int kLoopTileRows = kLoopThreads / kTilePacks;
 
 // The index space as [outer, rows, middle, columns], where an operand is contiguous along the rows.
 struct LoopTiling {
@@ -78,7 +78,7 @@ class LoopLowering : public NestLowering {
       const std::int64_t middle = tiling_->middle.evaluate(planner.sizes);
       const std::int64_t columns = tiling_->columns.evaluate(planner.sizes);
       const std::int64_t tiles = tiling_->outer.evaluate(planner.sizes) * middle *
-                                 ceil_div(rows, kTileRows) *
+                                 ceil_div(rows, kLoopTileRows) *
                                  ceil_div(columns, kTilePacks * per_thread);
       // Tiles that are mostly empty cost more than they save.
       const bool is_tiled = tiles <= 3 * blocks;

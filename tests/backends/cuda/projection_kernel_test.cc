@@ -36,6 +36,21 @@ TEST_P(ProjectionKernel, CompilesWithoutSpillsOrSerializedProducts) {
   EXPECT_EQ(compiled, 2);
 }
 
+// The kernel's tiles have 64 rows, and it would wait for ever for planes in smaller boxes.
+TEST_P(ProjectionKernel, LaunchesABlockForEachTileOfASmallProblem) {
+  const BackendOptions options = {.passes = {.target = Target::h100()}};
+  const auto graph = std::make_shared<Graph>(GetParam().graph());
+  optimize(*graph, options.passes);
+  const PlanSummary plan =
+      cuda::make_executable(graph, options)->describe({{"batch", 1}, {"n", 32}});
+  EXPECT_EQ(std::ranges::count_if(plan.steps,
+                                  [](const PlanSummary::Step& step) {
+                                    return step.action == "fused_projection" &&
+                                           step.detail.starts_with("grid=16x1x1");
+                                  }),
+            2);
+}
+
 TEST_P(ProjectionKernel, ConformsOnGpu) {
   REQUIRE_GPU();
   expect_conforms(GetParam().graph(),
