@@ -194,7 +194,7 @@ Values convert_reverse_sequence(Conversion& node) {
 }  // namespace
 
 Value* lower_take(Conversion& node, Value* x, Value* indices, int axis) {
-  const Dim extent = x->shape()[axis];
+  const Dim extent = x->shape()[resolve_axis(axis, x->rank())];
   check_constant_indices(node, indices, extent);
   Shape shape = x->shape();
   shape.insert(shape.erase(shape.begin() + axis), indices->shape().begin(), indices->shape().end());

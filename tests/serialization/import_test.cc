@@ -216,6 +216,15 @@ TEST(Import, FunctionsTakeAttributesAndCallEachOther) {
               HasSubstr("nest deeper than the limit"));
 }
 
+TEST(Import, RefusesToLookUpRowsOfAScalar) {
+  const OnnxGraph graph = {{float_port("x", {1, 1, 2, 4})},
+                           {{"y"}},
+                           {{"table", floats({}, {1})}, {"rows", int64s({1, 2}, {0, 0})}},
+                           {{"RotaryEmbedding", {"x", "table", "table", "rows"}, {"y"}}}};
+  const Model model = ModelAccess::create({.graph = graph, .opsets = {{"", 23}}});
+  EXPECT_THAT(failure_of([&] { import_graph(model); }), HasSubstr("axis 0"));
+}
+
 TEST(Import, RefusesWhatCannotBeRight) {
   const auto failure = [](const char* op, const Tensor& second) {
     return failure_of([&] {
