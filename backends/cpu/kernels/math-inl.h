@@ -124,7 +124,7 @@ HWY_INLINE Floats vector_sigmoid(Floats x) {
 HWY_INLINE Floats vector_silu(Floats x) { return x / (splat(1) + saturating_exp(hn::Neg(x))); }
 
 HWY_INLINE Floats vector_softplus(Floats x) {
-  const Floats excess = hn::Log1p(kFloats, hn::Exp(kFloats, hn::Neg(hn::Abs(x))));
+  const Floats excess = hn::Log1p(kFloats, vector_exp(hn::Neg(hn::Abs(x))));
   return keep_nan(x, hn::ZeroIfNegative(x) + excess);
 }
 
