@@ -4,8 +4,10 @@
 
 #ifdef __CUDACC__
 #define FUSELINE_SCALAR __device__ __forceinline__
+#define FUSELINE_BULKY __device__ __noinline__
 #else
 #define FUSELINE_SCALAR inline
+#define FUSELINE_BULKY inline
 #endif
 
 // X(Kind, function, operand count, domain, signature, expression of a, b and c of type T).
@@ -32,9 +34,9 @@
   X(Exp,         exponential,  1, Real,    Same,    exp(a))                                       \
   X(Log,         logarithm,    1, Real,    Same,    log(a))                                       \
   X(Erf,         error_fn,     1, Real,    Same,    erf(a))                                       \
-  X(Sin,         sine,         1, Real,    Same,    sin(a))                                       \
-  X(Cos,         cosine,       1, Real,    Same,    cos(a))                                       \
-  X(Tan,         tangent,      1, Real,    Same,    tan(a))                                       \
+  X(Sin,         sine,         1, Real,    Same,    called_sin(a))                                \
+  X(Cos,         cosine,       1, Real,    Same,    called_cos(a))                                \
+  X(Tan,         tangent,      1, Real,    Same,    called_tan(a))                                \
   X(Asin,        arc_sine,     1, Real,    Same,    asin(a))                                      \
   X(Acos,        arc_cosine,   1, Real,    Same,    acos(a))                                      \
   X(Atan,        arc_tangent,  1, Real,    Same,    atan(a))                                      \
@@ -128,6 +130,21 @@ FUSELINE_SCALAR T raised(T base, T exponent) {
     }
     return T(product);
   }
+}
+
+// Each has a long path for large angles. Inlined all over an unrolled kernel, they would take many
+// seconds to compile.
+template <class T>
+FUSELINE_BULKY T called_sin(T a) {
+  return sin(a);
+}
+template <class T>
+FUSELINE_BULKY T called_cos(T a) {
+  return cos(a);
+}
+template <class T>
+FUSELINE_BULKY T called_tan(T a) {
+  return tan(a);
 }
 
 #define FUSELINE_SCALAR_Same1(function) T function(T a)
