@@ -36,7 +36,8 @@ void demonstrate(const char* title, const Model& model, const Sizes& sizes, cons
   const Timing fused = time({});
   const Timing unfused = time({.precision = Precision::kStrict, .fusion = false});
   const Comparison comparison =
-      compare(fused.outputs, unfused.outputs, {.fast = target.device == Device::kCuda});
+      compare(copies_on(Device::kCpu, fused.outputs), copies_on(Device::kCpu, unfused.outputs),
+              {.fast = target.device == Device::kCuda});
   if (!comparison.fault.empty()) internal_error("against unfused execution, ", comparison.fault);
   std::cout << absl::StrFormat("  error against unfused float32: %.1e of the largest value\n",
                                comparison.error)

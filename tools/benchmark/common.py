@@ -65,13 +65,12 @@ class Measurement:
         return float(self.report["median_us"])
 
 
-def bench_fuseline(
+def bench_report(
     program: Path, model: Path, inputs: Mapping[str, torch.Tensor], *flags: str
-) -> Measurement:
-    """Runs `fuseline bench` on these inputs, with further flags such as "--device=cuda"."""
+) -> dict[str, Any]:
+    """What `fuseline bench --json` prints for these inputs and flags, such as "--device=cuda"."""
     with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder) / "outputs.npz"
-        command = [str(program.resolve()), "bench", str(model), "--json", f"--output={results}"]
+        command = [str(program.resolve()), "bench", str(model), "--json", *flags]
         for index, (name, tensor) in enumerate(inputs.items()):
             file = Path(folder) / f"input_{index}.npy"
             # NumPy has no bfloat16; Fuseline converts it back without loss.
@@ -80,12 +79,21 @@ def bench_fuseline(
                 (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True),
             )
             command.append(f"--input={name}={file}")
-        finished = subprocess.run([*command, *flags], text=True, capture_output=True)
-        if finished.returncode != 0:
-            raise RuntimeError(f"fuseline bench failed: {finished.stderr}")
+        finished = subprocess.run(command, text=True, capture_output=True)
+    if finished.returncode != 0:
+        raise RuntimeError(f"fuseline bench failed: {finished.stderr}")
+    return json.loads(finished.stdout)
+
+
+def bench_fuseline(
+    program: Path, model: Path, inputs: Mapping[str, torch.Tensor], *flags: str
+) -> Measurement:
+    """Like `bench_report`, and also returns the results."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder) / "outputs.npz"
+        report = bench_report(program, model, inputs, f"--output={results}", *flags)
         with np.load(results) as arrays:
-            outputs = {name: torch.from_numpy(arrays[name]) for name in arrays.files}
-    return Measurement(json.loads(finished.stdout), outputs)
+            return Measurement(report, {name: torch.from_numpy(arrays[name]) for name in arrays})
 
 
 def plan_of(

@@ -1,4 +1,7 @@
-"""The triangle update as real models write it, and their transition, in bfloat16 at width 128."""
+"""The triangle update as real models write it, and their transition, in bfloat16 at width 128.
+
+Needs the Python package, through which Fuseline's results are checked.
+"""
 
 import copy
 import tempfile
@@ -9,6 +12,8 @@ import torch
 import triangle_models as models
 from torch import Tensor, nn
 from triangle_models import HIDDEN
+
+import fuseline
 
 WIDTH = 128
 SIDES = [512, 1001, 1024]
@@ -33,9 +38,10 @@ def measure(module: nn.Module, n: int, program: Path) -> list[float]:
     expected = models.exact_result(copy.deepcopy(module).float(), wide_inputs)
     with tempfile.TemporaryDirectory() as folder:
         model = models.export_for_any_size(module, inputs, Path(folder) / "block.onnx")
-        ours = common.bench_fuseline(program, model, inputs, "--device=cuda")
-    error = common.require_close(f"Fuseline at N = {n}", ours.outputs["y"], expected, 2e-2)
-    return [ours.median_us, common.median_us(lambda: module(**inputs), seconds=0.05), error]
+        actual = fuseline.Session(model, device="cuda").run(inputs)["y"]
+        error = common.require_close(f"Fuseline at N = {n}", actual, expected, 2e-2)
+        ours = models.bench_on_gpu(program, model, inputs)["median_us"]
+    return [ours, common.median_us(lambda: module(**inputs), seconds=0.05), error]
 
 
 def main(argv: list[str]) -> None:

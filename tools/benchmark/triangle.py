@@ -1,4 +1,7 @@
-"""The seven benchmarks of GPU MODE's `trimul` leaderboard, beside PyTorch and the floor."""
+"""The seven benchmarks of GPU MODE's `trimul` leaderboard, beside PyTorch and the floor.
+
+Needs the Python package, through which Fuseline's results are checked.
+"""
 
 import importlib.util
 import statistics
@@ -13,6 +16,8 @@ import torch
 import triangle_models as models
 from torch import Tensor
 from triangle_models import HIDDEN, LeaderboardBlock, Problem
+
+import fuseline
 
 PROBLEMS = [
     Problem(256, 2, 128),
@@ -78,15 +83,16 @@ def measure(
     expected = models.exact_result(block, inputs)
     with tempfile.TemporaryDirectory() as folder:
         model = models.export_for_any_size(block, inputs, Path(folder) / "block.onnx")
-        ours = common.bench_fuseline(program, model, inputs, "--device=cuda", "--profile")
-    models.tolerance_used(f"Fuseline at {problem}", ours.outputs["y"], expected)
-    times = {"Fuseline": ours.median_us}
+        session = fuseline.Session(model, device="cuda")
+        models.tolerance_used(f"Fuseline at {problem}", session.run(inputs)["y"], expected)
+        report = models.bench_on_gpu(program, model, inputs, "--profile")
+    times = {"Fuseline": report["median_us"]}
     for name, rival in rivals.items():
         call = rival(block, inputs)
         with torch.no_grad():
             models.tolerance_used(f"{name} at {problem}", call(), expected)
         times[name] = common.median_us(call, seconds=0.1)
-    return times, [node["median_us"] for node in ours.report["profile"]]
+    return times, [node["median_us"] for node in report["profile"]]
 
 
 def main(argv: list[str]) -> None:

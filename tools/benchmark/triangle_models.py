@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import common
 import torch
@@ -86,6 +87,17 @@ def randomize(module: nn.Module) -> None:
 def export_for_any_size(module: nn.Module, inputs: dict[str, Tensor], path: Path) -> Path:
     corners = {name: tensor[:, :3, :3].contiguous() for name, tensor in inputs.items()}
     return common.export(module, corners, ["y"], path, dict.fromkeys([*inputs, "y"], PAIR_AXES))
+
+
+def bench_on_gpu(
+    program: Path, model: Path, inputs: dict[str, Tensor], *flags: str
+) -> dict[str, Any]:
+    """Times the model from C++. It makes up a normal x, as gigabytes are slow to pass in files."""
+    shape = "x".join(map(str, inputs["x"].shape))
+    others = {name: tensor for name, tensor in inputs.items() if name != "x"}
+    return common.bench_report(
+        program, model, others, f"--shape=x={shape}", "--device=cuda", *flags
+    )
 
 
 @dataclass(frozen=True)

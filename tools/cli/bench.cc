@@ -102,7 +102,7 @@ void bench_command(const Flags& flags) {
         engine_options(session_options(flags, report.target), report.target);
     report.profile = profile_nodes(source, options, report.inputs, flags.seconds);
   }
-  write_outputs(flags, report.timing.outputs);
+  if (!flags.output.empty()) write_outputs(flags, copies_on(Device::kCpu, report.timing.outputs));
   std::cout << (flags.json ? report_json(report, flags) : report_text(report, flags));
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "backends/cuda/backend.h"
 #include "backends/device.h"
@@ -16,14 +17,14 @@ constexpr std::size_t kFewestCalls = 5;
 // More would only heat a GPU until it lowers its clock.
 constexpr std::size_t kMostCalls = 200;
 
+}  // namespace
+
 Tensors copies_on(Device device, Tensors tensors) {
   for (auto& [name, tensor] : tensors) {
     if (tensor.device() != device) tensor = copy_of(tensor, device);
   }
   return tensors;
 }
-
-}  // namespace
 
 double microseconds_of(const std::function<void()>& work) {
   const Clock::time_point start = Clock::now();
@@ -59,7 +60,7 @@ Timing time_session(const Session& session, const Tensors& inputs, Device home, 
     if (!status.ok()) throw Error(status.code(), std::string(status.message()));
   };
   timing.calls_us = time_calls(call, home, seconds);
-  timing.outputs = copies_on(Device::kCpu, outputs);
+  timing.outputs = std::move(outputs);
   return timing;
 }
 

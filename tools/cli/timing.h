@@ -11,6 +11,9 @@ namespace fuseline::cli {
 // By the wall clock.
 double microseconds_of(const std::function<void()>& work);
 
+// Shares the tensors that are there already.
+Tensors copies_on(Device device, Tensors tensors);
+
 // The sorted times of single calls after a warm-up, between two events on a GPU. It makes as many
 // as fit in `seconds`, but from 5 to 200.
 std::vector<double> time_calls(const std::function<void()>& call, Device device, double seconds);
@@ -20,7 +23,7 @@ inline double median_of(const std::vector<double>& sorted) { return sorted.at(so
 struct Timing {
   double first_us = 0;           // Of the first call, by the wall clock, with any compilation.
   std::vector<double> calls_us;  // From `time_calls`.
-  Tensors outputs;               // Of the last call, on the host.
+  Tensors outputs;               // Of the last call.
 
   [[nodiscard]] double median_us() const { return median_of(calls_us); }
 };

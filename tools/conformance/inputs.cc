@@ -1,5 +1,7 @@
 #include "tools/conformance/inputs.h"
 
+#include <algorithm>
+#include <cstring>
 #include <random>
 #include <utility>
 
@@ -89,8 +91,14 @@ Tensor random_tensor(ElementType type, Extents shape, std::uint64_t seed, double
   std::mt19937_64 generator(seed);
   std::normal_distribution<float> normal;
   const bool real = is_real(type);
-  for (std::int64_t i = 0, size = tensor.size(); i < size; ++i) {
+  const std::int64_t drawn = std::min(tensor.size(), kRandomPeriod);
+  for (std::int64_t i = 0; i < drawn; ++i) {
     set_real(tensor, i, real ? normal(generator) * scale : static_cast<double>(generator() % 2));
+  }
+  auto* data = static_cast<char*>(tensor.data());
+  const std::int64_t period = drawn * size_of(type);
+  for (std::int64_t filled = period; filled < tensor.size_bytes(); filled += period) {
+    std::memcpy(data + filled, data, std::min(period, tensor.size_bytes() - filled));
   }
   return tensor;
 }

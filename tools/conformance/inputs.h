@@ -32,6 +32,10 @@ std::map<std::string, Extents> input_shapes(const GraphSource& source, const Inp
 // Every input, on the host: the given ones, and random ones for the rest.
 Tensors make_inputs(const GraphSource& source, const InputSpec& spec, std::uint64_t seed = 0);
 
+// Drawing a large tensor whole would take seconds, so its data repeats. The period is a prime, so
+// no two rows are alike, and an index that wraps at a power of two reads something else.
+constexpr std::int64_t kRandomPeriod = 4'000'037;
+
 // Reals are normal, times `scale`. Integers are 0 or 1, which suits masks and indices.
 Tensor random_tensor(ElementType type, Extents shape, std::uint64_t seed, double scale = 1);
 

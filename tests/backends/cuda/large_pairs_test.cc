@@ -14,10 +14,9 @@
 namespace fuseline {
 namespace {
 
-// Random data that repeats with a prime period, so no two lines are alike, and an index that wraps
-// at a power of two reads something else.
+// What `random_tensor` gives, for a tensor too large to pass through the host.
 Tensor repeating_on_gpu(ElementType type, const Extents& shape) {
-  const Tensor period = random_tensor(type, {1'000'003}, shape.size());
+  const Tensor period = random_tensor(type, {kRandomPeriod}, shape.size());
   const Tensor tensor = value_or_throw(Tensor::allocate(type, shape, Device::kCuda));
   auto* data = static_cast<char*>(tensor.data());
   cuda::copy(period.data(), data, period.size_bytes());
