@@ -145,6 +145,10 @@ class Consumer {
   FUSELINE_INLINE void store_planes(const ptx::TensorMap& map, int first_channel,
                                     const bool (&exists)[2], Slabs slabs) {
     const ptx::SharedAddress lines = shared_.staging(index_, staging_.slot);
+    if constexpr (Config::kStagingBuffers == 1) {
+      if (is_leader()) ptx::wait_for_stores<0>();
+      sync();
+    }
 #pragma unroll
     for (int s = 0; s < kSlabs; ++s) {
       const auto stored = StoredSlab<T>::of(slabs(s));
@@ -158,8 +162,8 @@ class Consumer {
       }
     }
     ptx::fence_for_async_reads();
-    // The one barrier also tells every warp that the next buffer is free.
-    if (is_leader()) ptx::wait_for_stores<Config::kStagingBuffers - 2>();
+    // With two buffers, this barrier also tells every warp that the other is free.
+    if (Config::kStagingBuffers == 2 && is_leader()) ptx::wait_for_stores<0>();
     sync();
     if (is_leader()) ptx::store_box(map, tile * kTileRows, first_channel, lines);
     staging_.advance();

@@ -56,16 +56,19 @@ FUSELINE_PTX float2 unpack_half(unsigned word) {
 
 // ---- Global memory
 
-// Loads 2 or 4 words. The compiler neither merges two such loads nor moves one past other PTX.
+// Loads 2 or 4 words, and has L2 fetch the 256 bytes around them. The compiler neither merges two
+// such loads nor moves one past other PTX.
 template <int kWords>
 FUSELINE_PTX void load_words(unsigned* words, const void* from) {
   if constexpr (kWords == 4) {
-    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(from));
   } else {
     static_assert(kWords == 2);
-    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+    asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(from));
   }
 }
 

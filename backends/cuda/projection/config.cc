@@ -14,7 +14,10 @@ constexpr int kMostUnparkedWidth = 512;
 constexpr int kKeptWidth = 256;
 constexpr int kFewestSlots = 3;
 constexpr int kBarrierBytes = 256;
-constexpr int kMostSlots = 12;
+// Loads in flight wait in L1, which is what shared memory leaves of the two. So a ring has no more
+// slots than it needs, and resident weights leave this much shared memory unused if they can.
+constexpr int kMostSlots = 8;
+constexpr int kBytesLeftToCache = 32 << 10;
 constexpr int kMostSharedChannels = 8192;
 
 int most_consumers(int registers) {
@@ -111,6 +114,15 @@ int chunks_of_tile(const ProjectionDataflow& flow, const ProjectionConfig& confi
   return chunks;
 }
 
+// A lone staging buffer costs a barrier for each chunk, which a larger L1 more than repays.
+void leave_room_for_cache(const Target& target, ProjectionConfig& config) {
+  const int budget = target.shared_memory_bytes - kBytesLeftToCache;
+  const int saving = config.consumers * config.staging_bytes;
+  if (config.shared_bytes <= budget || config.shared_bytes - saving > budget) return;
+  config.staging_buffers = 1;
+  lay_out(config, config.weight_bytes);
+}
+
 void plan_stream(const ProjectionDataflow& flow, const Target& target, int registers,
                  ProjectionConfig& config) {
   config.streams = true;
@@ -150,7 +162,11 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
     --config.consumers;
     lay_out(config, config.weight_bytes);
   }
-  if (config.shared_bytes > target.shared_memory_bytes) plan_stream(flow, target, needed, config);
+  if (config.shared_bytes > target.shared_memory_bytes) {
+    plan_stream(flow, target, needed, config);
+  } else {
+    leave_room_for_cache(target, config);
+  }
   return config;
 }
 

@@ -28,7 +28,7 @@ struct ProjectionConfig {
   int weight_bytes = 0;
   int plane_channels = 0;
   int parked_channels = 0;
-  int staging_buffers = 0;  // For each consumer.
+  int staging_buffers = 0;  // For each consumer: up to 2.
   int staging_bytes = 0;
   int shared_channels = 0;  // The per-channel constants; 0 leaves them in global memory.
 
