@@ -46,7 +46,9 @@ def write_stack(count: int, path: Path) -> None:
             stack.initializer.append(onnx.numpy_helper.from_array(weight, names[name]))
         for node in block.node:
             inputs, outputs = ([names[n] for n in side] for side in (node.input, node.output))
-            stack.node.add(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
+            stack.node.add(
+                op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute
+            )
     opset = onnx.helper.make_opsetid("", 17)
     onnx.save(onnx.helper.make_model(stack, opset_imports=[opset]), path)
 
