@@ -64,7 +64,8 @@ Tensor ExternalData::read(const std::map<std::string, std::string>& fields, Elem
     if (bytes > size - offset) {
       invalid("the file has ", size, " bytes, too few for ", bytes, " at offset ", offset);
     }
-    if ((bytes_read_[path] += bytes) / kMostTimesRead > size) {
+    bytes_read_[path] += bytes;
+    if (bytes_read_[path] / kMostTimesRead > size) {
       invalid("the model's tensors take more than ", kMostTimesRead, " times the file's ", size,
               " bytes");
     }

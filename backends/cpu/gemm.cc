@@ -66,9 +66,9 @@ void multiply_in_cache(const std::array<Matrix, 3>& matrices, float factor, floa
                     .columns = columns});
   }
   for (std::int64_t row = 0; factor != 1 && row < c.rows; ++row) {
-    const std::span values(c.data + row * c.stride, c.columns);
+    float* values = c.data + row * c.stride;
 #pragma omp simd
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] *= factor;
+    for (std::int64_t i = 0; i < c.columns; ++i) values[i] *= factor;
   }
 }
 
@@ -95,13 +95,15 @@ Step library_step(Gemm gemm, int threads, bool splits_batch) {
           [gemm = std::move(gemm), threads, splits_batch](const Frame& frame) {
             const LibraryThreads library(splits_batch ? 1 : threads);
             std::atomic<bool> failed = false;
-            parallel_for(splits_batch ? threads : 1, gemm.batch(),
-                         [&](int, std::int64_t first, std::int64_t last) {
-                           for (std::int64_t index = first; index < last; ++index) {
-                             if (!multiply_in_library(matrices_at(gemm, frame, index), gemm.factor))
-                               failed = true;
-                           }
-                         });
+            parallel_for(
+                splits_batch ? threads : 1, gemm.batch(),
+                [&](int, std::int64_t first, std::int64_t last) {
+                  for (std::int64_t index = first; index < last; ++index) {
+                    if (!multiply_in_library(matrices_at(gemm, frame, index), gemm.factor)) {
+                      failed = true;
+                    }
+                  }
+                });
             if (failed) internal_error("oneDNN failed on a product of ", gemm.describe(threads));
           }};
 }

@@ -89,7 +89,7 @@ std::set<Drawing::Arrow> Drawing::arrows_to_cut() const {
     return height[arrow.first] - height[arrow.second];
   };
   std::vector shortest_first(arrows_.begin(), arrows_.end());
-  std::ranges::stable_sort(shortest_first, {}, length);
+  std::ranges::sort(shortest_first, {}, [&](const Arrow& a) { return std::pair(length(a), a); });
 
   std::vector<int> parents(names_.size());  // A union-find of the parts joined so far.
   std::iota(parents.begin(), parents.end(), 0);
