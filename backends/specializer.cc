@@ -188,8 +188,9 @@ Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts 
 
 bool Specializer::note_decisive(const UnknownValues& need) {
   const std::size_t before = decisive_.size();
-  for (const std::string& name : need.inputs)
+  for (const std::string& name : need.inputs) {
     decisive_.insert(input_position(source_.inputs, name));
+  }
   return decisive_.size() > before;
 }
 

@@ -80,8 +80,9 @@ void report(const fuseline::records::Function<Result, Arguments...>& function,
   const auto time_on = [&](const char* what, const auto& batch) {
     std::vector<Result> results(records.size());
     print_time(what, [&] { require(batch.run(records, results)); });
-    if (results != expected)
+    if (results != expected) {
       require(absl::InternalError("the results differ from the plain function's"));
+    }
   };
   time_on("CPU, one thread",
           require(function.batch({.device = fuseline::Device::kCpu, .threads = 1})));

@@ -142,8 +142,9 @@ std::int64_t Dim::evaluate(const Sizes& sizes) const {
   std::int64_t sum = constant_;
   for (const Term& term : terms_) {
     std::int64_t product = term.coefficient;
-    for (const auto& atom : term.factors)
+    for (const auto& atom : term.factors) {
       product = checked_multiply(product, atom->evaluate(sizes));
+    }
     sum = checked_add(sum, product);
   }
   return sum;

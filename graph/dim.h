@@ -17,8 +17,7 @@ using Sizes = std::map<std::string, std::int64_t>;
 
 // A size or an index: a polynomial in symbols, which are never negative, and in the quotients,
 // minima and maxima that do not simplify. It is kept in one canonical form, so `==` proves
-// equality;
-// `!=` means only that equality is not proven. Arithmetic that overflows 64 bits throws.
+// equality; `!=` means only that it is not proven. Arithmetic that overflows 64 bits throws.
 class Dim {
  public:
   Dim(std::int64_t value = 0) : constant_(value) {}  // NOLINT(google-explicit-constructor)

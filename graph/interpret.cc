@@ -28,8 +28,9 @@ std::vector<Tensor> interpret(const Graph& graph, std::span<const Tensor> inputs
   };
   std::unordered_map<const Value*, Live> live;
   const auto define = [&](const Values& values, std::span<const Tensor> tensors) {
-    for (const Value* value : values)
+    for (const Value* value : values) {
       live[value] = {tensors[value->index()], value->users().size()};
+    }
   };
   const auto take = [&](const Values& values) {
     std::vector<Tensor> tensors;

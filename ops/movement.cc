@@ -88,8 +88,9 @@ Types Broadcast::infer(const Types& operands) const {
   const Type& operand = operands[0];
   require_equal(operand.rank(), std::ssize(shape), "ranks");
   for (int axis = 0; axis < operand.rank(); ++axis) {
-    if (operand.shape[axis] != 1)
+    if (operand.shape[axis] != 1) {
       require_equal(operand.shape[axis], shape[axis], "sizes to broadcast");
+    }
   }
   return {{operand.element, shape}};
 }
@@ -107,8 +108,9 @@ Types Concat::infer(const Types& operands) const {
     require_same_element(operand, result);
     require_equal(operand.rank(), result.rank(), "ranks");
     for (int other = 0; other < result.rank(); ++other) {
-      if (other != axis)
+      if (other != axis) {
         require_equal(result.shape[other], operand.shape[other], "sizes beside the joined axis");
+      }
     }
     result.shape[axis] = result.shape[axis] + operand.shape[axis];
   }

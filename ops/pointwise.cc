@@ -113,8 +113,9 @@ Shape broadcast_shape(const Types& operands) {
     require_equal(operand.rank(), std::ssize(shape), "ranks");
     for (int axis = 0; axis < operand.rank(); ++axis) {
       if (shape[axis] == 1) shape[axis] = operand.shape[axis];
-      if (operand.shape[axis] != 1)
+      if (operand.shape[axis] != 1) {
         require_equal(shape[axis], operand.shape[axis], "sizes to broadcast");
+      }
     }
   }
   return shape;

@@ -45,8 +45,9 @@ void read_last_step_from_state(Graph& graph, const Node& layer) {
   Value* sequence = layer.result(Recurrent::kSequence);
   Values views = {sequence};
   for (const Node* user : sequence->users()) {
-    if (swaps_time_and_batch(*user) || user->as<Reshape>() != nullptr)
+    if (swaps_time_and_batch(*user) || user->as<Reshape>() != nullptr) {
       views.push_back(user->result());
+    }
   }
   for (const Value* view : views) {
     for (const Node* user : std::vector(view->users())) {
@@ -94,8 +95,9 @@ bool depends_on_any(Values pending, const std::vector<Node*>& nodes) {
 const char* obstacle_to_stacking(const std::vector<Node*>& layers, const Node& next) {
   const Node& last = *layers.back();
   const Recurrent& op = op_of(last);
-  if (op.direction == Direction::kBoth)
+  if (op.direction == Direction::kBoth) {
     return "a bidirectional layer must end before the next starts";
+  }
   if (op.cell != op_of(next).cell || op.direction != op_of(next).direction ||
       hidden_size(last) != hidden_size(next)) {
     return "the cell, direction or hidden size differs";
@@ -150,8 +152,10 @@ Node* find_product_of(const Value* state, const Dim& hidden) {
 Value* bias_added_to(const Value* product) {
   if (!product->has_one_use() || product->is_output()) return nullptr;
   const Node* sum = product->users().front();
-  if (!is_pointwise(sum->result(), PointwiseKind::kAdd) || sum->result()->type() != product->type())
+  if (!is_pointwise(sum->result(), PointwiseKind::kAdd) ||
+      sum->result()->type() != product->type()) {
     return nullptr;
+  }
   Value* bias = sum->operand(sum->operand(0) == product ? 1 : 0);
   const Dim& width = product->shape().back();
   const bool is_row = bias->shape().back() == width && element_count(bias->shape()) == width;

@@ -156,8 +156,9 @@ class ClusterMerger {
     };
     const LoopTree& joining = forest_.trees[tree];
     for (const TreeRead& read : joining.reads) {
-      if (read.is_aligned)
+      if (read.is_aligned) {
         merge_with(readers_.try_emplace({read.value, depth}, tree).first->second);
+      }
     }
     if (joining.root->result()->is_output()) {
       merge_with(writers_.try_emplace({to_string(joining.domain), depth}, tree).first->second);

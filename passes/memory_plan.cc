@@ -112,8 +112,9 @@ MemoryPlan plan_memory(const Graph& graph, const Sizes& sizes, const ConstantLoc
   }
   for (int index = 0; const Value* output : graph.outputs()) {
     const Value* owner = aliases.at(output).owner;
-    if (bytes_of(owner) == bytes_of(output))
+    if (bytes_of(owner) == bytes_of(output)) {
       homes.try_emplace(owner, Location{Space::kOutput, index});
+    }
     ++index;
   }
 
@@ -141,8 +142,9 @@ MemoryPlan plan_memory(const Graph& graph, const Sizes& sizes, const ConstantLoc
   for (const ArenaSlice& slice : plan.slices) {
     if (slice.is_scratch) plan.scratch[slice.owner] = {.offset = slice.offset};
   }
-  for (const auto& [value, alias] : aliases)
+  for (const auto& [value, alias] : aliases) {
     plan.values[value] = homes.at(alias.owner) + alias.offset;
+  }
   for (int index = 0; const Value* output : graph.outputs()) {
     const MemoryCopy copy = {plan.values.at(output), {Space::kOutput, index++}, bytes_of(output)};
     if (copy.from != copy.to && copy.bytes > 0) plan.final_copies.push_back(copy);

@@ -25,8 +25,9 @@ std::vector<Pass> passes_for(const PassOptions& options) {
     passes.push_back({"expand_planes", expand_planes});
   }
   if (options.target.device == Device::kCuda) passes.push_back({"fuse_epilogues", fuse_epilogues});
-  if (options.target.device == Device::kCpu)
+  if (options.target.device == Device::kCpu) {
     passes.push_back({"chain_projections", chain_projections});
+  }
   passes.push_back({"fuse_loops", fuse_loops});
   return passes;
 }

@@ -26,8 +26,9 @@ Range uniform_range(double bound, double typical) { return {{bound}, INFINITY, t
 
 Range constant_range(const Value* value) {
   std::vector<double> magnitudes = reals_of(*constant_of(value));
-  for (double& magnitude : magnitudes)
+  for (double& magnitude : magnitudes) {
     magnitude = std::isnan(magnitude) ? INFINITY : std::abs(magnitude);
+  }
   const double typical = root_mean_square(magnitudes);
   if (is_channel_constant(value)) return {magnitudes, INFINITY, typical, {}};
   return uniform_range(std::ranges::max(magnitudes), typical);
@@ -81,10 +82,12 @@ class RangeRules {
 
   [[nodiscard]] MaybeRange infer(Value* value) const {
     if (value->element() == ElementType::kBool) return uniform_range(1, 1);
-    if (const auto* op = value->defined_by<Pointwise>())
+    if (const auto* op = value->defined_by<Pointwise>()) {
       return of_pointwise(op->kind, *value->producer());
-    if (value->defined_by<Cast>() != nullptr && is_real(value->element()))
+    }
+    if (value->defined_by<Cast>() != nullptr && is_real(value->element())) {
       return of_operand(value->source(), value);
+    }
     if (value->defined_by<Normalize>() != nullptr && value->shape().back().is_constant()) {
       const double length = std::sqrt(static_cast<double>(value->shape().back().constant()));
       return Range{{length}, length, 1, {}};
@@ -122,8 +125,9 @@ class RangeRules {
     MaybeRange a = of_operand(node.operand(kind == kSelect ? 1 : 0), node.result());
     const MaybeRange b =
         node.operands().size() > 1 ? of_operand(node.operands().back(), node.result()) : a;
-    if (kind == kTanh)
+    if (kind == kTanh) {
       return uniform_range(1, a && a->factors.empty() ? std::min(a->typical, 1.0) : 1);
+    }
     if (!a || !b) return std::nullopt;
     switch (kind) {
       case kAbs:
@@ -160,8 +164,10 @@ double Range::slack() const { return largest() == 0 ? 1 : root_mean_square(chann
 RangeAnalysis::RangeAnalysis(const Graph& graph) {
   constexpr std::size_t kMostFactors = 4;
   const auto visit = [&](Value* value) {
-    if (value->rank() == 0 || !value->shape().back().is_constant() || is_integer(value->element()))
+    if (value->rank() == 0 || !value->shape().back().is_constant() ||
+        is_integer(value->element())) {
       return;
+    }
     MaybeRange range = RangeRules(*this).infer(value);
     if (range && range->factors.size() <= kMostFactors &&
         std::ranges::all_of(range->channels, [](double bound) { return std::isfinite(bound); })) {

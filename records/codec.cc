@@ -112,8 +112,9 @@ bool is_in_range(const Field& field, const std::byte* data, std::int64_t count) 
 std::vector<Rows> rows_of(const std::vector<Field>& fields, const Tensors& tensors) {
   std::vector<Rows> rows;
   rows.reserve(fields.size());
-  for (const Field& field : fields)
+  for (const Field& field : fields) {
     rows.push_back({static_cast<std::byte*>(tensors.at(field.name).data()), field.bytes()});
+  }
   return rows;
 }
 
@@ -125,8 +126,9 @@ Codec::Codec(const Definition& definition)
   require_distinct_names(definition);
   for (const PartLayout& argument : definition.arguments) append_fields(argument, inputs_);
   append_fields(definition.result, outputs_);
-  if (inputs_.empty() || outputs_.empty())
+  if (inputs_.empty() || outputs_.empty()) {
     invalid("a record function needs arguments and a result");
+  }
 }
 
 void Codec::encode(const void* records, std::int64_t first, std::int64_t count,
@@ -184,8 +186,9 @@ void Codec::report_out_of_range(const std::byte* records, std::int64_t first) co
 
 Tensors allocate_fields(const std::vector<Field>& fields, std::int64_t count) {
   Tensors tensors;
-  for (const Field& field : fields)
+  for (const Field& field : fields) {
     tensors[field.name] = host_tensor(field.type, {count, field.width()});
+  }
   return tensors;
 }
 

@@ -9,8 +9,9 @@ namespace {
 std::vector<Term> trace_arguments(Trace& trace, const Codec& codec) {
   std::vector<Term> arguments;
   for (const Field& field : codec.inputs()) {
-    for (const std::string& leaf : field.leaves)
+    for (const std::string& leaf : field.leaves) {
       arguments.push_back(trace.argument(leaf, field.range));
+    }
   }
   return arguments;
 }
@@ -49,8 +50,9 @@ absl::StatusOr<Compiled> compile(const Definition& definition, const LeafFunctio
       invalid("the function gives ", leaves.size(), " values when it is called, but ",
               results.size(), " when it is traced");
     }
-    for (std::size_t i = 0; i < results.size(); ++i)
+    for (std::size_t i = 0; i < results.size(); ++i) {
       results[i] = trace.convert(results[i], leaves[i].type, Overflow::kRefuse);
+    }
     if (const std::optional<std::string>& refusal = trace.refusal()) invalid(*refusal);
 
     const std::vector<bool> live = live_terms(trace, results);

@@ -144,8 +144,9 @@ class ModelWriter {
 
   Value write_logic(Operation operation, Term a, Term b) {
     const Value left = as(a, ElementType::kBool);
-    if (operation == kXor && terms_[b].interval == Interval{1, 1})
+    if (operation == kXor && terms_[b].interval == Interval{1, 1}) {
       return graph_.node("Not", {left});
+    }
     const char* disjunction = operation == kOr ? "Or" : "Xor";
     return graph_.node(operation == kAnd ? "And" : disjunction, {left, as(b, ElementType::kBool)});
   }

@@ -107,8 +107,9 @@ std::optional<std::string> Trace::undefined_behaviour(const TermDefinition& defi
   const Interval b = interval(definition.operands[1]);
   if (definition.operation == kDiv || definition.operation == kRem) {
     if (b.contains({0, 0})) return "divide by zero: the divisor lies in " + b.to_string();
-    if (!result_interval(kDiv, a, b).fits(type))
+    if (!result_interval(kDiv, a, b).fits(type)) {
       return absl::StrCat("overflow ", name_of(type), " when the divisor is -1");
+    }
   }
   if ((definition.operation == kShiftLeft || definition.operation == kShiftRight) &&
       !Interval{0, 8 * size_of(type) - 1}.contains(b)) {
@@ -122,8 +123,9 @@ std::optional<std::string> Trace::undefined_behaviour(const TermDefinition& defi
 std::optional<Term> Trace::unchanged_operand(Operation operation, Term a, Term b) const {
   using enum Operation;
   const auto leaves_alone = [&](Term neutral, Term other) {
-    if (operation == kAnd)
+    if (operation == kAnd) {
       return interval(neutral) == Interval{1, 1} && interval(other).fits(ElementType::kBool);
+    }
     if (operation == kMul) return interval(neutral) == Interval{1, 1};
     return (operation == kAdd || operation == kOr || operation == kXor) && neutral == 0;
   };
@@ -145,8 +147,9 @@ std::string Trace::describe(const TermDefinition& definition, int depth) const {
   const std::string name = kNames.at(static_cast<std::size_t>(definition.operation));
   std::vector<std::string> operands;
   for (const Term operand : definition.operands) operands.push_back(describe(operand, depth - 1));
-  if (std::isalpha(name[0]) != 0)
+  if (std::isalpha(name[0]) != 0) {
     return absl::StrCat(name, "(", absl::StrJoin(operands, ", "), ")");
+  }
   const std::string infix = absl::StrJoin(operands, " " + name + " ");
   return depth < kDescribedDepth ? "(" + infix + ")" : infix;
 }

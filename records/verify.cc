@@ -65,8 +65,9 @@ void for_each_element(const std::vector<Field>& fields, const Tensors& tensors, 
                       Visit visit) {
   for (std::size_t leaf = 0; const Field& field : fields) {
     const Tensor& tensor = tensors.at(field.name);
-    for (std::int64_t i = 0; i < count * field.width(); ++i)
+    for (std::int64_t i = 0; i < count * field.width(); ++i) {
       visit(tensor, i, i / field.width(), leaf + i % field.width());
+    }
     leaf += field.width();
   }
 }

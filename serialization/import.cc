@@ -60,8 +60,9 @@ const std::vector<DeclaredInput>& declared_inputs(const Model& model) {
 
 Graph import_graph(const Model& model, const InputFacts& facts) {
   Types types;
-  for (const DeclaredInput& input : declared_inputs(model))
+  for (const DeclaredInput& input : declared_inputs(model)) {
     types.push_back(input_type(input, facts));
+  }
   // Each round has one symbol fewer than the last.
   while (true) {
     try {

@@ -42,8 +42,9 @@ Tensor tensor_from_field(const Field& field, int bytes, ElementType type, const 
   if (held > 0 && bytes == sizeof(field[0])) {
     std::memcpy(tensor.data(), field.data(), held);
   } else {
-    for (std::int64_t i = 0; i * bytes < held; ++i)
+    for (std::int64_t i = 0; i * bytes < held; ++i) {
       std::memcpy(out + i * bytes, field.data() + i, bytes);
+    }
   }
   return tensor;
 }

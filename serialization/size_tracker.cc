@@ -95,8 +95,9 @@ std::optional<Shape> pointwise_sizes(Graph& graph, const Node& node,
   for (int k = 0; k < std::ssize(operands); ++k) {
     const auto offsets =
         strided_offsets(extents, broadcast_strides(evaluate(node.operand(k)->shape(), {})));
-    for (std::size_t i = 0; i < offsets.size(); ++i)
+    for (std::size_t i = 0; i < offsets.size(); ++i) {
       arguments[i].push_back(operands[k][offsets[i]]);
+    }
   }
   Shape result;
   for (const Shape& x : arguments) {
@@ -149,8 +150,9 @@ std::optional<Shape> SizeTracker::find(const Value* value) {
   for (; nodes_seen_ < graph_.nodes().size(); ++nodes_seen_) {
     const Node& node = *graph_.nodes()[nodes_seen_];
     if (node.results().size() != 1 || !may_hold_sizes(node.result()->type())) continue;
-    if (std::optional<Shape> contents = compute(node))
+    if (std::optional<Shape> contents = compute(node)) {
       contents_[node.result()] = *std::move(contents);
+    }
   }
   return contents_of(value);
 }

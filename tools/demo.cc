@@ -20,8 +20,9 @@ void show_plan(const Model& model, const Tensors& inputs, const Target& target) 
   const Dump dump = {
       *variant.graph, "plan", target.name, {}, variant.executable->describe(binding->sizes), {}};
   std::cout << "  " << headline(dump) << "\n";
-  for (const std::string& fusion : describe_fusions(dump.graph))
+  for (const std::string& fusion : describe_fusions(dump.graph)) {
     std::cout << "    " << fusion << "\n";
+  }
 }
 
 void demonstrate(const char* title, const Model& model, const Sizes& sizes, const Target& target) {

@@ -74,8 +74,9 @@ class PlannedLoop {
       std::copy_n(outputs + 1, carried_, inputs + 1);
     }
     for (int i = 0; i < carried_; ++i) {
-      if (inputs[i + 1] != frame.result(i))
+      if (inputs[i + 1] != frame.result(i)) {
         std::copy_n(inputs[i + 1], bytes_[i + 1], frame.result(i));
+      }
     }
   }
 

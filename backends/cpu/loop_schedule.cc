@@ -231,8 +231,9 @@ class Scheduler {
     }
     ready_[value] = is_stored ? round + 1 : round;
     if (!is_stored) return;
-    if (!homes_.contains(value))
+    if (!homes_.contains(value)) {
       add_buffer(value, {.bytes = value->type().bytes().evaluate(sizes_)});
+    }
     add_definition(node, round);
   }
 

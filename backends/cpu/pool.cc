@@ -39,8 +39,9 @@ struct PoolPass {
         const float* tap = from + first;
         if (inner == 1) {
           float total = start;
-          for (std::int64_t t = 0; t < count; ++t)
+          for (std::int64_t t = 0; t < count; ++t) {
             total = combine(total, tap[t * tap_stride], share);
+          }
           *to++ = total;
           continue;
         }

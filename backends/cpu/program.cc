@@ -79,8 +79,9 @@ Plan Program::plan(const Sizes& sizes) const {
   MemoryPlan memory =
       plan_memory(*graph_, sizes, locate, [&](const Node& node) { return scratch_bytes[&node]; });
   for (Plan::Entry& entry : plan.entries) {
-    for (const Value* value : entry.node->operands())
+    for (const Value* value : entry.node->operands()) {
       entry.operands.push_back(memory.values[value]);
+    }
     for (const Value* value : entry.node->results()) entry.results.push_back(memory.values[value]);
     entry.scratch_offset = memory.scratch[entry.node].offset;
   }

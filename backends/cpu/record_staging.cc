@@ -19,8 +19,9 @@ RecordStaging::RecordStaging(const LoopNest& nest, const Tiling& tiling, Scratch
     const auto [first_offset, first] = *streams.begin();
     Record record = {.is_written = std::get<0>(key),
                      .element_bytes = nest.streams[first].element_bytes};
-    for (const auto& [offset, stream] : streams)
+    for (const auto& [offset, stream] : streams) {
       record.fields.push_back({stream, offset - first_offset});
+    }
     // Reading may skip some fields, but writing must cover them all.
     const std::int64_t widest = std::ssize(streams) * (record.is_written ? 1 : 4);
     if (std::ssize(streams) < kFewestFields ||

@@ -96,8 +96,9 @@ class RowScheduler {
   // The array that holds `value`, if there is one without any work.
   std::optional<int> find(const Value* value) {
     if (const auto found = held_.find(value); found != held_.end()) return found->second;
-    if (value->producer() == nullptr)
+    if (value->producer() == nullptr) {
       return held_[value] = add_tensor(value, value->index(), false);
+    }
     if (value->defined_by<FromPlanes>() != nullptr) {
       return held_[value] = add_tensor(value, value->source()->index(), true);
     }

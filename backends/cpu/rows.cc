@@ -44,8 +44,9 @@ class TiledRows {
   void run(const Frame& frame) const {
     auto** buffers = reinterpret_cast<std::byte**>(frame.scratch);
     std::byte** next = frame.write_addresses(buffers);
-    for (const Tensor& constant : schedule_.constants)
+    for (const Tensor& constant : schedule_.constants) {
       *next++ = static_cast<std::byte*>(constant.data());
+    }
     parallel_for(row_threads(), tiling_.tiles(),
                  [&](int thread, std::int64_t first, std::int64_t last) {
                    for (std::int64_t tile = first; tile < last; ++tile) {
@@ -159,8 +160,9 @@ class TiledRows {
       for (std::size_t i = 0; i < schedule_.stages.size(); ++i) {
         const Stage& stage = schedule_.stages[i];
         for (std::int64_t row = 0; row < rows; row += bands_[i]) {
-          for (View* view = views; const int array : stage.arrays)
+          for (View* view = views; const int array : stage.arrays) {
             *view++ = view_of(array, own, run, row);
+          }
           run_stage(stage, views, std::min(bands_[i], rows - row), own, bands_[i]);
         }
       }

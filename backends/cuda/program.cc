@@ -71,10 +71,12 @@ class GraphLowering final : public Lowering {
 Frame Frame::of(const NodePlanner& planner) {
   const MemoryPlan& memory = planner.plan.memory;
   Frame frame;
-  for (const Value* value : planner.node.operands())
+  for (const Value* value : planner.node.operands()) {
     frame.inputs.push_back(memory.values.at(value));
-  for (const Value* value : planner.node.results())
+  }
+  for (const Value* value : planner.node.results()) {
     frame.outputs.push_back(memory.values.at(value));
+  }
   if (memory.scratch.contains(&planner.node)) frame.arena = planner.scratch();
   return frame;
 }

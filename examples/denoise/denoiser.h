@@ -67,8 +67,9 @@ class Denoiser {
     // A second transform gives the signal reversed.
     for (int i = kBins; i < kFrame; ++i) spectrum_[i] = std::conj(spectrum_[kFrame - i]);
     fourier(spectrum_.data(), frame);
-    for (int i = 0; i < kFrame; ++i)
+    for (int i = 0; i < kFrame; ++i) {
       clean[i] += frame[(kFrame - i) % kFrame].real() * window(i) / kFrame;
+    }
     return absl::OkStatus();
   }
 

@@ -40,8 +40,9 @@ inline auto compile() {
 constexpr auto kFindPlainly = [](const Text& text,
                                  const Pattern& pattern) -> std::pair<bool, std::uint8_t> {
   for (std::uint8_t i = 0; i < 30; ++i) {
-    if (text[i] == pattern[0] && text[i + 1] == pattern[1] && text[i + 2] == pattern[2])
+    if (text[i] == pattern[0] && text[i + 1] == pattern[1] && text[i + 2] == pattern[2]) {
       return {true, i};
+    }
   }
   return {false, 0};
 };

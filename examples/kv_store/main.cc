@@ -46,8 +46,9 @@ int main(int argc, char** argv) {
   run_script(batch);
 
   std::size_t hits = 0;
-  for (const auto& [keys, values, found, previous] : require(batch.run(records)))
+  for (const auto& [keys, values, found, previous] : require(batch.run(records))) {
     hits += found ? 1 : 0;
+  }
   std::printf("%zu of %zu independent stores hold their key\n", hits, records.size());
   examples::report(function, records, example::kStepPlainly);
 }

@@ -18,8 +18,9 @@ const Graph* projection_of(const Node* node) {
 std::int64_t weights_in(const Graph& body) {
   std::int64_t count = 0;
   for (const Node* node : body.nodes()) {
-    if (node->as<Contract>() != nullptr)
+    if (node->as<Contract>() != nullptr) {
       count += element_count(node->operand(1)->shape()).constant();
+    }
   }
   return count;
 }
@@ -101,8 +102,9 @@ Node* chain(Graph& graph, const Node& producer, const Node& consumer) {
   const std::ptrdiff_t start = std::ssize(graph.nodes());
   replace_results(moved, graph.inline_graph(moved.body, producer.operands()));
   Node* chained = outline_from(graph, start, graph.inline_graph(second, consumer.operands()));
-  for (Value* result : consumer.results())
+  for (Value* result : consumer.results()) {
     graph.replace_uses(result, chained->result(result->index()));
+  }
   graph.tidy();
   return chained;
 }

@@ -115,8 +115,9 @@ class PrologueFinder {
 // A product that follows a LayerNorm is one that its author would expect to see fused.
 void remark_on_near_misses(const Graph& graph, PassContext& context) {
   const auto follows_normalize = [](const Value* value) {
-    for (int depth = 0; depth < 2 && value->defined_by<Pointwise>() != nullptr; ++depth)
+    for (int depth = 0; depth < 2 && value->defined_by<Pointwise>() != nullptr; ++depth) {
       value = value->source();
+    }
     return value->defined_by<Normalize>() != nullptr;
   };
   for (const Node* node : graph.nodes()) {
@@ -147,8 +148,9 @@ void fuse_projections(Graph& graph, PassContext& context) {
   for (const ProjectionGroup& group : group_projections(graph, stages, context)) {
     std::vector<Node*> members = in_order(group.nodes());
     Values results = escaping_values(members);
-    for (Node* node : PrologueFinder(group, stages, context.options.target).find())
+    for (Node* node : PrologueFinder(group, stages, context.options.target).find()) {
       members.push_back(node);
+    }
     if (members.size() > 1) fusions.emplace_back(in_order(std::move(members)), std::move(results));
   }
   for (const auto& [members, results] : fusions) {

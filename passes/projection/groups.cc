@@ -62,8 +62,9 @@ class ProjectionGrouper {
 
   [[nodiscard]] int stage_of(const ProjectionGroup& group) const {
     int stage = 0;
-    for (const Node* product : group.products)
+    for (const Node* product : group.products) {
       stage = std::max(stage, stages_.of(product->result()));
+    }
     return stage;
   }
 
@@ -108,8 +109,9 @@ class ProjectionGrouper {
   // The one later group whose epilogue uses all that `group` computes, if there is one.
   [[nodiscard]] ProjectionGroup* sole_consumer(const ProjectionGroup& group) const {
     const Values escaping = escaping_values(group.nodes());
-    if (escaping.size() != 1 || !escaping[0]->has_one_use() || escaping[0]->is_output())
+    if (escaping.size() != 1 || !escaping[0]->has_one_use() || escaping[0]->is_output()) {
       return nullptr;
+    }
     const Node* user = escaping[0]->users().front();
     const bool is_epilogue =
         user->as<Contract>() == nullptr && user->result()->shape() == escaping[0]->shape();
@@ -166,8 +168,9 @@ std::vector<Node*> ProjectionGroup::nodes() const {
 Values ProjectionGroup::operands() const {
   Values distinct;
   for (const Node* product : products) {
-    if (std::ranges::count(distinct, product->operand(0)) == 0)
+    if (std::ranges::count(distinct, product->operand(0)) == 0) {
       distinct.push_back(product->operand(0));
+    }
   }
   return distinct;
 }

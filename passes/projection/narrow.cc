@@ -48,8 +48,9 @@ double scale_at(const Scales& scales, std::size_t channel) {
 // The scales that undo both `a` and `b`.
 Scales inverse_scales(const Scales& a, const Scales& b = {1}) {
   Scales inverse(std::max(a.size(), b.size()));
-  for (std::size_t c = 0; c < inverse.size(); ++c)
+  for (std::size_t c = 0; c < inverse.size(); ++c) {
     inverse[c] = 1 / (scale_at(a, c) * scale_at(b, c));
+  }
   return inverse;
 }
 
@@ -106,8 +107,9 @@ class LinePeaks {
     Value*& peaks = known_[{factors, axis}];
     if (peaks != nullptr) return peaks;
     Value* product = builder.cast(factors.front(), kWide);
-    for (Value* next : std::span(factors).subspan(1))
+    for (Value* next : std::span(factors).subspan(1)) {
       product = builder.mul(product, builder.cast(next, kWide));
+    }
     return peaks = builder.reduce(ReduceKind::kMax,
                                   builder.pointwise(PointwiseKind::kAbs, {product}), {axis});
   }
@@ -202,8 +204,9 @@ void narrow_projection(Graph& graph, Node* node, const Range& range, Value*& sha
   Builder builder(graph, node->name());
   Contract op = *node->as<Contract>();
   op.result_type = kWide;
-  if (shared_operand == nullptr)
+  if (shared_operand == nullptr) {
     shared_operand = narrowed(builder, node->operand(0), operand_scales);
+  }
   Value* product = builder.emit(
       op, {shared_operand, builder.constant(tensor_of_reals(kNarrow, weight.shape(), weights))});
   graph.replace_uses(node->result(),
@@ -241,8 +244,9 @@ class Narrower {
     LinePeaks peaks;
     for (const auto& [node, lhs, rhs] : pairwise_) narrow_pairwise(graph_, node, *lhs, *rhs, peaks);
     std::unordered_map<const Value*, Value*> operands;
-    for (const auto& [node, range] : projections_)
+    for (const auto& [node, range] : projections_) {
       narrow_projection(graph_, node, *range, operands[node->operand(0)]);
+    }
   }
 
  private:

@@ -20,8 +20,9 @@ std::int64_t possible_groups(std::int64_t channels, std::int64_t wanted, const T
 
 Value* contract_planes(Builder& builder, const Node& node, const PassOptions& options) {
   Contract op = *node.as<Contract>();
-  for (std::string* letters : {&op.lhs, &op.rhs, &op.result})
+  for (std::string* letters : {&op.lhs, &op.rhs, &op.result}) {
     std::ranges::rotate(*letters, letters->end() - 1);
+  }
   const Shape& shape = node.result()->shape();
   const std::int64_t channels = shape.back().constant();
   const std::int64_t width =

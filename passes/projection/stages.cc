@@ -27,8 +27,9 @@ std::optional<std::string> projection_obstacle(const Node& product, const Target
 
   const Tensor* weight = constant_of(product.operand(1));
   if (weight == nullptr) return "the weight is not constant";
-  if (!is_fusable_type(weight->type()))
+  if (!is_fusable_type(weight->type())) {
     return absl::StrCat("its type is ", name_of(weight->type()));
+  }
   const std::int64_t depth = weight->shape()[0];
   const std::int64_t width = weight->shape()[1];
   const Shape& shape = product.operand(0)->shape();
@@ -81,8 +82,9 @@ Stages::Stages(const Graph& graph, const Target& target, Predicate is_fused) {
     Place place;
     for (const Value* operand : node->operands()) place.stage = std::max(place.stage, of(operand));
     for (const Value* operand : node->operands()) {
-      if (of(operand) == place.stage)
+      if (of(operand) == place.stage) {
         place.depth = std::max(place.depth, places_.at(operand).depth + 1);
+      }
     }
     if (is_row_product(*node) && is_fused(*node, target)) {
       place = {(place.stage + 1) | 1, 0};

@@ -27,8 +27,9 @@ Value* orient_weight(Value* root, Builder& builder, PassContext& /*context*/) {
     std::swap(op.lhs, op.rhs);
     return builder.emit(op, {rhs, lhs});
   }
-  if (constant_of(rhs) == nullptr || rhs->rank() != 2 || op.summed() != op.rhs.substr(1))
+  if (constant_of(rhs) == nullptr || rhs->rank() != 2 || op.summed() != op.rhs.substr(1)) {
     return nullptr;
+  }
   std::swap(op.rhs[0], op.rhs[1]);
   return builder.emit(op, {lhs, builder.transpose(rhs, {1, 0})});
 }
@@ -145,8 +146,9 @@ bool reaches_weight(const Value* value, int axis, int depth = 0) {
 // The Slice that defines `root`, if nothing needs its operand whole.
 const Slice* splitting_slice(const Value* root) {
   const auto* slice = root->defined_by<Slice>();
-  if (slice == nullptr || root->source()->is_output() || !is_static({slice->start, slice->size}))
+  if (slice == nullptr || root->source()->is_output() || !is_static({slice->start, slice->size})) {
     return nullptr;
+  }
   const bool only_slices = std::ranges::all_of(root->source()->users(), [&](const Node* user) {
     return user->as<Slice>() != nullptr && user->as<Slice>()->axis == slice->axis;
   });
@@ -177,13 +179,15 @@ Value* push_slice_to_weight(Value* root, Builder& builder, PassContext& /*contex
 // Channels reshaped to [C, 2] or [2, C] and indexed along the 2 are a slice of the channels.
 Value* unpack_channels(Value* root, Builder& builder, PassContext& /*context*/) {
   const Slice* slice = splitting_slice(root);
-  if (slice == nullptr || slice->size != 1 || root->source()->defined_by<Reshape>() == nullptr)
+  if (slice == nullptr || slice->size != 1 || root->source()->defined_by<Reshape>() == nullptr) {
     return nullptr;
+  }
   const Shape& split = root->source()->shape();
   Value* packed = root->source()->source();
   for (const int axis : {slice->axis - 1, slice->axis}) {
-    if (axis < 0 || axis + 1 >= std::ssize(split) || !is_static({split[axis], split[axis + 1]}))
+    if (axis < 0 || axis + 1 >= std::ssize(split) || !is_static({split[axis], split[axis + 1]})) {
       continue;
+    }
     Shape merged = split;
     merged[axis] = split[axis] * split[axis + 1];
     merged.erase(merged.begin() + axis + 1);

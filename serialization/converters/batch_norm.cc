@@ -10,8 +10,9 @@ bool is_training_batch_norm(const Conversion& node) {
   for (int i = 1; i < node.output_count(); ++i) wants_statistics |= node.wants_output(i);
   if (node.opset() < 14) return wants_statistics;
   const bool trains = node.flag("training_mode");
-  if (wants_statistics && !trains)
+  if (wants_statistics && !trains) {
     invalid("the running statistics are outputs only if training_mode is 1");
+  }
   return trains;
 }
 

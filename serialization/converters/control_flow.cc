@@ -19,8 +19,9 @@ const OnnxGraph& subgraph_of(const Conversion& node, const char* attribute) {
 }
 
 Value* as_scalar(Builder& builder, Value* x, ElementType type) {
-  if (x->element() != type)
+  if (x->element() != type) {
     invalid("expected one ", name_of(type), ", got ", x->type().to_string());
+  }
   return builder.reshape(x, {});
 }
 
@@ -116,8 +117,9 @@ std::optional<Values> unrolled(Conversion& node, const Iteration& loop, std::int
     if (*go == 0) break;
     trip = loop.add_trip(node.scope().region(), node.size(number), trip.carried);
     stacks.resize(trip.rows.size());
-    for (std::size_t i = 0; i < stacks.size(); ++i)
+    for (std::size_t i = 0; i < stacks.size(); ++i) {
       stacks[i].push_back(node.insert_axis(trip.rows[i], 0));
+    }
   }
   Values results = trip.carried;
   for (const Values& rows : stacks) results.push_back(node.concat(rows, 0));
@@ -160,8 +162,9 @@ Values lower_iteration(Conversion& node, const Iteration& loop) {
   constexpr double kShort = 16;
   constexpr std::int64_t kMostUnrolled = 4096;
   if (const std::optional<double> limit = scalar_of(loop.limit); limit && *limit <= kShort) {
-    if (auto results = unrolled(node, loop, static_cast<std::int64_t>(*limit), scalar_of))
+    if (auto results = unrolled(node, loop, static_cast<std::int64_t>(*limit), scalar_of)) {
       return *results;
+    }
   }
   if (auto results = unless_unsupported([&] { return rolled(node, loop); })) return *results;
   std::int64_t trips = 0;

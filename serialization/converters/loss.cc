@@ -38,8 +38,9 @@ Values convert_loss(Conversion& node) {
   require_rank(node.input(0), 2);
   const ElementType type = node.input(0)->element();
   Value* scores = node.widened(node.input(0));
-  if (node.op() == "SoftmaxCrossEntropyLoss")
+  if (node.op() == "SoftmaxCrossEntropyLoss") {
     scores = lower_softmax(node, scores, 1, /*logarithm=*/true);
+  }
   return {node.cast(likelihood_loss(node, scores), type), node.cast(scores, type)};
 }
 

@@ -138,8 +138,9 @@ Values convert_qlinear_matmul(Conversion& node) {
 Values convert_qlinear_conv(Conversion& node) {
   Value* sums =
       integer_convolution(node, {node.input(0), node.input(2)}, {node.input(3), node.input(5)});
-  if (Value* bias = node.optional_input(8))
+  if (Value* bias = node.optional_input(8)) {
     sums = node.add(sums, node.along(bias, 1, sums->rank()));
+  }
   return {requantize(node, sums, node.reshape(node.input(1), {}),
                      spread_over_channels(node, node.input(4), 1))};
 }

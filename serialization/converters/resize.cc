@@ -112,8 +112,9 @@ std::string nearest_rounding(const Conversion& node, double scale) {
 
 // A position that is whole or a half but for rounding counts as that.
 double nearest_place(const std::string& rounding, double position) {
-  if (const double half = std::round(2 * position) / 2; std::fabs(position - half) < 1e-9)
+  if (const double half = std::round(2 * position) / 2; std::fabs(position - half) < 1e-9) {
     position = half;
+  }
   if (rounding == "floor") return std::floor(position);
   if (rounding == "ceil") return std::ceil(position);
   if (rounding == "round_prefer_floor") return std::ceil(position - 0.5);
@@ -168,8 +169,9 @@ Value* interpolate(Conversion& node, Value* x, const ResizedAxis& resized,
 
 // Whether each element is simply repeated, which needs no table and so no known size.
 bool only_repeats(const Conversion& node, const ResizedAxis& resized) {
-  if (node.text("mode", "nearest") != "nearest" || resized.scale != std::floor(resized.scale))
+  if (node.text("mode", "nearest") != "nearest" || resized.scale != std::floor(resized.scale)) {
     return false;
+  }
   const std::string geometry = resize_geometry(node);
   const std::string rounding = nearest_rounding(node, resized.scale);
   return geometry == "asymmetric"
@@ -179,8 +181,9 @@ bool only_repeats(const Conversion& node, const ResizedAxis& resized) {
 
 Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
   constexpr double kMostSize = 1 << 24;
-  if (!(resized.scale >= 1 / kMostSize && resized.scale <= kMostSize))
+  if (!(resized.scale >= 1 / kMostSize && resized.scale <= kMostSize)) {
     invalid(resized.scale, " is not a possible scale");
+  }
   if (only_repeats(node, resized)) {
     return lower_repeat(node, x, resized.axis, static_cast<std::int64_t>(resized.scale));
   }
@@ -214,13 +217,15 @@ Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
 Values convert_resize(Conversion& node) {
   Value* x = node.input(0);
   if (node.text("mode", "nearest") != "nearest") {
-    if (!is_real(x->element()))
+    if (!is_real(x->element())) {
       unsupported("interpolating ", name_of(x->element()), " is not supported");
+    }
     x = node.widened(x);
   }
   for (const ResizedAxis& resized : resized_axes(node)) {
-    if (resized.scale != 1 || resized.crop_start != 0 || resized.crop_end != 1)
+    if (resized.scale != 1 || resized.crop_start != 0 || resized.crop_end != 1) {
       x = resize_axis(node, x, resized);
+    }
   }
   return {node.cast(x, node.input(0)->element())};
 }

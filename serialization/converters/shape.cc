@@ -30,8 +30,9 @@ Values convert_constant(Conversion& node) {
 Shape requested_shape(Conversion& node, int input) {
   Shape shape = node.known_sizes(node.input(input));
   for (const Dim& size : shape) {
-    if (size.is_constant() && size.constant() < 0)
+    if (size.is_constant() && size.constant() < 0) {
       invalid("a size in ", to_string(shape), " is negative");
+    }
     node.graph().assume_nonnegative(size);
   }
   return shape;

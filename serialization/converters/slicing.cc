@@ -135,8 +135,9 @@ Values convert_pad(Conversion& node) {
     invalid("expected ", 2 * axes.size(), " pads, got ", pads.size());
   }
   Value* fill = node.optional_input(2);
-  if (fill == nullptr || element_count(fill->shape()) == 0)
+  if (fill == nullptr || element_count(fill->shape()) == 0) {
     fill = node.number(x, node.real("value", 0));
+  }
   for (std::size_t i = 0; i < axes.size(); ++i) {
     x = pad_axis(node, x, axes[i], pads[i], pads[i + axes.size()], node.reshape(fill, {}));
   }

@@ -154,8 +154,9 @@ Values convert_max_pool(Conversion& node) {
 Values convert_average_pool(Conversion& node) {
   Value* x = node.input(0);
   Windows windows = pooling_windows(node);
-  if (!node.flag("count_include_pad"))
+  if (!node.flag("count_include_pad")) {
     return {pool_with_overhang(node, x, PoolKind::kMean, windows)};
+  }
   Value* padded = x;
   Windows unpadded = windows;
   bool needs_real_padding = false;
@@ -173,8 +174,9 @@ Values convert_average_pool(Conversion& node) {
 }
 
 Value* sum_over_space(Conversion& node, Value* x) {
-  if (node.op() == "GlobalLpPool")
+  if (node.op() == "GlobalLpPool") {
     return node.reduce(ReduceKind::kSum, x, axes_between(2, x->rank()));
+  }
   const Windows windows = pooling_windows(node);
   double taps = 1;
   for (const Window& window : windows) taps *= static_cast<double>(window.size);

@@ -197,8 +197,9 @@ ValueNames write_op(const CumSum& /*op*/, const Outgoing& n) {
 OnnxAttributes window_attributes(const std::vector<Window>& windows) {
   const auto each = [&](std::int64_t Window::* member) {
     Extents values;
-    for (const Window& window : windows)
+    for (const Window& window : windows) {
       values.push_back(std::max<std::int64_t>(window.*member, 0));
+    }
     return values;
   };
   Extents pads = each(&Window::pad_before);
@@ -214,8 +215,9 @@ ValueNames write_op(const Convolution& op, const Outgoing& n) {
   attributes["group"] = op.groups;
   if (op.transposed) {
     Extents extra;
-    for (const Window& window : op.windows)
+    for (const Window& window : op.windows) {
       extra.push_back(std::max<std::int64_t>(-window.pad_after, 0));
+    }
     attributes["output_padding"] = extra;
   }
   return {n.out.add(op.name(), n.x, attributes)};
@@ -236,8 +238,9 @@ void add_gate_functions(const std::vector<GateFunction>& functions, OnnxAttribut
   for (const auto& [kind, alpha, beta] : functions) {
     names.emplace_back(GateFunction::kNames.at(static_cast<std::size_t>(kind)));
     const bool has_beta = kind == kAffine || kind == kScaledTanh || kind == kHardSigmoid;
-    if (has_beta || kind == kLeakyRelu || kind == kThresholdedRelu || kind == kElu)
+    if (has_beta || kind == kLeakyRelu || kind == kThresholdedRelu || kind == kElu) {
       alphas.push_back(alpha);
+    }
     if (has_beta) betas.push_back(beta);
   }
   if (!names.empty()) attributes["activations"] = names;

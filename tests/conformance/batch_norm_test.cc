@@ -84,8 +84,9 @@ void update_like_pytorch(const Tensor& x, std::vector<double>& means,
     double mean = 0;
     double squares = 0;
     for (std::int64_t i = c; i < x.size(); i += kChannels) mean += real_at(x, i) / rows;
-    for (std::int64_t i = c; i < x.size(); i += kChannels)
+    for (std::int64_t i = c; i < x.size(); i += kChannels) {
       squares += std::pow(real_at(x, i) - mean, 2);
+    }
     means[c] = 0.9 * means[c] + 0.1 * mean;
     variances[c] = 0.9 * variances[c] + 0.1 * squares / (rows - 1);
   }

@@ -79,8 +79,9 @@ class RandomLoops {
       case 1:
         return regroup(x, axis);
       case 2:
-        if (extent.is_multiple_of(2))
+        if (extent.is_multiple_of(2)) {
           return builder_.slice(x, axis, floor_div(extent, 2), floor_div(extent, 2));
+        }
         return builder_.slice(x, axis, extent - 1, extent, -1);
       case 3:
         return builder_.concat({x, builder_.pointwise(PointwiseKind::kSin, {x})}, axis);

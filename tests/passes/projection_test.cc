@@ -58,8 +58,9 @@ InputSpec pairs_of(std::int64_t batch, std::int64_t n) {
 
 std::string remarks_for_h100(Graph graph, Precision precision = Precision::kFast) {
   std::string text;
-  for (const Remark& remark : optimize(graph, {.target = Target::h100(), .precision = precision}))
+  for (const Remark& remark : optimize(graph, {.target = Target::h100(), .precision = precision})) {
     text += remark.text + "\n";
+  }
   return text;
 }
 
@@ -153,8 +154,9 @@ CONFORMANCE_TEST(Projection, ChannelGroupsGiveTheSameResult) {
   const GraphSource source = source_of(graph);
   const std::vector<DataSet> data = {{.inputs = make_inputs(source, pairs_of(2, 5))}};
   std::vector<Configuration> configurations = configurations_of_test();
-  for (Configuration& configuration : configurations)
+  for (Configuration& configuration : configurations) {
     configuration.options.backend.passes.channel_groups = 2;
+  }
   expect_passed(check_case(source, data, configurations));
 }
 

@@ -30,8 +30,9 @@ class Simplify : public testing::Test {
 
   // Checks that the graph keeps its meaning, and names the ops that are left, but for constants.
   std::string simplified(const Values& outputs) {
-    for (Value* output : outputs)
+    for (Value* output : outputs) {
       graph.add_output(absl::StrCat("y", graph.outputs().size()), output);
+    }
     graph.tidy();
     expect_conforms(graph, {{.sizes = {{"n", 3}}}});
     simplify(graph, context);

@@ -115,8 +115,9 @@ TEST(RecordExamples, FuseIntoOneKernel) {
 CONFORMANCE_TEST(RecordExamples, ALongFunctionFusesIntoOneKernel) {
   const auto function = value_or_throw(compile(
       [](auto words, auto other) {
-        for (int i = 0; i < 360; ++i)
+        for (int i = 0; i < 360; ++i) {
           words[i % 40] = wrapping_add(words[i % 40], words[(i + 7) % 40] >> 3) ^ 0x55U;
+        }
         return std::tuple(words, other + 1, std::array{1, 2}, words[3] < words[9]);
       },
       Argument<std::array<uint32_t, 40>>("words"), Argument<uint8_t>("other")));

@@ -67,8 +67,9 @@ std::vector<double> sliced_places(std::int64_t size, std::int64_t start, std::in
   start = std::clamp<std::int64_t>(start < 0 ? start + size : start, 0, step > 0 ? size : size - 1);
   end = std::clamp<std::int64_t>(end < 0 ? end + size : end, step > 0 ? 0 : -1,
                                  step > 0 ? size : size - 1);
-  for (std::int64_t i = start; step > 0 ? i < end : i > end; i += step)
+  for (std::int64_t i = start; step > 0 ? i < end : i > end; i += step) {
     places.push_back(static_cast<double>(i));
+  }
   return places;
 }
 

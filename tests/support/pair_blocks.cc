@@ -24,8 +24,9 @@ Values PairBlocks::layer_norms(Values xs) {
   const std::int64_t width = xs.front()->shape().back().constant();
   Value* scale = random({width}, 1);
   Value* bias = random({width}, 1);
-  for (Value*& x : xs)
+  for (Value*& x : xs) {
     x = builder_.add(builder_.mul(builder_.emit(Normalize{1e-5F}, {x}), scale), bias);
+  }
   return xs;
 }
 

@@ -27,8 +27,9 @@ class Sketch : public Builder {
   void check(const std::vector<std::pair<int, int>>& sizes,
              std::source_location where = std::source_location::current()) {
     std::vector<InputSpec> specs;
-    for (const auto& [rows, columns] : sizes)
+    for (const auto& [rows, columns] : sizes) {
       specs.push_back({.sizes = {{"n", rows}, {"m", columns}}});
+    }
     check_on(std::move(specs), where);
   }
   void check_on(std::vector<InputSpec> specs,

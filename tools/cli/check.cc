@@ -49,10 +49,12 @@ std::string describe_outcomes(const std::vector<Outcome>& outcomes, bool has_sto
     std::vector<std::string>& row = rows.emplace_back(
         std::vector<std::string>{outcome.configuration, name_of(outcome.verdict)});
     if (outcome.verdict != Verdict::kPassed) continue;
-    if (has_stored)
+    if (has_stored) {
       row.push_back(absl::StrFormat("error %.1e against stored", outcome.stored_error));
-    if (rows.size() > 1)
+    }
+    if (rows.size() > 1) {
       row.push_back(absl::StrFormat("error %.1e against unfused", outcome.error));
+    }
   }
   return format_table(rows);
 }

@@ -23,8 +23,9 @@ double multiply_adds(const Node& node, const Sizes& sizes) {
   const auto elements = [&](const Value* value) { return size(element_count(value->shape())); };
   if (const auto* product = node.as<Contract>()) {
     double count = elements(node.result());
-    for (const char letter : product->summed())
+    for (const char letter : product->summed()) {
       count *= size(node.operand(0)->shape()[product->lhs.find(letter)]);
+    }
     return count;
   }
   if (const auto* convolution = node.as<Convolution>()) {

@@ -52,8 +52,9 @@ Timing time_session(const Session& session, const Tensors& inputs, Device home, 
   Tensors outputs;
   timing.first_us = microseconds_of([&] { outputs = value_or_throw(session.run(resident)); });
   // New buffers, so that what is returned can only be the work of the timed calls.
-  for (auto& [name, tensor] : outputs)
+  for (auto& [name, tensor] : outputs) {
     tensor = allocate_tensor(tensor.type(), tensor.shape(), home);
+  }
 
   const std::function<void()> call = [&] {
     const absl::Status status = session.run(resident, outputs);

@@ -73,10 +73,12 @@ void require_close(const Tensors& actual, const Tensors& expected, const Toleran
 class GuardedCall {
  public:
   GuardedCall(const Sample& sample, Device device, bool misaligned) {
-    for (const auto& [name, tensor] : sample.inputs)
+    for (const auto& [name, tensor] : sample.inputs) {
       inputs_.try_emplace(name, tensor, device, misaligned);
-    for (const auto& [name, tensor] : sample.expected)
+    }
+    for (const auto& [name, tensor] : sample.expected) {
       outputs_.try_emplace(name, tensor, device, misaligned);
+    }
   }
 
   // The results, on the host. Throws if the call wrote anywhere else.
@@ -105,8 +107,9 @@ class GuardedCall {
   static Tensors read_back(const Buffers& buffers) {
     Tensors tensors;
     for (const auto& [name, buffer] : buffers) {
-      if (!buffer.guards_hold())
+      if (!buffer.guards_hold()) {
         internal_error("the call wrote outside the buffer of '", name, "'");
+      }
       tensors[name] = copy_of(buffer.tensor(), Device::kCpu);
     }
     return tensors;

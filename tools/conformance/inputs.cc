@@ -62,8 +62,9 @@ std::map<std::string, Extents> input_shapes(const GraphSource& source, const Inp
   Sizes sizes = fixed_sizes(source, inputs, shapes, spec.sizes);
   for (const DeclaredInput& input : inputs) {
     if (shapes.contains(input.name)) continue;
-    if (!input.shape)
+    if (!input.shape) {
       invalid("the model leaves the rank of input '", input.name, "' open: give its shape");
+    }
     for (std::size_t axis = 0; axis < input.shape->size(); ++axis) {
       if (const auto symbol = (*input.shape)[axis].as_symbol()) {
         const bool is_batch = axis == 0 && input.shape->size() > 1;

@@ -156,8 +156,9 @@ class Consumer {
       for (int half = 0; half < 2; ++half) {
         unsigned words[4];
 #pragma unroll
-        for (int w = 0; w < 4; ++w)
+        for (int w = 0; w < 4; ++w) {
           words[w] = exists[w % 2] ? stored.words[w % 2][2 * half + w / 2] : 0;
+        }
         ptx::store_matrices_transposed(lines + plane_offset<kRun>(s, half, threadIdx.x), words);
       }
     }

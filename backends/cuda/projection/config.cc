@@ -109,8 +109,9 @@ void lay_out(ProjectionConfig& config, int weight_area) {
 
 int chunks_of_tile(const ProjectionDataflow& flow, const ProjectionConfig& config) {
   int chunks = 0;
-  for (std::size_t s = 0; s < flow.sections.size(); ++s)
+  for (std::size_t s = 0; s < flow.sections.size(); ++s) {
     chunks += flow.sections[s].width / config.chunk[s];
+  }
   return chunks;
 }
 

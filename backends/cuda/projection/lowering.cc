@@ -56,8 +56,9 @@ class ProjectionLowering final : public Lowering {
         .starts_early = true,
         .arguments = {weights_, channels_, TicketCounter(), static_cast<std::int32_t>(tiles),
                       row_space(evaluate(flow_.parts.rows, planner.sizes), walked)}};
-    for (const Value* value : parameters_)
+    for (const Value* value : parameters_) {
       launch.arguments.push_back(argument(value, rows, planner));
+    }
     planner.add(std::move(launch));
   }
 
@@ -73,8 +74,9 @@ class ProjectionLowering final : public Lowering {
       shape.erase(shape.begin());
     }
     Extents walked = evaluate(shape, sizes);
-    if (const std::int64_t rows = element_count(walked); rows > kMostRows)
+    if (const std::int64_t rows = element_count(walked); rows > kMostRows) {
       unsupported("a fused projection takes at most ", kMostRows, " rows, got ", rows);
+    }
     return walked;
   }
 
@@ -87,8 +89,9 @@ class ProjectionLowering final : public Lowering {
     if (value->producer() == nullptr) return planner.operand(value->index());
     if (const auto factor = scalar_of(value)) return static_cast<float>(*factor);
     if (constant_of(value) != nullptr) return constants_.at(value);
-    if (const auto* size = value->defined_by<SizeValue>())
+    if (const auto* size = value->defined_by<SizeValue>()) {
       return size->size.evaluate(planner.sizes);
+    }
     if (value->defined_by<FromPlanes>() != nullptr) {
       return planes(planner.operand(value->source()->index()), width_of(value), kSlabChannels);
     }

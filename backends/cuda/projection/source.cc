@@ -215,8 +215,9 @@ $4  });
     }
     line(depth + 1, "return make_slab([&](int i) {");
     for (const Value* value : cone) {
-      if (is_computed(value))
+      if (is_computed(value)) {
         line(depth + 2, "const float $0 = $1;", name(value), expression(value, "row_of(i)"));
+      }
     }
     line(depth + 2, "return $0;", use(root, "row_of(i)"));
     line(depth + 1, "});");

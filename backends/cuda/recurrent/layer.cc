@@ -83,8 +83,9 @@ StackMemory::StackMemory(const Node& node, const RecurrentStack& stack,
   results_ = body->outputs();
   keep(stack.input.value, context);
   for (const Node* layer : stack.layers) {
-    for (const Value* value : std::span(layer->operands()).subspan(Recurrent::kHidden))
+    for (const Value* value : std::span(layer->operands()).subspan(Recurrent::kHidden)) {
       keep(value, context);
+    }
   }
 }
 

@@ -24,8 +24,9 @@ void expect_layer_conforms(const Recurrent& op, const LayerSizes& sizes,
                      graph.weight({sides, rows, inputs}, 1 / std::sqrt(inputs), type),
                      graph.weight({sides, rows, units}, 1 / std::sqrt(units), type),
                      graph.weight({sides, 2 * rows}, 0.5, type)};
-  for (int i = 0; i < state_count(op.cell); ++i)
+  for (int i = 0; i < state_count(op.cell); ++i) {
     operands.push_back(graph.input({sides, batch, units}, type));
+  }
   if (op.has_peepholes) operands.push_back(graph.weight({sides, 3 * units}, 0.5, type));
   if (op.has_lengths) {
     Extents lengths;

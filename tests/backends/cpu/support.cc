@@ -15,8 +15,9 @@ Value* TestGraph::weight(Extents shape, double scale, ElementType type) {
 }
 
 void TestGraph::output(const Values& values) {
-  for (Value* value : values)
+  for (Value* value : values) {
     graph_.add_output(absl::StrCat("out", graph_.outputs().size()), value);
+  }
 }
 
 Graph TestGraph::fused(FusionKind kind) {

@@ -46,8 +46,9 @@ TEST_F(GeneratedCode, CompilesCleanlyForEachCard) {
 }
 
 TEST_F(GeneratedCode, IsSharedByNodesOfOtherSizes) {
-  for (const int size : {8, 20, 4096})
+  for (const int size : {8, 20, 4096}) {
     g.output(g.add(g.input(kFloat32, {size + 1, size}), g.input(kFloat32, {size})));
+  }
   EXPECT_EQ(program().kernels().size(), 1);
 }
 
@@ -71,8 +72,9 @@ TEST_F(GeneratedCode, ReducesASquareMaskInOneLaunch) {
     g.output(g.apply(kSqrt, largest));
   }
   const Program& lowered = program();
-  for (const int n : {1, 100, 1023, 2048, 5001})
+  for (const int n : {1, 100, 1023, 2048, 5001}) {
     EXPECT_EQ(lowered.plan({{"n", n}}).steps.size(), 2);
+  }
 }
 
 TEST_F(GeneratedCode, GivesALongRowToAClusterWhereThereAreAny) {

@@ -77,8 +77,9 @@ void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n,
 class LargePairsOnGpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (std::getenv("FUSELINE_LARGE_TESTS") == nullptr)
+    if (std::getenv("FUSELINE_LARGE_TESTS") == nullptr) {
       GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
+    }
     REQUIRE_GPU();
   }
 };
