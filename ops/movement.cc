@@ -21,7 +21,7 @@ void read_strided(const Evaluation& evaluation, const Extents& strides, std::int
 
 void require_slice_within(std::int64_t start, std::int64_t size, std::int64_t step,
                           std::int64_t extent) {
-  const std::int64_t last = (Dim(size - 1) * step + start).constant();
+  const std::int64_t last = ((Dim(size) - 1) * step + start).constant();
   if (size < 0 || (size > 0 && (std::min(start, last) < 0 || std::max(start, last) >= extent))) {
     invalid("elements ", start, " to ", last, " do not lie in an axis of size ", extent);
   }

@@ -67,8 +67,9 @@ void multiply_in_cache(const std::array<Matrix, 3>& matrices, float factor, floa
   }
   for (std::int64_t row = 0; factor != 1 && row < c.rows; ++row) {
     float* values = c.data + row * c.stride;
+    const std::int64_t count = c.columns;  // OpenMP cannot capture a structured binding.
 #pragma omp simd
-    for (std::int64_t i = 0; i < c.columns; ++i) values[i] *= factor;
+    for (std::int64_t i = 0; i < count; ++i) values[i] *= factor;
   }
 }
 

@@ -239,6 +239,8 @@ TEST(Import, RefusesWhatCannotBeRight) {
             "Gather 'culprit': index 3 is out of range for an axis of size 3");
   EXPECT_THAT(failure("Reshape", int64s({2}, {2, -1})), HasSubstr("cannot reshape"));
   EXPECT_THAT(failure("Expand", int64s({3}, {1LL << 40, 1LL << 40, 3})), HasSubstr("overflows"));
+  EXPECT_THAT(failure("Pad", int64s({2}, {-(1LL << 62), -(1LL << 62) - 3})),
+              HasSubstr("overflows"));
   EXPECT_THAT(failure("Expand", int64s({17}, Extents(17, 1))), HasSubstr("limit of 16"));
 }
 
