@@ -1,6 +1,7 @@
 #include "serialization/arrays.h"
 
 #include <cmath>
+#include <list>
 
 #include "absl/strings/strip.h"
 #include "graph/host_tensor.h"
@@ -32,10 +33,23 @@ Tensors parse_npz(std::string_view contents) {
   return tensors;
 }
 
-std::string as_npy(const Tensor& tensor) {
-  const bool widens = tensor.type() == ElementType::kBFloat16;
-  return serialize_npy(widens ? converted(tensor, ElementType::kFloat32) : tensor);
-}
+// A tensor as a .npy file, which shares its data unless that is bfloat16.
+class NpyFile {
+ public:
+  explicit NpyFile(const Tensor& tensor)
+      : tensor_(tensor.type() == ElementType::kBFloat16 ? converted(tensor, ElementType::kFloat32)
+                                                        : tensor),
+        preamble_(npy_preamble(tensor_)) {}
+
+  [[nodiscard]] std::vector<std::string_view> pieces() const {
+    return {preamble_,
+            std::string_view(static_cast<const char*>(tensor_.data()), tensor_.size_bytes())};
+  }
+
+ private:
+  Tensor tensor_;
+  std::string preamble_;
+};
 
 bool survives_conversion(const Tensor& from, const Tensor& to, std::int64_t index) {
   const double before = real_at(from, index);
@@ -72,13 +86,18 @@ Tensors read_arrays(const std::filesystem::path& path) {
 }
 
 void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
-  replace_file(path, as_npy(tensor));
+  const NpyFile file(tensor);
+  replace_file(path, [&](std::ostream& out) {
+    for (const std::string_view piece : file.pieces()) out << piece;
+  });
 }
 
 void write_npz(const std::filesystem::path& path, const Tensors& tensors) {
-  ZipEntries entries;
-  for (const auto& [name, tensor] : tensors) entries[name + ".npy"] = as_npy(tensor);
-  replace_file(path, zipped(entries));
+  std::list<NpyFile> files;
+  ZipPieces entries;
+  for (const auto& [name, tensor] : tensors)
+    entries[name + ".npy"] = files.emplace_back(tensor).pieces();
+  replace_file(path, [&](std::ostream& out) { write_zip(entries, out); });
 }
 
 Tensor converted(const Tensor& tensor, ElementType type) {

@@ -115,7 +115,7 @@ Tensor parse_npy(std::string_view bytes) {
   return is_fortran ? with_axes_reversed(tensor) : tensor;
 }
 
-std::string serialize_npy(const Tensor& tensor) {
+std::string npy_preamble(const Tensor& tensor) {
   constexpr std::int64_t kPrefixBytes = 10;
   constexpr std::int64_t kAlignment = 64;
   std::string header =
@@ -128,9 +128,7 @@ std::string serialize_npy(const Tensor& tensor) {
 
   std::string bytes(kNpyMagic);
   bytes += {1, 0, static_cast<char>(header.size() % 256), static_cast<char>(header.size() / 256)};
-  bytes += header;
-  if (tensor.size() > 0) bytes.append(static_cast<const char*>(tensor.data()), tensor.size_bytes());
-  return bytes;
+  return bytes + header;
 }
 
 }  // namespace fuseline

@@ -12,7 +12,7 @@ inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 // Takes versions 1 to 3, in either byte order and either order of axes.
 Tensor parse_npy(std::string_view bytes);
-// The tensor must not be bfloat16.
-std::string serialize_npy(const Tensor& tensor);
+// What comes before the data of `tensor`, which must not be bfloat16.
+std::string npy_preamble(const Tensor& tensor);
 
 }  // namespace fuseline

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <map>
+#include <ostream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace fuseline {
 
@@ -11,7 +13,11 @@ namespace fuseline {
 using ZipEntries = std::map<std::string, std::string>;
 
 ZipEntries unzip(std::string_view archive);
+
+// For each file, by its name, the pieces that make up its contents.
+using ZipPieces = std::map<std::string, std::vector<std::string_view>>;
+
 // Without compression.
-std::string zipped(const ZipEntries& entries);
+void write_zip(const ZipPieces& entries, std::ostream& out);
 
 }  // namespace fuseline

@@ -38,7 +38,8 @@ void read_and_write(std::string_view bytes) {
   static const ScratchFile file;
   const Tensor array = read_array(file.holding(bytes));
   if (array.type() == ElementType::kBFloat16) return;
-  const Tensor again = parse_npy(serialize_npy(array));
+  const std::string_view data(static_cast<const char*>(array.data()), array.size_bytes());
+  const Tensor again = parse_npy(npy_preamble(array).append(data));
   if (type_of(again) != type_of(array) ||
       std::memcmp(again.data(), array.data(), array.size_bytes()) != 0) {
     internal_error("the array changed when it was written");

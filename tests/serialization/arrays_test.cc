@@ -81,7 +81,7 @@ TEST(Arrays, RefusesBadArrays) {
                 parse_npy(npy_file(1, "{'descr':'|u1','fortran_order':1,'shape':()}", "1"));
               }),
               HasSubstr("'1' is not a possible fortran_order"));
-  const std::string whole = serialize_npy(floats({2}, {1, 2}));
+  const std::string whole = npy_preamble(floats({2}, {1, 2})) + "12345678";
   EXPECT_THAT(failure_of([&] { parse_npy(whole + whole); }), HasSubstr("followed by another"));
   for (std::size_t size = 0; size < whole.size(); ++size) {
     EXPECT_THAT(failure_of([&] { parse_npy(whole.substr(0, size)); }), HasSubstr("truncated"));
