@@ -10,37 +10,6 @@ void erase_one(std::vector<Node*>& users, const Node* user) {
   users.erase(std::ranges::find(users, user));
 }
 
-// The nodes that `outputs` depend on, each after its operands. Iterative, as graphs can be deep.
-std::vector<Node*> depth_first_order(const Values& outputs) {
-  std::vector<Node*> order;
-  std::unordered_map<const Node*, bool> finished;
-  std::vector<std::pair<Node*, int>> path;  // Each node with its next operand.
-  const auto enter = [&](const Value* value) {
-    Node* node = value->producer();
-    if (node == nullptr) return;
-    const auto [state, is_new] = finished.try_emplace(node, false);
-    if (is_new) {
-      path.emplace_back(node, 0);
-    } else if (!state->second) {
-      internal_error("the graph has a cycle through '", node->name(), "'");
-    }
-  };
-  for (const Value* output : outputs) {
-    enter(output);
-    while (!path.empty()) {
-      auto& [node, next] = path.back();
-      if (next < std::ssize(node->operands())) {
-        enter(node->operand(next++));
-      } else {
-        finished[node] = true;
-        order.push_back(node);
-        path.pop_back();
-      }
-    }
-  }
-  return order;
-}
-
 }  // namespace
 
 Types types_of(const Values& values) {
@@ -60,12 +29,14 @@ Value* Graph::add_input(std::string name, Type type) {
 }
 
 void Graph::add_output(std::string name, Value* value) {
+  is_tidy_ = false;
   output_names_.push_back(std::move(name));
   outputs_.push_back(value);
   ++value->output_uses_;
 }
 
 Node* Graph::add(Op op, Values operands, std::string name) {
+  is_tidy_ = false;
   Types types = op.infer(types_of(operands));
   Node* node =
       node_storage_.emplace_back(new Node(std::move(op), std::move(operands), std::move(name)))
@@ -87,6 +58,7 @@ void Graph::assume_nonnegative(const Dim& size) {
 
 void Graph::replace_uses(Value* from, Value* to, const Node* except) {
   if (from == to) return;
+  is_tidy_ = false;
   if (from->type() != to->type()) {
     internal_error("cannot replace ", from->type().to_string(), " by ", to->type().to_string());
   }
@@ -100,12 +72,14 @@ void Graph::replace_uses(Value* from, Value* to, const Node* except) {
 }
 
 void Graph::set_operand(Node* node, int index, Value* value) {
+  is_tidy_ = false;
   erase_one(node->operand(index)->users_, node);
   node->operands_[index] = value;
   value->users_.push_back(node);
 }
 
 void Graph::keep_outputs(std::span<const int> positions) {
+  is_tidy_ = false;
   const Values outputs = std::exchange(outputs_, {});
   const std::vector<std::string> names = std::exchange(output_names_, {});
   for (Value* output : outputs) --output->output_uses_;
@@ -125,16 +99,41 @@ void Graph::release_if_unused(Node* node) {
   }
 }
 
+// Iterative, as graphs can be deep. It visits each node once: a large graph outgrows the cache.
 void Graph::tidy() {
-  nodes_ = depth_first_order(outputs_);
-  for (Value* input : inputs_) input->users_.clear();
-  for (const auto& node : node_storage_) {
+  if (std::exchange(is_tidy_, true)) return;
+  const std::int64_t entered = ++last_mark_;
+  const std::int64_t finished = ++last_mark_;
+  std::vector<std::pair<Node*, int>> path;  // Each node with its next operand.
+  const auto enter = [&](const Value* value) {
+    Node* node = value->producer();
+    if (node == nullptr || node->mark_ == finished) return;
+    if (std::exchange(node->mark_, entered) == entered) {
+      internal_error("the graph has a cycle through '", node->name(), "'");
+    }
+    path.emplace_back(node, 0);
+  };
+  const auto finish = [&](Node* node) {
+    node->mark_ = finished;
     for (Value* result : node->results_) result->users_.clear();
-  }
-  for (Node* node : nodes_) {
     for (Value* operand : node->operands_) operand->users_.push_back(node);
+    nodes_.push_back(node);
+  };
+  nodes_.clear();
+  for (Value* input : inputs_) input->users_.clear();
+  for (const Value* output : outputs_) {
+    enter(output);
+    while (!path.empty()) {
+      auto& [node, next] = path.back();
+      if (next < std::ssize(node->operands())) {
+        enter(node->operand(next++));
+      } else {
+        finish(node);
+        path.pop_back();
+      }
+    }
   }
-  std::erase_if(node_storage_, [](const auto& node) { return !node->is_used(); });
+  std::erase_if(node_storage_, [&](const auto& node) { return node->mark_ != finished; });
 }
 
 Values Graph::inline_graph(const Graph& other, const Values& arguments) {

@@ -59,8 +59,7 @@ class Node {
     return op_.as<T>();
   }
 
-  // The name of the model's node that this one came from. It is for messages and need not be
-  // unique.
+  // The name of the model's node that this one came from. It is for messages, and may repeat.
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const Values& operands() const { return operands_; }
   [[nodiscard]] Value* operand(int index) const { return operands_.at(index); }
@@ -78,6 +77,7 @@ class Node {
   Values results_;
   std::vector<std::unique_ptr<Value>> storage_;
   std::string name_;
+  std::int64_t mark_ = 0;  // How far the latest `Graph::tidy` has got with it.
 };
 
 template <class T>
@@ -133,6 +133,8 @@ class Graph {
   std::vector<Node*> nodes_;
   std::vector<std::unique_ptr<Value>> input_storage_;
   std::vector<std::unique_ptr<Node>> node_storage_;
+  bool is_tidy_ = true;
+  std::int64_t last_mark_ = 0;
 };
 
 }  // namespace fuseline
