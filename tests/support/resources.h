@@ -11,6 +11,7 @@ namespace fuseline {
 
 // A sanitizer's allocator holds on to freed memory, and adds its own to every byte.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define FUSELINE_SANITIZED
 constexpr bool kIsSanitized = true;
 #else
 constexpr bool kIsSanitized = false;

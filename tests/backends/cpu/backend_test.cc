@@ -13,11 +13,13 @@
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
 #include "tests/backends/cpu/support.h"
+#include "tests/support/resources.h"
 
 namespace {
 std::atomic<int> allocations = 0;
 }  // namespace
 
+#ifndef FUSELINE_SANITIZED
 // NOLINTBEGIN(cppcoreguidelines-no-malloc)
 void* operator new(std::size_t bytes) {
   ++allocations;
@@ -28,6 +30,7 @@ void* operator new(std::size_t bytes) {
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 // NOLINTEND(cppcoreguidelines-no-malloc)
+#endif
 
 namespace fuseline::cpu {
 namespace {
@@ -97,6 +100,7 @@ TEST(CpuBackend, ConcurrentCallsOutnumberTheCachedPlans) {
 }
 
 TEST(CpuBackend, ARepeatedCallAllocatesNothing) {
+  if (kIsSanitized) GTEST_SKIP() << "the sanitizer has an operator new of its own";
   TestGraph graph;
   Value* x = graph.emit(Normalize{1e-5F}, {graph.input({Dim::symbol("sequence_length"), 2, 8})});
   Value* state = graph.weight({1, 2, 4});
