@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <span>
 
 #include "ops/contract.h"
 #include "ops/planes.h"
@@ -67,7 +68,7 @@ Node* outline_from(Graph& graph, std::ptrdiff_t first, const Values& results) {
 }
 
 // Returns the fusion that takes the consumer's place, or null if nothing is gained.
-Node* chain(Graph& graph, const Node& producer, const Node& consumer) {
+Node* chain(Graph& graph, Node& producer, Node& consumer) {
   const Graph& first = *projection_of(&producer);
   const Graph& second = *projection_of(&consumer);
   std::vector<int> links;
@@ -89,15 +90,15 @@ Node* chain(Graph& graph, const Node& producer, const Node& consumer) {
     return nullptr;
   }
 
+  const std::ptrdiff_t first_added = std::ssize(graph.nodes());
   const auto replace_results = [&](const FusionPart& part, const Values& values) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       graph.replace_uses(producer.result(part.positions[i]), values[i]);
     }
   };
   if (!others.empty()) {
-    const std::ptrdiff_t start = std::ssize(graph.nodes());
     const Values results = graph.inline_graph(rest.body, producer.operands());
-    replace_results(rest, outline_from(graph, start, results)->results());
+    replace_results(rest, outline_from(graph, first_added, results)->results());
   }
   const std::ptrdiff_t start = std::ssize(graph.nodes());
   replace_results(moved, graph.inline_graph(moved.body, producer.operands()));
@@ -105,11 +106,14 @@ Node* chain(Graph& graph, const Node& producer, const Node& consumer) {
   for (Value* result : consumer.results()) {
     graph.replace_uses(result, chained->result(result->index()));
   }
-  graph.tidy();
+  // The next chain needs exact uses, and a `tidy` for each would take quadratic time.
+  graph.release_if_unused(&consumer);
+  graph.release_if_unused(&producer);
+  for (Node* added : std::span(graph.nodes()).subspan(first_added)) graph.release_if_unused(added);
   return chained;
 }
 
-Node* chain_any_producer(Graph& graph, const Node& consumer) {
+Node* chain_any_producer(Graph& graph, Node& consumer) {
   for (const Value* operand : consumer.operands()) {
     if (projection_of(operand->producer()) == nullptr) continue;
     if (Node* chained = chain(graph, *operand->producer(), consumer)) return chained;
@@ -119,9 +123,9 @@ Node* chain_any_producer(Graph& graph, const Node& consumer) {
 
 }  // namespace
 
-// A step frees only the consumer and what comes before it, so the walk stays valid.
+// A step releases only the consumer and what comes before it, so the walk stays valid.
 void chain_projections(Graph& graph, PassContext& /*context*/) {
-  for (const Node* node : std::vector(graph.nodes())) {
+  for (Node* node : std::vector(graph.nodes())) {
     while (projection_of(node) != nullptr) node = chain_any_producer(graph, *node);
   }
 }
