@@ -101,7 +101,7 @@ void Graph::release_if_unused(Node* node) {
 
 // Iterative, as graphs can be deep. It visits each node once: a large graph outgrows the cache.
 void Graph::tidy() {
-  if (std::exchange(is_tidy_, true)) return;
+  if (is_tidy_) return;
   const std::int64_t entered = ++last_mark_;
   const std::int64_t finished = ++last_mark_;
   std::vector<std::pair<Node*, int>> path;  // Each node with its next operand.
@@ -134,6 +134,7 @@ void Graph::tidy() {
     }
   }
   std::erase_if(node_storage_, [&](const auto& node) { return node->mark_ != finished; });
+  is_tidy_ = true;
 }
 
 Values Graph::inline_graph(const Graph& other, const Values& arguments) {
