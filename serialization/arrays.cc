@@ -95,8 +95,9 @@ void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
 void write_npz(const std::filesystem::path& path, const Tensors& tensors) {
   std::list<NpyFile> files;
   ZipPieces entries;
-  for (const auto& [name, tensor] : tensors)
+  for (const auto& [name, tensor] : tensors) {
     entries[name + ".npy"] = files.emplace_back(tensor).pieces();
+  }
   replace_file(path, [&](std::ostream& out) { write_zip(entries, out); });
 }
 

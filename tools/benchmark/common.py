@@ -22,6 +22,7 @@ import torch
 WARM_UP_CALLS = 3
 MOST_CALLS = 200
 FEWEST_CALLS = 5
+TOLERANCES = {"fast": 1e-2, "strict": 1e-4}  # For `require_close`, by precision.
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:

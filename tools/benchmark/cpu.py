@@ -24,8 +24,6 @@ import onnxruntime
 import torch
 import triangle_models
 
-TOLERANCE = 1e-4
-
 Arrays = dict[str, Any]
 # Writes a model into the folder if need be, and returns its path and its inputs.
 Maker = Callable[[Path], tuple[Path, Arrays]]
@@ -120,7 +118,9 @@ def compare(make: Maker, program: Path, threads: int, rounds: int) -> tuple[Samp
         with np.load(ours) as actual, np.load(theirs) as expected:
             for output in expected.files:
                 pair = (torch.from_numpy(actual[output]), torch.from_numpy(expected[output]))
-                common.require_close(f"output {output} of {model}", *pair, TOLERANCE)
+                common.require_close(
+                    f"output {output} of {model}", *pair, common.TOLERANCES["strict"]
+                )
     first, second = (
         Sample(statistics.median(s.median_us for s in side), max(s.peak_mb for s in side))
         for side in zip(*samples, strict=True)

@@ -12,8 +12,6 @@ import cpu
 import onnxruntime
 import torch
 
-TOLERANCES = {"fast": 1e-2, "strict": 1e-4}
-
 
 def measure(case: Path, program: Path) -> list[object]:
     with tempfile.TemporaryDirectory() as folder:
@@ -29,7 +27,7 @@ def measure(case: Path, program: Path) -> list[object]:
     plan = common.plan_of(program, model, inputs, "--device=h100")
     waits = sum(step["device"] == "cpu" for step in plan["steps"])
     row: list[object] = [case.name, plan["launches"], waits]
-    for precision, tolerance in TOLERANCES.items():
+    for precision, tolerance in common.TOLERANCES.items():
         flags = ["--device=cuda", "--host-data", f"--precision={precision}"]
         ours = common.bench_fuseline(program, model, inputs, *flags)
         for name, array in expected.items():
@@ -42,6 +40,8 @@ def main(argv: list[str]) -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("cases", type=Path, nargs="+", metavar="CASE_FOLDER")
     flags = parser.parse_args(argv)
-    times = [f"{name}, us" for name in [*TOLERANCES, f"ONNX Runtime {onnxruntime.__version__}"]]
+    times = [
+        f"{name}, us" for name in [*common.TOLERANCES, f"ONNX Runtime {onnxruntime.__version__}"]
+    ]
     rows = [measure(case, flags.fuseline) for case in flags.cases]
     common.print_table(["model", "launches", "host steps", *times], rows)

@@ -15,7 +15,6 @@ import common
 import cudnn_rnn
 import torch
 
-TOLERANCES = {"fast": 1e-2, "strict": 1e-4}
 SECONDS = 0.03  # For each median.
 
 
@@ -142,7 +141,9 @@ def time_fuseline(
                 run = common.bench_fuseline(program, path, typed_inputs, *flags)
                 yield run.median_us
                 yield max(
-                    common.require_close(name, run.outputs[name], value, TOLERANCES[precision])
+                    common.require_close(
+                        name, run.outputs[name], value, common.TOLERANCES[precision]
+                    )
                     for name, value in expected.items()
                 )
 

@@ -16,7 +16,6 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-TOLERANCES = {"strict": 1e-4, "fast": 1e-2}
 TOKEN_AXES = {0: "batch", 1: "length"}
 
 Tensors = dict[str, Tensor]
@@ -110,7 +109,9 @@ def run_onnx_runtime(model: Path, inputs: Tensors) -> Tensors:
 
 def largest_error(what: str, actual: Tensors, expected: Tensors, precision: str) -> float:
     return max(
-        common.require_close(f"{name} of {what}", actual[name], tensor, TOLERANCES[precision])
+        common.require_close(
+            f"{name} of {what}", actual[name], tensor, common.TOLERANCES[precision]
+        )
         for name, tensor in expected.items()
     )
 

@@ -1,7 +1,6 @@
 // Pair tensors past 2^31 elements. They fill most of an 80 GB card, so they run only when
 // FUSELINE_LARGE_TESTS is set, and should then have the card to themselves.
 #include <array>
-#include <cstdlib>
 
 #include "backends/cuda/backend.h"
 #include "backends/engine.h"
@@ -9,6 +8,7 @@
 #include "graph/interpret.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
+#include "tests/support/resources.h"
 #include "tools/conformance/compare.h"
 
 namespace fuseline {
@@ -77,9 +77,7 @@ void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n,
 class LargePairsOnGpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (std::getenv("FUSELINE_LARGE_TESTS") == nullptr) {
-      GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
-    }
+    if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
     REQUIRE_GPU();
   }
 };
