@@ -10,17 +10,6 @@ constexpr std::int64_t kGuardBytes = 4096;
 constexpr std::uint8_t kGuardValue = 0xA5;
 constexpr std::uint8_t kNanInEveryType = 0xFF;
 
-std::vector<CUdeviceptr> placed_addresses(std::span<const Tensor> tensors,
-                                          const std::vector<Placement>& placements,
-                                          CUdeviceptr staging_area) {
-  std::vector<CUdeviceptr> addresses(tensors.size());
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    addresses[i] = placements[i].route == Route::kDirect ? address_of(tensors[i].data())
-                                                         : staging_area + placements[i].offset;
-  }
-  return addresses;
-}
-
 }  // namespace
 
 Invocation::Invocation(const Call& call, const PreparedPlan& prepared, Staging staging,
@@ -31,14 +20,25 @@ Invocation::Invocation(const Call& call, const PreparedPlan& prepared, Staging s
       staging_(std::move(staging)),
       lane_(lane),
       guard_bytes_(checked_memory && !lane.is_captured ? kGuardBytes : 0),
-      workspace_(pool, lane, staging_offset() + staging_.bytes),
-      staging_area_(workspace_->arena() + staging_offset()),
+      workspace_(pool, lane, staging_offset() + staging_.copied_bytes),
       addresses_{&constants, workspace_->arena() + guard_bytes_, workspace_->ticket_counter(),
-                 placed_addresses(call.inputs, staging_.inputs, staging_area_),
-                 placed_addresses(call.outputs, staging_.outputs, staging_area_)} {}
+                 placed_addresses(call.inputs, staging_.inputs),
+                 placed_addresses(call.outputs, staging_.outputs)} {}
 
 std::int64_t Invocation::staging_offset() const {
   return round_up(prepared_.plan.memory.arena_bytes + 2 * guard_bytes_, kStagingAlignment);
+}
+
+std::vector<CUdeviceptr> Invocation::placed_addresses(std::span<const Tensor> tensors,
+                                                      const std::vector<Placement>& placements) {
+  const CUdeviceptr staging_area = workspace_->arena() + staging_offset();
+  std::vector<CUdeviceptr> addresses(tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const auto [route, offset] = placements[i];
+    const CUdeviceptr area = route == Route::kPinned ? workspace_->pinned_mirror() : staging_area;
+    addresses[i] = route == Route::kDirect ? address_of(tensors[i].data()) : area + offset;
+  }
+  return addresses;
 }
 
 void Invocation::run() {
@@ -77,10 +77,11 @@ void Invocation::enqueue_plan() {
   }
 
   const CUdeviceptr pinned = address_of(pinned_tensors());
+  const CUdeviceptr mirror = workspace_->pinned_mirror();
   const auto enqueue_with_transfers = [&](CUstream stream, GraphCache* segment_graphs) {
-    enqueue_copy(pinned, staging_area_, inputs_end, stream);
+    enqueue_copy(pinned, mirror, inputs_end, stream);
     routine.enqueue({addresses_, stream, segment_graphs});
-    enqueue_copy(staging_area_ + inputs_end, pinned + inputs_end, outputs_end - inputs_end, stream);
+    enqueue_copy(mirror + inputs_end, pinned + inputs_end, outputs_end - inputs_end, stream);
   };
   if (routine.waits_on_host()) {
     enqueue_with_transfers(lane_.stream, &graphs);
@@ -111,7 +112,9 @@ void Invocation::receive_outputs() {
 
 void Invocation::poison_workspace() {
   const std::int64_t arena_bytes = prepared_.plan.memory.arena_bytes;
-  enqueue_fill(workspace_->arena(), kNanInEveryType, staging_offset() + staging_.bytes,
+  enqueue_fill(workspace_->arena(), kNanInEveryType, staging_offset() + staging_.copied_bytes,
+               lane_.stream);
+  enqueue_fill(workspace_->pinned_mirror(), kNanInEveryType, staging_.pinned_outputs_end,
                lane_.stream);
   enqueue_fill(workspace_->arena(), kGuardValue, guard_bytes_, lane_.stream);
   enqueue_fill(addresses_.arena + arena_bytes, kGuardValue, guard_bytes_, lane_.stream);

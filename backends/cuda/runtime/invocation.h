@@ -33,6 +33,8 @@ class Invocation {
   [[nodiscard]] std::int64_t staging_offset() const;
   [[nodiscard]] bool waits() const { return !call_.stream || staging_.uses_host; }
   [[nodiscard]] std::byte* pinned_tensors() { return workspace_->pinned().tensors.data(); }
+  std::vector<CUdeviceptr> placed_addresses(std::span<const Tensor> tensors,
+                                            const std::vector<Placement>& placements);
   void send_inputs();
   void enqueue_plan();
   void receive_outputs();
@@ -45,7 +47,6 @@ class Invocation {
   const Lane lane_;
   const std::int64_t guard_bytes_;
   WorkspacePool::Lease workspace_;
-  const CUdeviceptr staging_area_;
   Addresses addresses_;
 };
 

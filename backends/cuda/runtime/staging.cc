@@ -1,5 +1,8 @@
 #include "backends/cuda/runtime/staging.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace fuseline::cuda {
 namespace {
 
@@ -25,21 +28,21 @@ bool is_overwritten_too_soon(const Call& call, int input, const MayShare& may_sh
   return false;
 }
 
-Placement append_to(Staging& staging, Route route, const Tensor& tensor) {
-  const Placement placement = {route, staging.bytes};
-  staging.bytes += round_up(tensor.size_bytes(), kStagingAlignment);
-  return placement;
+Placement append_at(std::int64_t& end, Route route, const Tensor& tensor) {
+  return {route, std::exchange(end, end + round_up(tensor.size_bytes(), kStagingAlignment))};
 }
 
-// Pins the host tensors that fit in half of the buffer.
-std::vector<Placement> pin_small_tensors(Staging& staging, std::span<const Tensor> tensors) {
-  const std::int64_t end = staging.bytes + kPinnedBytes / 2;
+bool is_on_host(const Tensor& tensor) {
+  return tensor.device() == Device::kCpu && tensor.size() > 0;
+}
+
+// Pins the host tensors that fit in half of the buffer, from `end` on.
+std::vector<Placement> pin_small_tensors(std::span<const Tensor> tensors, std::int64_t& end) {
+  const std::int64_t limit = end + kPinnedBytes / 2;
   std::vector<Placement> placements(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].device() != Device::kCpu || tensors[i].size() == 0) continue;
-    staging.uses_host = true;
-    if (staging.bytes + tensors[i].size_bytes() <= end) {
-      placements[i] = append_to(staging, Route::kPinned, tensors[i]);
+    if (is_on_host(tensors[i]) && end + tensors[i].size_bytes() <= limit) {
+      placements[i] = append_at(end, Route::kPinned, tensors[i]);
     }
   }
   return placements;
@@ -49,20 +52,21 @@ std::vector<Placement> pin_small_tensors(Staging& staging, std::span<const Tenso
 
 Staging plan_staging(const Call& call, const MayShare& may_share) {
   Staging staging;
-  staging.inputs = pin_small_tensors(staging, call.inputs);
-  staging.pinned_inputs_end = staging.bytes;
-  staging.outputs = pin_small_tensors(staging, call.outputs);
-  staging.pinned_outputs_end = staging.bytes;
+  staging.uses_host =
+      std::ranges::any_of(call.inputs, is_on_host) || std::ranges::any_of(call.outputs, is_on_host);
+  staging.inputs = pin_small_tensors(call.inputs, staging.pinned_inputs_end);
+  staging.pinned_outputs_end = staging.pinned_inputs_end;
+  staging.outputs = pin_small_tensors(call.outputs, staging.pinned_outputs_end);
 
   for (int i = 0; i < std::ssize(call.inputs); ++i) {
     if (staging.inputs[i].route == Route::kPinned) continue;
     if (!is_usable_as_given(call.inputs[i]) || is_overwritten_too_soon(call, i, may_share)) {
-      staging.inputs[i] = append_to(staging, Route::kCopied, call.inputs[i]);
+      staging.inputs[i] = append_at(staging.copied_bytes, Route::kCopied, call.inputs[i]);
     }
   }
   for (int i = 0; i < std::ssize(call.outputs); ++i) {
     if (staging.outputs[i].route != Route::kPinned && !is_usable_as_given(call.outputs[i])) {
-      staging.outputs[i] = append_to(staging, Route::kCopied, call.outputs[i]);
+      staging.outputs[i] = append_at(staging.copied_bytes, Route::kCopied, call.outputs[i]);
     }
   }
   return staging;

@@ -21,16 +21,16 @@ enum class Route : std::uint8_t {
 
 struct Placement {
   Route route = Route::kDirect;
-  std::int64_t offset = 0;  // In the staging area; for kPinned, in the page-locked buffer too.
+  std::int64_t offset = 0;  // In the page-locked buffer and its mirror, or in the staging area.
 };
 
-// The staging area holds the pinned inputs, then the pinned outputs, then the copied tensors.
+// The page-locked buffer holds inputs and then outputs. The staging area holds the copied tensors.
 struct Staging {
   std::vector<Placement> inputs;
   std::vector<Placement> outputs;
   std::int64_t pinned_inputs_end = 0;
   std::int64_t pinned_outputs_end = 0;
-  std::int64_t bytes = 0;
+  std::int64_t copied_bytes = 0;
   bool uses_host = false;
 };
 

@@ -43,6 +43,8 @@ PinnedMemory& Workspace::pinned() {
       const GpuScope scope;
       driver().cuMemFreeHost(pinned);
     });
+    // Outputs come back in one copy, with the gaps between them, which nothing else writes.
+    enqueue_fill(pinned_mirror(), 0, kPinnedBytes, lane_.stream);
   }
   return *pinned_;
 }

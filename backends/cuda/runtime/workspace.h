@@ -40,6 +40,8 @@ class Workspace {
 
   [[nodiscard]] CUdeviceptr ticket_counter() const { return arena_.base(); }
   [[nodiscard]] CUdeviceptr arena() const { return arena_.base() + kHeadBytes; }
+  // Where the device keeps the tensors of `pinned`.
+  [[nodiscard]] CUdeviceptr pinned_mirror() const { return arena_.base() + kCounterBytes; }
   GraphCache& graphs() { return graphs_; }
   PinnedMemory& pinned();
 
@@ -49,7 +51,8 @@ class Workspace {
  private:
   friend class WorkspacePool;
 
-  static constexpr std::int64_t kHeadBytes = 4096;  // Keeps what follows the counter aligned.
+  static constexpr std::int64_t kCounterBytes = 4096;  // Keeps what follows it aligned.
+  static constexpr std::int64_t kHeadBytes = kCounterBytes + kPinnedBytes;
 
   [[nodiscard]] bool is_idle() const;
 
