@@ -21,9 +21,29 @@ FUSELINE_PTX unsigned opaque(unsigned value) {
 
 // ---- Arithmetic
 
+// Both are NaN if either operand is.
+FUSELINE_PTX float maximum(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+FUSELINE_PTX float minimum(float a, float b) {
+  float y;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
 FUSELINE_PTX float approximate_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Results below the normal range are zero.
+FUSELINE_PTX float approximate_power_of_two(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
@@ -196,6 +216,10 @@ FUSELINE_PTX void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+FUSELINE_PTX void arrive(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // sm_90. Arrives, and holds the phase open until `bytes` more have been delivered.
 FUSELINE_PTX void arrive_expecting(SharedAddress barrier, unsigned bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -223,6 +247,10 @@ FUSELINE_PTX unsigned cluster_rank() {
 FUSELINE_PTX void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
+
+// The two halves of such a barrier. They order nothing but what `publish_barriers` has published.
+FUSELINE_PTX void signal_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FUSELINE_PTX void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The same place in the shared memory of the cluster's block `rank`.
 FUSELINE_PTX SharedAddress in_block(SharedAddress address, unsigned rank) {

@@ -8,7 +8,7 @@
 // Barriers Each of a tile's two state buffers has an mbarrier that counts the bytes sent to it. A
 //          buffer is free again without saying so: whoever has all of step t knows that every warp
 //          has read step t - 1. Input warp w hands its sums to state warp w through one slot, with
-//          a pair of named barriers.
+//          an mbarrier for each of full and empty.
 //
 // A layer's output reaches the next layer through L2, and has room for every step, so a producer
 // never waits for its consumer. Clusters take their jobs by ticket, producers first, so a cluster
@@ -35,6 +35,10 @@ __device__ __forceinline__ int join_cluster(uint32_t* counter,
     ptx::init_barrier(ptx::shared_address(&shared.arrived[threadIdx.x / 2][threadIdx.x % 2]), 1);
     ptx::publish_barriers();
   }
+  if (threadIdx.x < kRoleWarps) {
+    ptx::init_barrier(ptx::shared_address(&shared.sums_full[threadIdx.x]), 32);
+    ptx::init_barrier(ptx::shared_address(&shared.sums_empty[threadIdx.x]), 32);
+  }
   constexpr bool kTakesTicket = Config::kLayers > 1;
   if (kTakesTicket && threadIdx.x == 32 && ptx::cluster_rank() == 0) {
     shared.ticket = atomicAdd(counter, 1) - kAwaited;
@@ -56,8 +60,9 @@ __device__ __forceinline__ void run_wavefront(const typename Job<Config>::Argume
   } else {
     InputWarps<Config>(job).run();
   }
-  // With no state to wait for, a block could leave before the others have read its ticket.
-  if (arguments.batch.steps == 0) ptx::sync_cluster();
+  // No block may leave before the others have read its ticket.
+  ptx::signal_cluster();
+  ptx::wait_for_cluster();
 }
 
 }  // namespace fuseline::cuda::recurrent

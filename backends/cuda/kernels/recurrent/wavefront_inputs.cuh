@@ -40,12 +40,11 @@ class InputWarps {
     for (Turn turn; turn.step < batch_.steps; turn = job_.after(turn), buffer ^= 1) {
       float4 sums[2];
       sums_of(turn, job_.after(turn), buffer, sums);
-      if (turn.step + turn.tile > 0) ptx::sync_threads(kSumsEmpty + job_.warp, 64);
+      ptx::wait_phase(job_.sums_empty(), buffer ^ 1);
       shared_.sums[0][job_.thread] = sums[0] + bias;
       shared_.sums[1][job_.thread] = sums[1] + bias;
-      ptx::signal_threads(kSumsFull + job_.warp, 64);
+      ptx::arrive(job_.sums_full());
     }
-    if (batch_.steps > 0) ptx::sync_threads(kSumsEmpty + job_.warp, 64);
   }
 
   // Waits until the operand is staged, multiplies it, and undoes both scales.

@@ -7,10 +7,10 @@
 namespace fuseline::cuda::recurrent {
 
 constexpr int kRoleThreads = 128;
+constexpr int kRoleWarps = kRoleThreads / 32;
 constexpr int kMaxTiles = 4;
 
-// The last two are the first of four, one for each pair of warps.
-enum NamedBarrier { kStateWarps = 1, kInputWarps, kSumsFull, kSumsEmpty = kSumsFull + 4 };
+enum NamedBarrier { kStateWarps = 1, kInputWarps };
 
 // One tile at one step.
 struct Turn {
@@ -83,6 +83,8 @@ struct Job {
     Row<Config::kCell> rows[kMaxTiles][kTileRows];
     float input_scales[kMaxTiles][kTileRows];  // By tile; in the first layer, by buffer.
     uint64_t arrived[kMaxTiles][2];
+    uint64_t sums_full[kRoleWarps];
+    uint64_t sums_empty[kRoleWarps];
     uint32_t ticket;
     uint4 state_weights[4 * 32 * SquareWeights::kInShared + 1];
     union {
@@ -101,6 +103,13 @@ struct Job {
 
   __device__ Turn after(Turn turn) const {
     return turn.tile + 1 < tiles ? Turn{turn.step, turn.tile + 1} : Turn{turn.step + 1, 0};
+  }
+  // The barriers of the warp's slot of sums. Each has a phase for every turn.
+  __device__ ptx::SharedAddress sums_full() const {
+    return ptx::shared_address(&shared.sums_full[warp]);
+  }
+  __device__ ptx::SharedAddress sums_empty() const {
+    return ptx::shared_address(&shared.sums_empty[warp]);
   }
   __device__ bool is_reversed() const { return Config::kReversed || side == 1; }
   __device__ int time_of(int step) const { return is_reversed() ? batch.steps - 1 - step : step; }

@@ -147,7 +147,7 @@ class StateWarps {
     }
     const ptx::SharedAddress from = buffer(turn) + job_.lane * 16;
 
-    ptx::sync_threads(kSumsFull + job_.warp, 64);
+    ptx::wait_phase(job_.sums_full(), (turn.step * job_.tiles + turn.tile) & 1);
     const float4 inputs[2] = {shared_.sums[0][job_.thread], shared_.sums[1][job_.thread]};
 
     ptx::wait_phase(arrived(turn), phase_of(turn.step));
@@ -158,7 +158,7 @@ class StateWarps {
         },
         sums);
     // Released only now, the input warp uses the tensor core while the new state travels.
-    ptx::signal_threads(kSumsEmpty + job_.warp, 64);
+    ptx::arrive(job_.sums_empty());
 
     Outcome outcome;
 #pragma unroll
