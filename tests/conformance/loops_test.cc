@@ -153,12 +153,29 @@ CONFORMANCE_TEST(Reductions, RowOpsWithProducersAndConsumers) {
   }
 }
 
-// On an H100 these take a block, a cluster, and a cluster that reads some of the row again.
+// Rows start at every offset from a pack. On a GPU the short ones go through shared memory.
+CONFORMANCE_TEST(Reductions, OfRaggedRows) {
+  for (const ElementType type : {kFloat64, kFloat32, kFloat16, kInt8}) {
+    Sketch g;
+    Value* sum = g.add(g.input(type, {g.n, g.m}), g.input(type, {g.m}));
+    g.output(g.sub(sum, g.reduce(ReduceKind::kMax, sum, {1})));
+    g.output(g.reduce(ReduceKind::kMin, g.slice(g.input(type, {g.n, g.m}), 1, 1, g.m - 1), {1}));
+    for (const int length : {77, 531}) {
+      Value* shifted = g.slice(g.input(type, {g.n, length + 3}), 1, 2, length);
+      Value* mixed = g.add(shifted, g.input(type, {g.n, length}));
+      g.output(g.sub(mixed, g.reduce(ReduceKind::kMax, mixed, {1})));
+    }
+    g.check({{131, 2}, {17, 7}, {17, 29}, {35, 129}, {35, 255}, {17, 257}, {17, 1031}});
+  }
+}
+
+// On an H100 these take a block, a cluster, and a cluster that reads some of the row again. The
+// last of the open sizes has rows enough for some to be prefetched.
 CONFORMANCE_TEST(Reductions, RowOpsOnLongRows) {
   Sketch open;
   open.output(open.emit(Softmax{}, {open.input(kFloat32, {open.n, open.m})}));
-  open.check({{2, 8196}, {1, 33001}});
-  for (const int length : {8196, 16388}) {
+  open.check({{2, 8196}, {2, 300001}, {36, 33001}});
+  for (const int length : {8196, 16388, 50257}) {
     Sketch g;
     g.output(g.emit(Normalize{1e-5F}, {g.input(kFloat32, {g.n, length})}));
     g.check({{2, 0}});

@@ -108,6 +108,8 @@ CASES = [
     (layer_norm, (32768, 4096), torch.float16),
     (softmax, (65536, 1024), torch.float32),
     (softmax, (2048, 50257), torch.float32),
+    (softmax, (1024, 131072), torch.float16),
+    (softmax, (700000, 197), torch.float16),
     (chain, (65536, 1024), torch.float32),
 ]
 

@@ -47,18 +47,19 @@ std::string total_type(const Instruction& total) {
 
 class BodyWriter {
  public:
-  BodyWriter(const LoopNest& nest, int lanes, Precision precision)
-      : nest_(nest), lanes_(lanes), precision_(precision) {}
+  BodyWriter(const LoopNest& nest, const PackLayout& layout, Precision precision)
+      : nest_(nest), layout_(layout), lanes_(layout.lanes), precision_(precision) {}
 
   BodyText write() {
     std::string members = StrCat("  static constexpr int kLanes = ", lanes_, ";\n\n");
-    members += packs_type("Loaded", &Instruction::is_early);
     members += nest_.has_totals ? reduction_members() : loop_members();
     return {std::move(parameters_), std::move(members)};
   }
 
  private:
   using Kind = Instruction::Kind;
+
+  static constexpr const char* kForPass = "template <int kPass>\n  ";
 
   [[nodiscard]] const Instruction& at(int id) const { return nest_.instructions[id]; }
 
@@ -118,6 +119,20 @@ class BodyWriter {
     return StrCat("staged.r", records, ".own() + ", offset.start.constant());
   }
 
+  std::string load_address(int id) {
+    const Instruction& load = at(id);
+    if (load.staged) return staged_field(*load.staged, load.index);
+    if (layout_.staging && layout_.staging->takes(load)) return StrCat("row_v", id, " + reduced");
+    return element(source_pointer(load.source), load.index);
+  }
+
+  std::string store_address(int id) {
+    const Store& store = nest_.stores[id];
+    if (store.staged) return staged_field(*store.staged, store.index);
+    if (layout_.staging && !store.is_shared) return StrCat("row_s", id, " + reduced");
+    return element(result_pointer(store.result, at(store.values[0]).type), store.index);
+  }
+
   std::string test(const IndexTest& test) {
     return index(test.index) + (test.is_negative ? " < 0" : " >= 0");
   }
@@ -159,12 +174,16 @@ class BodyWriter {
   // An expression for the pack of a load.
   std::string load(int id) {
     const Instruction& load = at(id);
-    const std::string address = load.staged ? staged_field(*load.staged, load.index)
-                                            : element(source_pointer(load.source), load.index);
+    const std::string address = load_address(id);
     const Dim stride = lane_stride(load.index);
-    std::string pack = stride == 0 || stride == 1
-                           ? Substitute("load_pack<$0>($1)", load_width(id), address)
-                           : Substitute("gather_pack<$0>($1, $2)", lanes_, address, size(stride));
+    std::string pack;
+    if (stride == 0 || stride == 1) {
+      const bool is_aligned = stride == 0 || layout_.aligns(load.index);
+      pack = Substitute("$0<$1>($2)", is_aligned ? "load_pack" : "load_unaligned_pack",
+                        load_width(id), address);
+    } else {
+      pack = Substitute("gather_pack<$0>($1, $2)", lanes_, address, size(stride));
+    }
     if (load.tests.empty()) return pack;
     std::vector<std::string> tests;
     for (const IndexTest& guard : load.tests) tests.push_back(test(guard));
@@ -177,6 +196,15 @@ class BodyWriter {
 
   [[nodiscard]] std::string value(int id) const {
     return at(id).is_shared ? StrCat("row.v", id, row_lane()) : StrCat("v", id);
+  }
+
+  // A store rounds to a 16-bit real itself, so a Cast to one need not do it first.
+  [[nodiscard]] std::string unrounded(int id) const {
+    const Instruction& cast = at(id);
+    const bool only_rounds = cast.kind == Kind::kCompute && cast.node->as<Cast>() != nullptr &&
+                             is_half(cast.type) &&
+                             at(cast.operands[0]).type == ElementType::kFloat32;
+    return value(only_rounds ? cast.operands[0] : id);
   }
 
   // The instruction whose total this one reads. A mean shares that of a variance of its operand.
@@ -258,12 +286,9 @@ class BodyWriter {
       StrAppend(&before, "    ", pack_type(type, width), " s", id, " = {};\n");
       for (int field = 0; const int stored : store.values) {
         SubstituteAndAppend(&statements, "      s$0.set(lane + $1, $2);\n", id, field++,
-                            value(stored));
+                            unrounded(stored));
       }
-      const std::string address = store.staged
-                                      ? staged_field(*store.staged, store.index)
-                                      : element(result_pointer(store.result, type), store.index);
-      SubstituteAndAppend(&after, "    store_pack($0, s$1);\n", address, id);
+      SubstituteAndAppend(&after, "    store_pack($0, s$1);\n", store_address(id), id);
     }
     return StrCat(before, over_lanes(lanes, statements), after);
   }
@@ -292,13 +317,13 @@ class BodyWriter {
   }
 
   std::string method(const std::string& prefix, const std::string& signature,
-                     const std::string& text) {
-    return StrCat("  ", prefix, "__device__ __forceinline__ void ", signature, " const {\n",
+                     const std::string& text, const char* result = "void") {
+    return StrCat("  ", prefix, "__device__ __forceinline__ ", result, " ", signature, " const {\n",
                   coordinates(), text, "  }\n\n");
   }
 
   // A struct with a pack for each load that `flag` marks.
-  std::string packs_type(const char* name, bool Instruction::* flag) const {
+  std::string packs_type(const std::string& name, bool Instruction::* flag) const {
     const auto field = [&](int id) {
       return Substitute("    $0 v$1;\n", pack_type(at(id).type, load_width(id)), id);
     };
@@ -317,7 +342,8 @@ class BodyWriter {
 
   std::string loop_members() {
     const bool stages = !nest_.staged.empty();
-    std::string text = stages ? staging_members() : "";
+    std::string text = packs_type("Loaded", &Instruction::is_early);
+    if (stages) text += staging_members();
     text += method("", "load(int64_t kept, Loaded& packs)", fill_packs(&Instruction::is_early));
     const char* staged = stages ? ", Staged& staged" : "";
     return text +
@@ -366,11 +392,12 @@ class BodyWriter {
       return Substitute("    $0 v$1[$2];\n", type, id, row_lanes());
     };
     std::string text = Substitute(
-        "  static constexpr bool kColumns = $0;\n  static constexpr int kPasses = $1;\n"
-        "  static constexpr int kPassesWithTotals = $2;\n"
+        "  static constexpr bool kColumns = $0;\n  static constexpr bool kRagged = $1;\n"
+        "  static constexpr int kPasses = $2;\n  static constexpr int kPassesWithTotals = $3;\n"
         "  static constexpr int64_t reduced = 0;  // Where a method is for the whole row.\n\n"
         "  struct Totals {\n",
-        nest_.is_last_axis_kept, nest_.passes(), nest_.passes_with_totals());
+        nest_.is_last_axis_kept, layout_.ragged.has_value(), nest_.passes(),
+        nest_.passes_with_totals());
     for (int pass = 0; pass < nest_.passes(); ++pass) {
       text += for_each_total(pass, [&](int id) { return field(total_type(at(id)), id); });
     }
@@ -380,19 +407,75 @@ class BodyWriter {
                   "  };\n\n");
   }
 
+  // What loads and visits a pack, with `prefix` before the names of its types.
+  std::string pack_members(const char* prefix) {
+    std::string text;
+    for (const auto& [name, flag] :
+         {std::pair("Loaded", &Instruction::is_early), {"Repeated", &Instruction::is_repeated}}) {
+      const std::string type = StrCat(prefix, name);
+      text += packs_type(type, flag);
+      text += method("", StrCat("load(int64_t kept, int64_t reduced, ", type, "& packs)"),
+                     fill_packs(flag));
+    }
+    return text + method(kForPass,
+                         Substitute("visit(int64_t kept, int64_t reduced, const $0Loaded& loaded, "
+                                    "const $0Repeated& repeated, const Row& row, Totals& totals)",
+                                    prefix),
+                         by_pass(nest_.passes(), [&](int pass) { return visit(pass); }));
+  }
+
+  // An edge of a ragged row is a pack of one lane.
+  std::string edge_members() {
+    if (!layout_.ragged) return "  struct EdgeLoaded {};\n\n";
+    lanes_ = 1;
+    const std::string text = pack_members("Edge");
+    lanes_ = layout_.lanes;
+    return text + method("", "row_start(int64_t kept)",
+                         StrCat("    return ", index(*layout_.ragged), ";\n"), "int64_t");
+  }
+
+  // The thread's row in shared memory for each staged tensor, and what pairs the two.
+  std::string staged_row_members() {
+    std::string fields;
+    const auto stage = [&](const std::string& tensor, const std::string& row) {
+      SubstituteAndAppend(&fields, "  decltype($0) $1;\n", tensor, row);
+      return Substitute("    use($0, $1);\n", tensor, row);
+    };
+    const std::string sources =
+        for_each([&](const Instruction& i) { return layout_.staging->takes(i); },
+                 [&](int id) { return stage(source_pointer(at(id).source), StrCat("row_v", id)); });
+    std::string results;
+    for (int id = 0; id < std::ssize(nest_.stores); ++id) {
+      const Store& store = nest_.stores[id];
+      if (store.is_shared) continue;
+      results += stage(result_pointer(store.result, at(store.values[0]).type), StrCat("row_s", id));
+    }
+    constexpr const char* kMethod =
+        "  template <class Use>\n  __device__ __forceinline__ void for_each_staged_$0(Use use) "
+        "{\n$1  }\n\n";
+    return StrCat(fields, "\n", Substitute(kMethod, "source", sources),
+                  Substitute(kMethod, "result", results));
+  }
+
+  std::string prefetches() {
+    const auto is_run = [&](const Instruction& i) {
+      return nest_.is_row_the_lane_axis() && i.is_early && i.tests.empty() &&
+             i.index.stride(nest_.lane_axis()) == 1;
+    };
+    return for_each(is_run, [&](int id) {
+      return Substitute("    prefetch_run($0, count);\n",
+                        element(source_pointer(at(id).source), at(id).index));
+    });
+  }
+
   std::string reduction_members() {
-    const std::string for_pass = "template <int kPass>\n  ";
     const int passes = nest_.passes();
-    std::string text = packs_type("Repeated", &Instruction::is_repeated) + reduction_types();
-    text += method("", "load(int64_t kept, int64_t reduced, Loaded& packs)",
-                   fill_packs(&Instruction::is_early));
-    text += method("", "load_repeated(int64_t kept, int64_t reduced, Repeated& packs)",
-                   fill_packs(&Instruction::is_repeated));
-    text += method(for_pass,
-                   "visit(int64_t kept, int64_t reduced, const Loaded& loaded, "
-                   "const Repeated& repeated, const Row& row, Totals& totals)",
-                   by_pass(passes, [&](int pass) { return visit(pass); }));
-    text += method(for_pass, "settle(int64_t kept, int64_t count, const Totals& totals, Row& row)",
+    std::string text = reduction_types();
+    text += pack_members("");
+    text += edge_members();
+    if (layout_.staging) text += staged_row_members();
+    text += method("", "prefetch(int64_t kept, int64_t reduced, int count)", prefetches());
+    text += method(kForPass, "settle(int64_t kept, int64_t count, const Totals& totals, Row& row)",
                    by_pass(passes + 1, [&](int pass) { return settle(pass); }));
     text +=
         method("", "finish(int64_t kept, const Row& row)",
@@ -408,15 +491,16 @@ class BodyWriter {
   }
 
   const LoopNest& nest_;
-  int lanes_;
+  const PackLayout& layout_;
+  int lanes_;  // Of the packs that are being written for.
   Precision precision_;
   std::vector<BodyParameter> parameters_;
 };
 
 }  // namespace
 
-BodyText write_body(const LoopNest& nest, int lanes, Precision precision) {
-  return BodyWriter(nest, lanes, precision).write();
+BodyText write_body(const LoopNest& nest, const PackLayout& layout, Precision precision) {
+  return BodyWriter(nest, layout, precision).write();
 }
 
 }  // namespace fuseline::cuda

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/generated/loop_nest.h"
+#include "backends/cuda/generated/pack_layout.h"
 #include "passes/pass.h"
 
 namespace fuseline::cuda {
@@ -29,7 +29,6 @@ struct BodyText {
   std::string members;                    // All the others.
 };
 
-// A thread takes `lanes` neighbouring places at once.
-BodyText write_body(const LoopNest& nest, int lanes, Precision precision);
+BodyText write_body(const LoopNest& nest, const PackLayout& layout, Precision precision);
 
 }  // namespace fuseline::cuda

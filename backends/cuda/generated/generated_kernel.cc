@@ -40,10 +40,10 @@ std::function<Argument(const NodePlanner&)> argument_for(const BodyParameter& pa
   return [index = parameter.source->index()](const NodePlanner& at) { return at.operand(index); };
 }
 
-GeneratedKernel generate_kernel(const LoopNest& nest, int lanes, const KernelFrame& frame,
-                                const LoweringContext& context) {
-  const BodyText body = write_body(nest, lanes, context.options.precision);
-  GeneratedKernel generated = {.lanes = lanes, .unroll = frame.unroll};
+GeneratedKernel generate_kernel(const LoopNest& nest, const PackLayout& layout,
+                                const KernelFrame& frame, const LoweringContext& context) {
+  const BodyText body = write_body(nest, layout, context.options.precision);
+  GeneratedKernel generated = {.layout = layout, .unroll = frame.unroll};
   std::string fields;
   std::string parameters = frame.parameters;
   std::string arguments;
@@ -94,19 +94,16 @@ KernelLaunch GeneratedKernel::launch(const NodePlanner& planner, std::vector<Arg
 }
 
 GeneratedKernels::GeneratedKernels(const LoopNest& nest, const LoweringContext& context,
-                                   const FrameForLanes& frame) {
-  PackWidth width = pack_width(nest);
-  variants_.push_back(generate_kernel(nest, width.widest, frame(width.widest), context));
-  if (width.safe == width.widest) return;
-  variants_.push_back(generate_kernel(nest, width.safe, frame(width.safe), context));
-  multiples_ = std::move(width.multiples);
+                                   const FrameForLayout& frame) {
+  for (int variant = 0; const PackLayout& layout : pack_layouts(nest)) {
+    variants_.emplace_back(generate_kernel(nest, layout, frame(layout), context)).variant =
+        variant++;
+  }
 }
 
 const GeneratedKernel& GeneratedKernels::choose(const Sizes& sizes) const {
-  const bool is_aligned = std::ranges::all_of(multiples_, [&](const Dim& size) {
-    return size.evaluate(sizes) % variants_.front().lanes == 0;
-  });
-  return is_aligned ? variants_.front() : variants_.back();
+  return *std::find_if(variants_.begin(), variants_.end() - 1,
+                       [&](const GeneratedKernel& variant) { return variant.layout.suits(sizes); });
 }
 
 std::vector<std::shared_ptr<const Kernel>> GeneratedKernels::all() const {

@@ -26,7 +26,8 @@ struct KernelFrame {
 
 struct GeneratedKernel {
   std::shared_ptr<const Kernel> kernel;
-  int lanes;
+  int variant;  // Its place in `pack_layouts`.
+  PackLayout layout;
   int unroll;
   std::vector<std::function<Argument(const NodePlanner&)>> body_arguments;
 
@@ -35,20 +36,19 @@ struct GeneratedKernel {
                                     std::int64_t blocks, int threads) const;
 };
 
-// A nest's kernel in its widest packs, and, unless all sizes suit those, in narrower ones.
+// A nest's kernel for each of its pack layouts.
 class GeneratedKernels {
  public:
-  using FrameForLanes = std::function<KernelFrame(int lanes)>;
+  using FrameForLayout = std::function<KernelFrame(const PackLayout&)>;
 
   GeneratedKernels(const LoopNest& nest, const LoweringContext& context,
-                   const FrameForLanes& frame);
+                   const FrameForLayout& frame);
 
   [[nodiscard]] const GeneratedKernel& choose(const Sizes& sizes) const;
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> all() const;
 
  private:
-  std::vector<GeneratedKernel> variants_;  // The widest first.
-  std::vector<Dim> multiples_;
+  std::vector<GeneratedKernel> variants_;
 };
 
 }  // namespace fuseline::cuda

@@ -60,15 +60,16 @@ class LoopLowering : public NestLowering {
  public:
   LoopLowering(const LoopNest& nest, const LoweringContext& context,
                std::optional<LoopTiling> tiling)
-      : NestLowering(
-            nest, context,
-            [&](int lanes) { return loop_frame(loop_unroll(nest, lanes), tiling.has_value()); }),
+      : NestLowering(nest, context,
+                     [&](const PackLayout& layout) {
+                       return loop_frame(loop_unroll(nest, layout.lanes), tiling.has_value());
+                     }),
         places_(nest.count(nest.kept)),
         tiling_(std::move(tiling)) {}
 
   void plan(const NodePlanner& planner) const override {
     const GeneratedKernel& kernel = kernel_for(planner.sizes);
-    const std::int64_t per_thread = kernel.lanes * std::int64_t{kernel.unroll};
+    const std::int64_t per_thread = kernel.layout.lanes * std::int64_t{kernel.unroll};
     const std::int64_t places = places_.evaluate(planner.sizes);
     if (places == 0) return;
     std::int64_t blocks = ceil_div(places, kLoopThreads * per_thread);
@@ -105,7 +106,8 @@ KernelFrame records_frame(int threads) {
 class RecordsLowering : public NestLowering {
  public:
   RecordsLowering(const LoopNest& nest, const LoweringContext& context, int threads)
-      : NestLowering(nest, context, [&](int /*lanes*/) { return records_frame(threads); }),
+      : NestLowering(nest, context,
+                     [&](const PackLayout& /*layout*/) { return records_frame(threads); }),
         places_(nest.count(nest.kept)),
         threads_(threads) {}
 

@@ -1,10 +1,8 @@
 #include "backends/cuda/generated/loop_nest.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "backends/cuda/generated/fields.h"
-#include "passes/memory_plan.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -43,16 +41,8 @@ void join_axes(LoopNest& nest, std::vector<int>& axes) {
   }
 }
 
-// Whether `index` changes with any of `axes`.
-bool moves_with(const LoopNest& nest, const Affine& index, const std::vector<int>& axes) {
-  return std::ranges::any_of(index.strides, [&](const auto& term) {
-    const std::optional<Affine>& number = nest.variables[term.first].number;
-    return number ? moves_with(nest, *number, axes) : std::ranges::count(axes, term.first) > 0;
-  });
-}
-
 void assign_passes(LoopNest& nest) {
-  const auto moves = [&](const Affine& index) { return moves_with(nest, index, nest.reduced); };
+  const auto moves = [&](const Affine& index) { return nest.moves_with(index, nest.reduced); };
   for (Instruction& instruction : nest.instructions) {
     instruction.is_shared = !moves(instruction.index) &&
                             std::ranges::none_of(instruction.tests, moves, &IndexTest::index);
@@ -62,7 +52,7 @@ void assign_passes(LoopNest& nest) {
     }
     instruction.is_early &= !instruction.is_shared;
     if (instruction.is_early && !nest.kept.empty()) {
-      instruction.is_early = moves_with(nest, instruction.index, nest.kept);
+      instruction.is_early = nest.moves_with(instruction.index, nest.kept);
       instruction.is_repeated = !instruction.is_early;
     }
     if (instruction.kind == InstructionKind::kTotal) {
@@ -72,19 +62,18 @@ void assign_passes(LoopNest& nest) {
   }
 }
 
-// Adds what must be a multiple of the pack's width for a pack to start at `index`.
-void require_aligned(const Affine& index, int lane_axis, std::vector<Dim>& multiples) {
-  multiples.push_back(index.start);
-  for (const auto& [id, stride] : index.strides) {
-    if (id != lane_axis) multiples.push_back(stride);
-  }
-}
-
 }  // namespace
 
 int LoopNest::lane_axis() const {
   const std::vector<int>& axes = is_last_axis_kept ? kept : reduced;
   return axes.empty() ? -1 : axes.back();
+}
+
+bool LoopNest::moves_with(const Affine& index, const std::vector<int>& axes) const {
+  return std::ranges::any_of(index.strides, [&](const auto& term) {
+    const std::optional<Affine>& number = variables[term.first].number;
+    return number ? moves_with(*number, axes) : std::ranges::count(axes, term.first) > 0;
+  });
 }
 
 Dim LoopNest::count(const std::vector<int>& axes) const {
@@ -116,44 +105,6 @@ void simplify(LoopNest& nest) {
   } else {
     arrange_fields(nest);
   }
-}
-
-PackWidth pack_width(const LoopNest& nest) {
-  const int lane = nest.lane_axis();
-  bool can_pack = lane >= 0 && !nest.has_fields;
-  for (const IndexVariable& digit : nest.variables) {
-    can_pack = can_pack && !(digit.number && moves_with(nest, *digit.number, {lane}));
-  }
-  if (!can_pack) return {1, 1};
-
-  std::vector<Dim> multiples = {nest.variables[lane].extent};
-  int element_bytes = 1;
-  // The places of a pack must be neighbours in a store, and agree on a test.
-  const auto require_whole = [&](const Affine& index) {
-    can_pack = can_pack && index.stride(lane) == 1;
-    require_aligned(index, lane, multiples);
-  };
-  for (const Instruction& instruction : nest.instructions) {
-    for (const IndexTest& test : instruction.tests) {
-      if (test.index.stride(lane) != 0) require_whole(test.index);
-    }
-    if (instruction.kind != InstructionKind::kLoad || instruction.index.stride(lane) == 0) continue;
-    element_bytes = std::max(element_bytes, size_of(instruction.type));
-    if (instruction.index.stride(lane) == 1) require_aligned(instruction.index, lane, multiples);
-  }
-  for (const Store& store : nest.stores) {
-    if (store.is_shared && !nest.is_last_axis_kept) continue;
-    element_bytes = std::max(element_bytes, size_of(nest.instructions[store.values[0]].type));
-    require_whole(store.index);
-  }
-
-  std::int64_t widest = can_pack ? kValueAlignment / element_bytes : 1;
-  std::int64_t safe = widest;
-  for (const Dim& size : multiples) {
-    if (size.is_constant()) widest = std::gcd(widest, size.constant());
-    while (!size.is_multiple_of(safe)) safe /= 2;
-  }
-  return {static_cast<int>(widest), static_cast<int>(safe), std::move(multiples)};
 }
 
 }  // namespace fuseline::cuda

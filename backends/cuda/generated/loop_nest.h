@@ -93,6 +93,12 @@ struct LoopNest {
 
   // The axis that packs lie along, or -1.
   [[nodiscard]] int lane_axis() const;
+  // Whether this is a reduction over that axis alone.
+  [[nodiscard]] bool is_row_the_lane_axis() const {
+    return !is_last_axis_kept && reduced.size() == 1;
+  }
+  // Whether `index` changes with any of `axes`.
+  [[nodiscard]] bool moves_with(const Affine& index, const std::vector<int>& axes) const;
   [[nodiscard]] Dim count(const std::vector<int>& axes) const;
   // Over a row. Only the last may have no totals.
   [[nodiscard]] int passes() const;
@@ -118,14 +124,5 @@ LoopNest trace_loop_nest(const Graph& body);
 // Drops unused digits, joins the axes that every index treats as one, arranges fields, and
 // works out each instruction's pass.
 void simplify(LoopNest& nest);
-
-// The number of neighbouring places that a thread can take at once, if all `multiples` allow it.
-struct PackWidth {
-  int widest;  // What sizes may allow.
-  int safe;    // What all sizes do.
-  std::vector<Dim> multiples;
-};
-
-PackWidth pack_width(const LoopNest& nest);
 
 }  // namespace fuseline::cuda

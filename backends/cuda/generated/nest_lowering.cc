@@ -16,7 +16,7 @@ bool is_read_before_written(const LoopNest& nest, const Instruction& load, const
 }  // namespace
 
 NestLowering::NestLowering(const LoopNest& nest, const LoweringContext& context,
-                           const GeneratedKernels::FrameForLanes& frame)
+                           const GeneratedKernels::FrameForLayout& frame)
     : kernels_(nest, context, frame) {
   for (const Instruction& load : nest.instructions) {
     if (load.kind != Instruction::Kind::kLoad || load.source->producer() != nullptr) continue;

@@ -12,7 +12,7 @@ namespace fuseline::cuda {
 class NestLowering : public Lowering {
  public:
   NestLowering(const LoopNest& nest, const LoweringContext& context,
-               const GeneratedKernels::FrameForLanes& frame);
+               const GeneratedKernels::FrameForLayout& frame);
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
     return kernels_.all();

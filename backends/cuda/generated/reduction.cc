@@ -8,18 +8,25 @@
 namespace fuseline::cuda {
 namespace {
 
-// As in kernels/reduce.cuh.
+// As in kernels/team.cuh and kernels/reduce.cuh.
 constexpr std::int64_t kMostReduceThreads = 512;
 enum class ReduceStage : std::uint8_t { kWhole, kSplit, kMerge };
 
 constexpr std::int64_t kLeastReduceThreads = 128;
-constexpr std::int64_t kMostClusterBlocks = 8;
+static_assert(kLeastReduceThreads == RowStaging::kThreads);
+constexpr std::int64_t kMostClusterProcessors = 8;
 // A thread's part of a split: enough packs to dwarf the merge that follows them.
 constexpr std::int64_t kPacksPerSplit = 32;
 constexpr std::int64_t kSplitsPerThread = 4;
+// How far ahead long rows are prefetched. At twice this, L2 drops them before they are read.
+constexpr std::int64_t kPrefetchBytes = 7 << 20;
 
 std::int64_t power_of_two_above(std::int64_t value) {
   return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
+}
+
+std::int64_t threads_for(std::int64_t packs, std::int64_t unroll) {
+  return power_of_two_above(ceil_div(packs, unroll));
 }
 
 // A reduction, counted in packs.
@@ -30,6 +37,7 @@ struct ReduceWork {
   std::int64_t packs_per_sector;
   std::int64_t unroll;
   std::int64_t largest_team;
+  std::int64_t edges = 0;  // The most that a row has. Each takes a thread.
 };
 
 struct ReduceGeometry {
@@ -46,9 +54,10 @@ struct ReduceGeometry {
 
 // Teams that cover a row in one tile if they can, with at least `side_by_side` of them in a block.
 ReduceGeometry fit_teams(const ReduceWork& work, std::int64_t side_by_side) {
-  std::int64_t team = power_of_two_above(ceil_div(work.length, work.unroll));
+  std::int64_t team = threads_for(work.length, work.unroll);
   if (!work.columns) {
     team = std::max(team, std::min(power_of_two_above(work.length), work.packs_per_sector));
+    team = std::max(team, power_of_two_above(work.edges));
   }
   team = std::min(team, work.largest_team / side_by_side);
   return {team, std::max(side_by_side, kLeastReduceThreads / team)};
@@ -77,13 +86,6 @@ ReduceGeometry choose_geometry(const ReduceWork& work, bool may_split, std::int6
   return wide;
 }
 
-// A body of several passes reads a row only once if one tile holds it. For that, a team may be a
-// cluster of blocks. The merge of a block of columns is serial, and so shorter in a smaller one.
-std::int64_t largest_team(const LoopNest& nest, const Target& target) {
-  if (nest.is_last_axis_kept) return kMostReduceThreads / 2;
-  return kMostReduceThreads * (target.hopper_kernels && nest.passes() > 1 ? kMostClusterBlocks : 1);
-}
-
 // Whether a thread needs at most 64 registers, so that two of the largest blocks run side by side.
 bool is_light(const LoopNest& nest, int lanes, int unroll) {
   constexpr int kMostDataWords = 32;
@@ -100,60 +102,94 @@ bool is_light(const LoopNest& nest, int lanes, int unroll) {
 // How a kernel takes its rows, whatever their sizes.
 struct RowTiling {
   int unroll;
+  std::int64_t largest_team;
   bool is_one_tile;
-  bool may_cluster;
   bool is_light;
 };
 
-// A thread takes at least four packs, and more of narrow ones. It takes twice as many of a row that
-// is known to be too long for a block.
-RowTiling choose_tiling(const LoopNest& nest, int lanes, const Target& target) {
+RowTiling staged_tiling(const RowStaging& staging, const Dim& length) {
+  int unroll = staging.unroll;
+  if (length.is_constant() && length != 0) {
+    unroll = static_cast<int>(ceil_div(length.constant(), threads_for(length.constant(), unroll)));
+  }
+  return {.unroll = unroll, .largest_team = RowStaging::kThreads, .is_one_tile = true};
+}
+
+// A thread takes at least four packs, and more of narrow ones. A body of several passes reads a row
+// only once if one tile holds it. For a row too long for a block, threads therefore take twice as
+// much if they have room, and then a team is a cluster of blocks.
+RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Target& target) {
+  if (layout.staging) return staged_tiling(*layout.staging, nest.count(nest.reduced));
+  const int lanes = layout.lanes;
   const Dim length = nest.count(nest.reduced);
   const bool is_known = length.is_constant() && !nest.is_last_axis_kept;
-  const std::int64_t team = largest_team(nest, target);
   int unroll = std::max(4, (nest.passes() > 1 ? 16 : 8) / lanes);
   const auto holds_row = [&](std::int64_t threads) {
     return is_known && length.constant() <= threads * unroll * lanes;
   };
-  if (nest.passes() > 1 && is_known && !holds_row(kMostReduceThreads)) unroll *= 2;
-  // Several passes keep a row's first tile beside each later one.
-  const int tiles_in_hand = nest.passes() > 1 && !holds_row(team) ? 2 : 1;
-  return {unroll, holds_row(team), team > kMostReduceThreads && !holds_row(kMostReduceThreads),
-          is_light(nest, lanes, unroll * tiles_in_hand)};
+  const auto wants_more = [&] {
+    return nest.passes() > 1 && !nest.is_last_axis_kept && !holds_row(kMostReduceThreads);
+  };
+  if (wants_more() && is_light(nest, lanes, 2 * unroll)) unroll *= 2;
+  const bool light = is_light(nest, lanes, unroll);
+  const bool may_cluster = target.hopper_kernels && wants_more();
+  // The merge of a block of columns is serial, and so shorter in a smaller one.
+  std::int64_t team = kMostReduceThreads / (nest.is_last_axis_kept ? 2 : 1);
+  if (may_cluster) team *= kMostClusterProcessors * (light ? 2 : 1);
+  return {unroll, team, holds_row(team), light};
 }
 
-KernelFrame reduction_frame(const RowTiling& tiling) {
-  return {
+KernelFrame reduction_frame(const LoopNest& nest, const PackLayout& layout, const Target& target) {
+  const RowTiling tiling = choose_tiling(nest, layout, target);
+  KernelFrame frame = {
       .entry = "reduction",
       .header = "backends/cuda/kernels/reduce.cuh",
       .most_threads = kMostReduceThreads,
       .fewest_blocks = tiling.is_light ? 2 : 0,
       .unroll = tiling.unroll,
       .parameters =
-          "int64_t kept, int64_t reduced, int team, ReduceStage stage, int splits, void* scratch",
-      .call = "Reduction<Body>(body, {kept, reduced, team, stage, splits, scratch}).run();",
-      .traits = absl::Substitute(
-          "  static constexpr bool kOneTile = $0;\n  static constexpr bool kMayCluster = $1;\n",
-          tiling.is_one_tile, tiling.may_cluster)};
+          "int64_t kept, int64_t reduced, int team, int rows_ahead, ReduceStage stage, "
+          "int splits, void* scratch",
+      .call = "Reduction(body, {kept, reduced, team, rows_ahead, stage, splits, scratch}).run();"};
+
+  // Finding a place is most of the work on a short row, unless the compiler knows the row's length.
+  const Dim length = nest.count(nest.reduced);
+  const bool is_fixed = layout.staging && length.is_constant();
+  if (layout.staging) {
+    const std::string row = is_fixed ? absl::StrCat(length.constant(), ", ",
+                                                    threads_for(length.constant(), tiling.unroll))
+                                     : "reduced, team";
+    frame.header = "backends/cuda/kernels/short_rows.cuh";
+    frame.most_threads = RowStaging::kThreads;
+    frame.call = absl::Substitute("reduce_short_rows(body, {kept, $0});", row);
+  }
+  frame.traits = absl::Substitute(
+      "  static constexpr bool kOneTile = $0;\n  static constexpr bool kFixedRow = $1;\n"
+      "  static constexpr int kMostBlocks = $2;\n",
+      tiling.is_one_tile, is_fixed, ceil_div(tiling.largest_team, kMostReduceThreads));
+  return frame;
 }
 
 class ReductionLowering : public NestLowering {
  public:
   ReductionLowering(const LoopNest& nest, const LoweringContext& context)
       : NestLowering(nest, context,
-                     [&](int lanes) {
-                       return reduction_frame(choose_tiling(nest, lanes, context.options.target));
+                     [&](const PackLayout& layout) {
+                       return reduction_frame(nest, layout, context.options.target);
                      }),
         kept_(nest.count(nest.kept)),
         reduced_(nest.count(nest.reduced)),
         columns_(nest.is_last_axis_kept),
         may_split_(nest.passes() == 1),
-        largest_team_(largest_team(nest, context.options.target)),
         processors_(context.options.target.processors) {
+    for (const PackLayout& layout : pack_layouts(nest)) {
+      tilings_.push_back(choose_tiling(nest, layout, context.options.target));
+    }
     for (const Instruction& instruction : nest.instructions) {
       if (instruction.kind == Instruction::Kind::kLoad && !instruction.is_shared) {
         element_bytes_ = std::max(element_bytes_, size_of(instruction.type));
       }
+      if (instruction.is_early) place_bytes_ += size_of(instruction.type);
       // No total is larger than the moments of its type.
       if (instruction.kind == Instruction::Kind::kTotal) {
         total_bytes_ += instruction.type == ElementType::kFloat64 ? 32 : 16;
@@ -173,42 +209,57 @@ class ReductionLowering : public NestLowering {
     const auto launch = [&](ReduceStage stage, const ReduceGeometry& shape) {
       KernelLaunch step =
           kernel_for(planner.sizes)
-              .launch(
-                  planner,
-                  {kept_.evaluate(planner.sizes), reduced_.evaluate(planner.sizes),
-                   static_cast<std::int32_t>(shape.team), static_cast<std::int32_t>(stage), splits,
-                   splits > 1 ? Argument(planner.scratch()) : Argument(std::int64_t{0})},
-                  shape.blocks(work), shape.threads());
+              .launch(planner,
+                      {kept_.evaluate(planner.sizes), reduced_.evaluate(planner.sizes),
+                       static_cast<std::int32_t>(shape.team), rows_ahead(planner.sizes, shape),
+                       static_cast<std::int32_t>(stage), splits,
+                       splits > 1 ? Argument(planner.scratch()) : Argument(std::int64_t{0})},
+                      shape.blocks(work), shape.threads());
       step.grid[1] = static_cast<int>(shape.splits);
       step.cluster = shape.cluster();
+      if (const auto& staging = kernel_for(planner.sizes).layout.staging) {
+        step.shared_bytes = static_cast<int>(shape.teams * work.length) * staging->place_bytes;
+      }
       planner.add(std::move(step));
     };
     launch(splits > 1 ? ReduceStage::kSplit : ReduceStage::kWhole, geometry);
     if (splits > 1) {
-      launch(ReduceStage::kMerge,
-             fit_teams({work.rows, splits, work.columns, 1, kSplitsPerThread, largest_team_}, 1));
+      launch(
+          ReduceStage::kMerge,
+          fit_teams({work.rows, splits, work.columns, 1, kSplitsPerThread, work.largest_team}, 1));
     }
   }
 
  private:
   [[nodiscard]] ReduceWork work_for(const Sizes& sizes) const {
     constexpr int kSectorBytes = 32;
-    const int lanes = kernel_for(sizes).lanes;
+    const PackLayout& layout = kernel_for(sizes).layout;
+    const int lanes = layout.lanes;
+    const RowTiling& tiling = tilings_[kernel_for(sizes).variant];
+    const std::int64_t reduced = reduced_.evaluate(sizes);
     return {kept_.evaluate(sizes) / (columns_ ? lanes : 1),
-            reduced_.evaluate(sizes) / (columns_ ? 1 : lanes),
+            reduced / (columns_ ? 1 : lanes),
             columns_,
-            ceil_div(kSectorBytes, lanes * element_bytes_),
-            kernel_for(sizes).unroll,
-            largest_team_};
+            layout.staging ? 1 : ceil_div(kSectorBytes, lanes * element_bytes_),
+            tiling.unroll,
+            tiling.largest_team,
+            layout.ragged ? 2 * lanes : 0};
+  }
+
+  [[nodiscard]] std::int32_t rows_ahead(const Sizes& sizes, const ReduceGeometry& geometry) const {
+    const std::int64_t row_bytes = reduced_.evaluate(sizes) * place_bytes_;
+    if (geometry.team < kMostReduceThreads || row_bytes == 0) return 0;
+    return static_cast<std::int32_t>(kPrefetchBytes / row_bytes);
   }
 
   Dim kept_;
   Dim reduced_;
   bool columns_;
   bool may_split_;
-  std::int64_t largest_team_;
+  std::vector<RowTiling> tilings_;  // By variant.
   int processors_;
   int element_bytes_ = 1;
+  int place_bytes_ = 0;  // What a place loads for its row alone.
   std::int64_t total_bytes_ = 0;
 };
 

@@ -2,10 +2,20 @@
 // Precision::kFast.
 #pragma once
 
+#include "backends/cuda/kernels/ptx.cuh"
+
 namespace fuseline::cuda::approximate {
 
-__device__ __forceinline__ float exponential(float a) { return __expf(a); }
-__device__ __forceinline__ float sigmoid(float a) { return __fdividef(1.0F, 1.0F + __expf(-a)); }
+// Squaring reaches the subnormal numbers in fewer instructions than __expf takes.
+__device__ __forceinline__ float exponential(float a) {
+  constexpr float kHalfLog2E = 0.72134752F;
+  const float root = ptx::approximate_power_of_two(a * kHalfLog2E);
+  return root * root;
+}
+
+__device__ __forceinline__ float sigmoid(float a) {
+  return __fdividef(1.0F, 1.0F + exponential(-a));
+}
 __device__ __forceinline__ float silu(float a) { return a * sigmoid(a); }
 
 }  // namespace fuseline::cuda::approximate

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/element.cuh"
+#include "backends/cuda/kernels/ptx.cuh"
 
 namespace fuseline::cuda {
 
@@ -65,6 +66,34 @@ __device__ __forceinline__ Pack<S, kCount> gather_pack(const S* from, int64_t st
 #pragma unroll
   for (int i = 0; i < kCount; ++i) pack.set_bits(i, load_pack<1>(from + i * stride).words[0]);
   return pack;
+}
+
+// A pack that starts at any element. One of 16-bit elements is cut from the words that hold it.
+template <int kCount, class S>
+__device__ __forceinline__ Pack<S, kCount> load_unaligned_pack(const S* from) {
+  if constexpr (sizeof(S) != 2 || kCount == 1) {
+    return gather_pack<kCount>(from, 1);
+  } else {
+    constexpr int kWords = kCount / 2;
+    const int before = reinterpret_cast<uint64_t>(from) / 2 % 2;
+    uint32_t words[kWords + 1];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = load_pack<2>(from - before + 2 * i).words[0];
+    words[kWords] = before != 0 ? load_pack<1>(from + kCount - 1).words[0] : 0;
+    Pack<S, kCount> pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      pack.words[i] = __funnelshift_r(words[i], words[i + 1], 16 * before);
+    return pack;
+  }
+}
+
+// sm_90. Has L2 fetch `count` elements, but for any at either end that share 16 bytes with others.
+template <class S>
+__device__ __forceinline__ void prefetch_run(const S* from, int count) {
+  const int skipped = -reinterpret_cast<uint64_t>(from) % 16;
+  const int bytes = (count * static_cast<int>(sizeof(S)) - skipped) & -16;
+  if (bytes > 0) ptx::prefetch_to_l2(reinterpret_cast<const char*>(from) + skipped, bytes);
 }
 
 template <class S, int kCount>

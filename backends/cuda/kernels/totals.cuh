@@ -37,7 +37,11 @@ struct alignas(sizeof(T) < 4 ? 4 : sizeof(T)) Extremum {
     }
   }
   __device__ void add(T x) {
-    value = kLargest ? scalar::maximum(value, x) : scalar::minimum(value, x);
+    if constexpr (kIsSame<T, float>) {
+      value = kLargest ? ptx::maximum(value, x) : ptx::minimum(value, x);
+    } else {
+      value = kLargest ? scalar::maximum(value, x) : scalar::minimum(value, x);
+    }
   }
   __device__ void merge(const Extremum& other) { add(other.value); }
 };

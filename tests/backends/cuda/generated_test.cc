@@ -1,4 +1,6 @@
 // What can be told of generated kernels without running them, and sizes that only a GPU can try.
+#include <gmock/gmock.h>
+
 #include "backends/cuda/backend.h"
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/program.h"
@@ -33,6 +35,8 @@ TEST_F(GeneratedCode, CompilesCleanlyForEachCard) {
       g.mul(g.emit(Normalize{1e-5F}, {g.input(kFloat16, {g.n, 1024})}), g.input(kFloat16, {1024})));
   g.output(g.apply(kSigmoid, g.transpose(g.input(kFloat32, {64, 128}), {1, 0})));
   g.output(g.emit(Softmax{}, {g.input(kFloat32, {g.n, 50257})}));
+  g.output(g.emit(Softmax{}, {g.input(kFloat16, {g.n, g.m})}));
+  g.output(g.emit(Normalize{1e-5F}, {g.input(kFloat16, {g.n, 77})}));
   Value* records = g.input(kUInt8, {g.m, 3});
   g.output(g.concat(
       {g.slice(records, 1, 2, 1), g.slice(records, 1, 0, 1), g.slice(records, 1, 1, 1)}, 1));
@@ -64,6 +68,20 @@ TEST_F(GeneratedCode, TakesPacksOnlyWhereSizesAllow) {
   EXPECT_FALSE(takes_packs(14));
 }
 
+TEST_F(GeneratedCode, MovesRowsOfAnyLengthInPacks) {
+  g.output(g.emit(Softmax{}, {g.input(kFloat16, {g.n, g.m})}));
+  const Program& lowered = program();
+  const auto source = [&](int length) {
+    const Plan plan = lowered.plan({{"n", 4}, {"m", length}});
+    return std::get<KernelLaunch>(plan.steps.at(0).action).kernel->source;
+  };
+  using testing::AllOf;
+  using testing::HasSubstr;
+  EXPECT_THAT(source(64), AllOf(HasSubstr("kLanes = 8"), HasSubstr("kRagged = false")));
+  EXPECT_THAT(source(77), HasSubstr("reduce_short_rows"));
+  EXPECT_THAT(source(1001), AllOf(HasSubstr("kLanes = 8"), HasSubstr("kRagged = true")));
+}
+
 TEST_F(GeneratedCode, ReducesASquareMaskInOneLaunch) {
   for (const int axis : {1, 2}) {
     Value* mask = g.cast(g.input(kInt64, {1, g.n, g.n, 1}), kFloat32);
@@ -84,7 +102,7 @@ TEST_F(GeneratedCode, GivesALongRowToAClusterWhereThereAreAny) {
     return std::get<KernelLaunch>(plan.steps.at(0).action).cluster;
   };
   EXPECT_EQ(cluster(Target::h100(), 4096), 1);
-  EXPECT_EQ(cluster(Target::h100(), 1 << 20), 8);
+  EXPECT_EQ(cluster(Target::h100(), 1 << 20), 16);
   EXPECT_EQ(cluster(Target::a100(), 1 << 20), 1);
 }
 
