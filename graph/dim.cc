@@ -47,8 +47,8 @@ struct Dim::Atom {
   int atoms = 1;  // This one and those inside it, each as often as it would be written.
 
   // Throws past the limit, so that the model is imported with concrete sizes.
-  static int count_in(const Dim& size, int count = 0) {
-    for (const Term& term : size.terms_) {
+  static int count_in(std::span<const Term> terms, int count = 0) {
+    for (const Term& term : terms) {
       for (const auto& factor : term.factors) count += factor->atoms;
     }
     if (count > kMostAtoms) throw UnknownSize("a size is too intricate to keep open");
@@ -91,29 +91,36 @@ Dim Dim::symbol(std::string name) {
   return from_atom({.kind = Atom::Kind::kSymbol, .name = std::move(name)});
 }
 
+Dim::Dim(std::int64_t constant, Terms terms)
+    : constant_(constant),
+      terms_(terms.empty() ? nullptr : std::make_shared<const Terms>(std::move(terms))) {}
+
 Dim Dim::from_atom(Atom atom) {
-  atom.atoms = Atom::count_in(atom.left, Atom::count_in(atom.right, 1));
-  Dim dim;
-  dim.terms_.push_back({1, {std::make_shared<const Atom>(std::move(atom))}});
-  return dim;
+  atom.atoms = Atom::count_in(atom.left.terms(), Atom::count_in(atom.right.terms(), 1));
+  return from_term({1, {std::make_shared<const Atom>(std::move(atom))}});
 }
 
-void Dim::add_term(Term term) {
+Dim Dim::from_term(Term term) {
+  if (term.factors.empty() || term.coefficient == 0) return term.coefficient;
+  return {0, {std::move(term)}};
+}
+
+void Dim::add_term(Terms& terms, Term term) {
   if (term.coefficient == 0) return;
-  if (term.factors.empty()) {
-    constant_ = checked_add(constant_, term.coefficient);
-    return;
-  }
-  const auto place = std::ranges::find_if(terms_, [&](const Term& other) {
+  const auto place = std::ranges::find_if(terms, [&](const Term& other) {
     return std::is_gteq(compare_factors(other.factors, term.factors));
   });
-  if (place == terms_.end() || std::is_neq(compare_factors(place->factors, term.factors))) {
-    terms_.insert(place, std::move(term));
-    Atom::count_in(*this);
+  if (place == terms.end() || std::is_neq(compare_factors(place->factors, term.factors))) {
+    terms.insert(place, std::move(term));
+    Atom::count_in(terms);
     return;
   }
   place->coefficient = checked_add(place->coefficient, term.coefficient);
-  if (place->coefficient == 0) terms_.erase(place);
+  if (place->coefficient == 0) terms.erase(place);
+}
+
+std::span<const Dim::Term> Dim::terms() const {
+  return terms_ != nullptr ? *terms_ : std::span<const Term>();
 }
 
 std::int64_t Dim::constant() const {
@@ -122,8 +129,8 @@ std::int64_t Dim::constant() const {
 }
 
 std::optional<std::string> Dim::as_symbol() const {
-  if (constant_ != 0 || terms_.size() != 1) return std::nullopt;
-  const auto& [coefficient, factors] = terms_.front();
+  if (constant_ != 0 || terms().size() != 1) return std::nullopt;
+  const auto& [coefficient, factors] = terms().front();
   if (coefficient != 1 || factors.size() != 1 || factors.front()->kind != Atom::Kind::kSymbol) {
     return std::nullopt;
   }
@@ -131,7 +138,7 @@ std::optional<std::string> Dim::as_symbol() const {
 }
 
 bool Dim::is_nonnegative() const {
-  return constant_ >= 0 && std::ranges::all_of(terms_, [](const Term& term) {
+  return constant_ >= 0 && std::ranges::all_of(terms(), [](const Term& term) {
            return term.coefficient > 0 && std::ranges::all_of(term.factors, &Atom::is_nonnegative);
          });
 }
@@ -140,7 +147,7 @@ bool Dim::is_multiple_of(std::int64_t factor) const { return divide_exactly(fact
 
 std::int64_t Dim::evaluate(const Sizes& sizes) const {
   std::int64_t sum = constant_;
-  for (const Term& term : terms_) {
+  for (const Term& term : terms()) {
     std::int64_t product = term.coefficient;
     for (const auto& atom : term.factors) {
       product = checked_multiply(product, atom->evaluate(sizes));
@@ -153,7 +160,7 @@ std::int64_t Dim::evaluate(const Sizes& sizes) const {
 std::string Dim::to_string() const {
   std::string text;
   const auto plus = [&](std::int64_t next) { return next > 0 && !text.empty() ? "+" : ""; };
-  for (const auto& [coefficient, factors] : terms_) {
+  for (const auto& [coefficient, factors] : terms()) {
     text += plus(coefficient);
     if (coefficient != 1) text += coefficient == -1 ? "-" : absl::StrCat(coefficient, "*");
     for (const auto& atom : factors) {
@@ -166,17 +173,16 @@ std::string Dim::to_string() const {
 
 Dim::Parts Dim::parts() const {
   if (is_constant() || as_symbol()) internal_error("size '", to_string(), "' has no parts");
-  Dim first;
-  first.terms_.push_back(terms_.front());
+  Term term = terms().front();
+  const Dim first = from_term(term);
   if (first != *this) return {Operation::kSum, first, *this - first};
 
-  auto& [coefficient, factors] = first.terms_.front();
-  if (const std::int64_t by = std::exchange(coefficient, 1); by != 1) {
-    return {Operation::kProduct, first, by};
+  if (const std::int64_t by = std::exchange(term.coefficient, 1); by != 1) {
+    return {Operation::kProduct, from_term(term), by};
   }
-  const Atom last = *factors.back();
-  factors.pop_back();
-  if (!factors.empty()) return {Operation::kProduct, first, from_atom(last)};
+  const Atom last = *term.factors.back();
+  term.factors.pop_back();
+  if (!term.factors.empty()) return {Operation::kProduct, from_term(term), from_atom(last)};
   const Operation extremum = last.kind == Atom::Kind::kMin ? Operation::kMin : Operation::kMax;
   return {last.kind == Atom::Kind::kQuotient ? Operation::kQuotient : extremum, last.left,
           last.right};
@@ -184,8 +190,9 @@ Dim::Parts Dim::parts() const {
 
 std::strong_ordering Dim::compare(const Dim& other) const {
   if (constant_ != other.constant_) return constant_ <=> other.constant_;
+  if (terms_ == other.terms_) return std::strong_ordering::equal;
   return std::lexicographical_compare_three_way(
-      terms_.begin(), terms_.end(), other.terms_.begin(), other.terms_.end(),
+      terms().begin(), terms().end(), other.terms().begin(), other.terms().end(),
       [](const Term& a, const Term& b) {
         return a.coefficient != b.coefficient ? a.coefficient <=> b.coefficient
                                               : compare_factors(a.factors, b.factors);
@@ -198,7 +205,7 @@ std::optional<Dim> Dim::divide_exactly(const Dim& divisor) const {
   // The first of the highest degree. Multiplying by a term keeps the same one in the lead.
   const auto leading_term = [](const Dim& dim) {
     if (dim.is_constant()) return Term{dim.constant_, {}};
-    return *std::ranges::max_element(dim.terms_, {},
+    return *std::ranges::max_element(*dim.terms_, {},
                                      [](const Term& term) { return term.factors.size(); });
   };
   const Term by = leading_term(divisor);
@@ -212,8 +219,7 @@ std::optional<Dim> Dim::divide_exactly(const Dim& divisor) const {
         part.factors.size() + by.factors.size() != term.factors.size()) {
       return std::nullopt;
     }
-    Dim step;
-    step.add_term(std::move(part));
+    const Dim step = from_term(std::move(part));
     quotient = quotient + step;
     rest = rest - step * divisor;
   }
@@ -221,28 +227,34 @@ std::optional<Dim> Dim::divide_exactly(const Dim& divisor) const {
 }
 
 Dim operator+(const Dim& a, const Dim& b) {
-  Dim sum = a;
-  sum.constant_ = checked_add(a.constant_, b.constant_);
-  for (const Dim::Term& term : b.terms_) sum.add_term(term);
-  return sum;
+  const std::int64_t constant = checked_add(a.constant_, b.constant_);
+  if (a.is_constant() || b.is_constant()) {
+    Dim sum = a.is_constant() ? b : a;
+    sum.constant_ = constant;
+    return sum;
+  }
+  Dim::Terms terms = *a.terms_;
+  for (const Dim::Term& term : b.terms()) Dim::add_term(terms, term);
+  return {constant, std::move(terms)};
 }
 
 Dim operator-(const Dim& a, const Dim& b) { return a + b * -1; }
 
 Dim operator*(const Dim& a, const Dim& b) {
-  Dim product = checked_multiply(a.constant_, b.constant_);
-  for (const Dim::Term& right : b.terms_) {
-    product.add_term({checked_multiply(a.constant_, right.coefficient), right.factors});
+  if (a == 1 || b == 1) return a == 1 ? b : a;
+  Dim::Terms terms;
+  for (const Dim::Term& right : b.terms()) {
+    Dim::add_term(terms, {checked_multiply(a.constant_, right.coefficient), right.factors});
   }
-  for (const Dim::Term& left : a.terms_) {
-    product.add_term({checked_multiply(left.coefficient, b.constant_), left.factors});
-    for (const Dim::Term& right : b.terms_) {
+  for (const Dim::Term& left : a.terms()) {
+    Dim::add_term(terms, {checked_multiply(left.coefficient, b.constant_), left.factors});
+    for (const Dim::Term& right : b.terms()) {
       Dim::Term term = {checked_multiply(left.coefficient, right.coefficient), {}};
       std::ranges::merge(left.factors, right.factors, std::back_inserter(term.factors), kAtomLess);
-      product.add_term(std::move(term));
+      Dim::add_term(terms, std::move(term));
     }
   }
-  return product;
+  return {checked_multiply(a.constant_, b.constant_), std::move(terms)};
 }
 
 Dim floor_div(const Dim& a, const Dim& b) {

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -23,7 +24,7 @@ class Dim {
   Dim(std::int64_t value = 0) : constant_(value) {}  // NOLINT(google-explicit-constructor)
   static Dim symbol(std::string name);
 
-  [[nodiscard]] bool is_constant() const { return terms_.empty(); }
+  [[nodiscard]] bool is_constant() const { return terms_ == nullptr; }
   // Throws UnknownSize unless the size is constant.
   [[nodiscard]] std::int64_t constant() const;
   // The symbol's name, if the size is exactly one symbol.
@@ -61,12 +62,18 @@ class Dim {
     Factors factors;
   };
 
+  using Terms =
+      std::vector<Term>;  // Sorted by their factors, which none lacks; no coefficient is zero.
+
+  Dim(std::int64_t constant, Terms terms);
   static Dim from_atom(Atom atom);
-  void add_term(Term term);
+  static Dim from_term(Term term);
+  static void add_term(Terms& terms, Term term);
+  [[nodiscard]] std::span<const Term> terms() const;
   [[nodiscard]] std::optional<Dim> divide_exactly(const Dim& divisor) const;
 
   std::int64_t constant_;
-  std::vector<Term> terms_;  // Sorted by their factors; no coefficient is zero.
+  std::shared_ptr<const Terms> terms_;  // Shared, as a graph copies a few sizes into all its types.
 };
 
 struct Dim::Parts {

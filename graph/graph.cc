@@ -1,7 +1,9 @@
 #include "graph/graph.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
 
 namespace fuseline {
 namespace {
@@ -29,22 +31,22 @@ Value* Graph::add_input(std::string name, Type type) {
 }
 
 void Graph::add_output(std::string name, Value* value) {
-  is_tidy_ = false;
+  ++edits_;
   output_names_.push_back(std::move(name));
   outputs_.push_back(value);
   ++value->output_uses_;
 }
 
 Node* Graph::add(Op op, Values operands, std::string name) {
-  is_tidy_ = false;
+  ++edits_;
   Types types = op.infer(types_of(operands));
   Node* node =
       node_storage_.emplace_back(new Node(std::move(op), std::move(operands), std::move(name)))
           .get();
+  node->storage_.reserve(types.size());
   for (Type& type : types) {
-    node->storage_.emplace_back(
-        new Value(std::move(type), node, static_cast<int>(node->results_.size())));
-    node->results_.push_back(node->storage_.back().get());
+    node->storage_.push_back(Value(std::move(type), node, static_cast<int>(node->results_.size())));
+    node->results_.push_back(&node->storage_.back());
   }
   for (Value* operand : node->operands_) operand->users_.push_back(node);
   return nodes_.emplace_back(node);
@@ -58,7 +60,7 @@ void Graph::assume_nonnegative(const Dim& size) {
 
 void Graph::replace_uses(Value* from, Value* to, const Node* except) {
   if (from == to) return;
-  is_tidy_ = false;
+  ++edits_;
   if (from->type() != to->type()) {
     internal_error("cannot replace ", from->type().to_string(), " by ", to->type().to_string());
   }
@@ -72,14 +74,14 @@ void Graph::replace_uses(Value* from, Value* to, const Node* except) {
 }
 
 void Graph::set_operand(Node* node, int index, Value* value) {
-  is_tidy_ = false;
+  ++edits_;
   erase_one(node->operand(index)->users_, node);
   node->operands_[index] = value;
   value->users_.push_back(node);
 }
 
 void Graph::keep_outputs(std::span<const int> positions) {
-  is_tidy_ = false;
+  ++edits_;
   const Values outputs = std::exchange(outputs_, {});
   const std::vector<std::string> names = std::exchange(output_names_, {});
   for (Value* output : outputs) --output->output_uses_;
@@ -101,7 +103,7 @@ void Graph::release_if_unused(Node* node) {
 
 // Iterative, as graphs can be deep. It visits each node once: a large graph outgrows the cache.
 void Graph::tidy() {
-  if (is_tidy_) return;
+  if (edits_when_tidied_ == edits_) return;
   const std::int64_t entered = ++last_mark_;
   const std::int64_t finished = ++last_mark_;
   std::vector<std::pair<Node*, int>> path;  // Each node with its next operand.
@@ -134,11 +136,11 @@ void Graph::tidy() {
     }
   }
   std::erase_if(node_storage_, [&](const auto& node) { return node->mark_ != finished; });
-  is_tidy_ = true;
+  edits_when_tidied_ = edits_;
 }
 
 Values Graph::inline_graph(const Graph& other, const Values& arguments) {
-  std::unordered_map<const Value*, Value*> copies;
+  absl::flat_hash_map<const Value*, Value*> copies;
   const auto bind = [&](const Values& originals, const Values& values) {
     for (std::size_t i = 0; i < originals.size(); ++i) copies[originals[i]] = values.at(i);
   };

@@ -75,7 +75,7 @@ class Node {
   Op op_;
   Values operands_;
   Values results_;
-  std::vector<std::unique_ptr<Value>> storage_;
+  std::vector<Value> storage_;  // Never grows.
   std::string name_;
   std::int64_t mark_ = 0;  // How far the latest `Graph::tidy` has got with it.
 };
@@ -121,6 +121,8 @@ class Graph {
   [[nodiscard]] const std::vector<std::string>& input_names() const { return input_names_; }
   [[nodiscard]] const std::vector<std::string>& output_names() const { return output_names_; }
   [[nodiscard]] const std::vector<Dim>& assumptions() const { return assumptions_; }
+  // Grows with every change to the nodes or the outputs.
+  [[nodiscard]] std::int64_t edits() const { return edits_; }
   // `add` invalidates iterators, so a pass that edits walks a copy.
   [[nodiscard]] const std::vector<Node*>& nodes() const { return nodes_; }
 
@@ -133,7 +135,8 @@ class Graph {
   std::vector<Node*> nodes_;
   std::vector<std::unique_ptr<Value>> input_storage_;
   std::vector<std::unique_ptr<Node>> node_storage_;
-  bool is_tidy_ = true;
+  std::int64_t edits_ = 0;
+  std::int64_t edits_when_tidied_ = 0;
   std::int64_t last_mark_ = 0;
 };
 

@@ -8,8 +8,9 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <unordered_set>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
 #include "passes/loop_trees.h"
@@ -168,15 +169,15 @@ class ClusterMerger {
   LoopForest forest_;
   std::vector<int> parents_;           // By tree: a union-find.
   std::vector<LoopCluster> clusters_;  // Valid at the trees that are their own parents.
-  std::unordered_map<const Node*, int> opaque_depths_;
+  absl::flat_hash_map<const Node*, int> opaque_depths_;
   std::map<std::pair<const Value*, int>, int> readers_;
   std::map<std::pair<std::string, int>, int> writers_;
 };
 
 // What a fusion of `members` must give. A Reshape on the way out stays outside, where it is free.
 Values fusion_results(const std::vector<Node*>& members) {
-  const std::unordered_set<const Node*> inside(members.begin(), members.end());
-  std::unordered_set<const Value*> seen;
+  const absl::flat_hash_set<const Node*> inside(members.begin(), members.end());
+  absl::flat_hash_set<const Value*> seen;
   Values results;
   for (Value* value : escaping_values(members)) {
     while (inside.contains(value->producer()) && value->defined_by<Reshape>() != nullptr) {

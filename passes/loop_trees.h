@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "graph/graph.h"
 
 namespace fuseline {
@@ -35,7 +35,7 @@ struct LoopTree {
 
 struct LoopForest {
   std::deque<LoopTree> trees;
-  std::unordered_map<const Node*, int> tree_of;  // Lacks the nodes that stay alone.
+  absl::flat_hash_map<const Node*, int> tree_of;  // Lacks the nodes that stay alone.
 };
 
 LoopForest grow_loop_trees(const Graph& graph);

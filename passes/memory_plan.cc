@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "ops/movement.h"
 #include "ops/source.h"
 
@@ -44,8 +45,8 @@ struct Alias {
   std::int64_t offset;
 };
 
-std::unordered_map<const Value*, Alias> find_aliases(const Graph& graph, const Sizes& sizes) {
-  std::unordered_map<const Value*, Alias> aliases;
+absl::flat_hash_map<const Value*, Alias> find_aliases(const Graph& graph, const Sizes& sizes) {
+  absl::flat_hash_map<const Value*, Alias> aliases;
   for (const Value* input : graph.inputs()) aliases[input] = {input, 0};
   for (const Node* node : graph.nodes()) {
     for (const Value* result : node->results()) aliases[result] = {result, 0};
@@ -105,7 +106,7 @@ MemoryPlan plan_memory(const Graph& graph, const Sizes& sizes, const ConstantLoc
   const auto bytes_of = [&](const Value* value) { return value->type().bytes().evaluate(sizes); };
   const int steps = static_cast<int>(graph.nodes().size());
 
-  std::unordered_map<const Value*, Location> homes;  // Of the values that own their memory.
+  absl::flat_hash_map<const Value*, Location> homes;  // Of the values that own their memory.
   for (const Value* input : graph.inputs()) homes[input] = {Space::kInput, input->index()};
   for (const Node* node : graph.nodes()) {
     if (node->as<Constant>() != nullptr) homes[node->result()] = locate(*node->result());
@@ -119,7 +120,7 @@ MemoryPlan plan_memory(const Graph& graph, const Sizes& sizes, const ConstantLoc
   }
 
   MemoryPlan plan;
-  std::unordered_map<const Value*, std::size_t> slice_of;
+  absl::flat_hash_map<const Value*, std::size_t> slice_of;
   const auto touch = [&](const Value* value, int step) {
     const Value* owner = aliases.at(value).owner;
     if (homes.contains(owner)) return;

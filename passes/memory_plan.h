@@ -3,9 +3,9 @@
 
 #include <cstdint>
 #include <functional>
-#include <unordered_map>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "graph/graph.h"
 
 namespace fuseline {
@@ -44,8 +44,8 @@ struct MemoryCopy {
 };
 
 struct MemoryPlan {
-  std::unordered_map<const Value*, Location> values;
-  std::unordered_map<const Node*, Location> scratch;
+  absl::flat_hash_map<const Value*, Location> values;
+  absl::flat_hash_map<const Node*, Location> scratch;
   // For outputs that no node writes in place, such as an input passed through. They run last.
   std::vector<MemoryCopy> final_copies;
   std::vector<ArenaSlice> slices;

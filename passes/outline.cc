@@ -1,9 +1,9 @@
 #include "passes/outline.h"
 
 #include <algorithm>
-#include <unordered_map>
-#include <unordered_set>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "ops/source.h"
 
 namespace fuseline {
@@ -12,7 +12,7 @@ Node* outline(Graph& graph, FusionKind kind, const std::vector<Node*>& members,
               const Values& results, Captures captures) {
   auto body = std::make_shared<Graph>();
   Values operands;
-  std::unordered_map<const Value*, Value*> inside;
+  absl::flat_hash_map<const Value*, Value*> inside;
   const auto import = [&](Value* value) {
     const Tensor* constant = constant_of(value);
     if (constant != nullptr && (captures == Captures::kAllConstants || constant->size() == 1)) {
@@ -43,7 +43,7 @@ Node* outline(Graph& graph, FusionKind kind, const std::vector<Node*>& members,
 }
 
 Values escaping_values(const std::vector<Node*>& members) {
-  const std::unordered_set<const Node*> inside(members.begin(), members.end());
+  const absl::flat_hash_set<const Node*> inside(members.begin(), members.end());
   const auto is_outside = [&](const Node* user) { return !inside.contains(user); };
   Values escaping;
   for (const Node* member : members) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,12 +23,13 @@ struct Remark {
   std::string node;
   std::string text;
 
-  bool operator==(const Remark&) const = default;
+  auto operator<=>(const Remark&) const = default;
 };
 
 struct PassContext {
   PassOptions options;
   std::vector<Remark> remarks;
+  std::set<Remark> recorded;
 
   // Records each remark once.
   void remark(const Node& node, std::string text);

@@ -1,5 +1,7 @@
 #include "passes/pipeline.h"
 
+#include <utility>
+
 #include "graph/verify.h"
 #include "passes/channel_folding.h"
 #include "passes/fuse_epilogues.h"
@@ -36,11 +38,12 @@ std::vector<Pass> passes_for(const PassOptions& options) {
 
 void run_passes(std::span<const Pass> passes, Graph& graph, PassContext& context) {
   graph.tidy();
+  std::int64_t verified_edits = -1;
   for (const Pass& pass : passes) {
     try {
       pass.run(graph, context);
       graph.tidy();
-      verify(graph);
+      if (std::exchange(verified_edits, graph.edits()) != graph.edits()) verify(graph);
     } catch (const Error& error) {
       if (error.code() == absl::StatusCode::kResourceExhausted) throw;
       internal_error("pass '", pass.name, "' failed: ", error.what());

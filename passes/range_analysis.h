@@ -2,9 +2,9 @@
 // functions and constants, and say where float16 can hold a value, and at which scale.
 #pragma once
 
-#include <unordered_map>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "graph/graph.h"
 
 namespace fuseline {
@@ -34,7 +34,7 @@ class RangeAnalysis {
   [[nodiscard]] const Range* find(const Value* value) const;
 
  private:
-  std::unordered_map<const Value*, Range> ranges_;
+  absl::flat_hash_map<const Value*, Range> ranges_;
 };
 
 }  // namespace fuseline

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 #include <span>
-#include <unordered_set>
 
+#include "absl/container/flat_hash_set.h"
 #include "graph/graph.h"
 
 namespace fuseline {
@@ -24,7 +24,7 @@ class ImportBudget {
   std::int64_t nodes_ = 0;
   std::int64_t stored_elements_ = 0;
   std::int64_t computed_elements_ = 0;
-  std::unordered_set<const void*> counted_;  // The data of tensors.
+  absl::flat_hash_set<const void*> counted_;  // The data of tensors.
 };
 
 }  // namespace fuseline

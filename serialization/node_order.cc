@@ -1,8 +1,8 @@
 #include "serialization/node_order.h"
 
 #include <set>
-#include <unordered_map>
 
+#include "absl/container/flat_hash_map.h"
 #include "graph/error.h"
 
 namespace fuseline {
@@ -11,8 +11,8 @@ namespace {
 constexpr int kDefinedByNoNode = -1;
 
 // The position of the node that defines each name.
-std::unordered_map<std::string, int> definitions_in(const OnnxGraph& graph) {
-  std::unordered_map<std::string, int> definitions;
+absl::flat_hash_map<std::string, int> definitions_in(const OnnxGraph& graph) {
+  absl::flat_hash_map<std::string, int> definitions;
   const auto define = [&](const std::string& name, int node) {
     if (!name.empty() && !definitions.emplace(name, node).second) {
       invalid("'", name, "' is defined twice");
@@ -49,7 +49,7 @@ std::set<std::string> order_and_find_outer_names(OnnxGraph& graph) {
     int node;
     std::vector<std::string> unvisited;
   };
-  const std::unordered_map<std::string, int> definitions = definitions_in(graph);
+  const absl::flat_hash_map<std::string, int> definitions = definitions_in(graph);
   std::vector<OnnxNode> nodes = std::exchange(graph.nodes, {});
   std::vector<Visit> visits(nodes.size());
   std::set<std::string> outer_names;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <string>
-#include <unordered_map>
 
+#include "absl/container/flat_hash_map.h"
 #include "serialization/import_budget.h"
 #include "serialization/onnx_model.h"
 #include "serialization/region.h"
@@ -47,7 +47,8 @@ class Scope {
   int depth_;
   const Scope* outer_ = nullptr;
   OnnxAttributes call_attributes_;
-  std::unordered_map<std::string, Value*> values_;  // Null for a function's input that is left out.
+  absl::flat_hash_map<std::string, Value*>
+      values_;  // Null for a function's input that is left out.
 };
 
 }  // namespace fuseline

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <set>
-#include <unordered_map>
 #include <unordered_set>
 
+#include "absl/container/flat_hash_map.h"
 #include "ops/movement.h"
 #include "ops/planes.h"
 #include "ops/pointwise.h"
@@ -136,7 +136,7 @@ void remark_on_near_misses(const Graph& graph, PassContext& context) {
 void fuse_projections(Graph& graph, PassContext& context) {
   remark_on_near_misses(graph, context);
   const Stages stages(graph, context.options.target, is_fusable_projection);
-  std::unordered_map<const Node*, std::size_t> positions;
+  absl::flat_hash_map<const Node*, std::size_t> positions;
   for (const Node* node : graph.nodes()) positions.emplace(node, positions.size());
   const auto in_order = [&](std::vector<Node*> nodes) {
     std::ranges::sort(nodes, {}, [&](const Node* node) { return positions.at(node); });

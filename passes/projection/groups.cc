@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <deque>
 #include <map>
-#include <unordered_map>
 
+#include "absl/container/flat_hash_map.h"
 #include "ops/planes.h"
 #include "passes/outline.h"
 
@@ -154,7 +154,7 @@ class ProjectionGrouper {
   const Stages& stages_;
   PassContext& context_;
   std::deque<ProjectionGroup> groups_;  // One that has moved into another is left empty.
-  std::unordered_map<const Node*, ProjectionGroup*> owners_;
+  absl::flat_hash_map<const Node*, ProjectionGroup*> owners_;
 };
 
 }  // namespace

@@ -4,8 +4,8 @@
 
 #include <optional>
 #include <string>
-#include <unordered_map>
 
+#include "absl/container/flat_hash_map.h"
 #include "ops/contract.h"
 #include "passes/pass.h"
 
@@ -47,7 +47,7 @@ class Stages {
 
   [[nodiscard]] bool continues_epilogue(const Node& node, int stage) const;
 
-  std::unordered_map<const Value*, Place> places_;
+  absl::flat_hash_map<const Value*, Place> places_;
 };
 
 // Whether the target's projection kernel takes this row product as it stands.

@@ -1,7 +1,7 @@
-#include <map>
 #include <string>
 #include <tuple>
 
+#include "absl/container/flat_hash_map.h"
 #include "ops/source.h"
 #include "passes/simplify/simplify.h"
 
@@ -23,7 +23,8 @@ std::string constant_identity(const Tensor& tensor) {
 }  // namespace
 
 bool merge_duplicates(Graph& graph) {
-  std::map<std::tuple<Values, std::string, std::string>, const Node*> first_of;
+  absl::flat_hash_map<std::tuple<Values, std::string, std::string>, const Node*> first_of;
+  first_of.reserve(graph.nodes().size());
   bool changed = false;
   for (const Node* node : graph.nodes()) {
     if (!node->op().regions().empty()) continue;
