@@ -8,9 +8,14 @@
 namespace fuseline {
 namespace {
 
-void erase_one(std::vector<Node*>& users, const Node* user) {
-  users.erase(std::ranges::find(users, user));
+template <class List>
+List take_all(List& list) {
+  List taken = list;
+  list.clear();
+  return taken;
 }
+
+void erase_one(Users& users, const Node* user) { users.erase(std::ranges::find(users, user)); }
 
 }  // namespace
 
@@ -64,7 +69,7 @@ void Graph::replace_uses(Value* from, Value* to, const Node* except) {
   if (from->type() != to->type()) {
     internal_error("cannot replace ", from->type().to_string(), " by ", to->type().to_string());
   }
-  for (Node* user : std::exchange(from->users_, {})) {
+  for (Node* user : take_all(from->users_)) {
     Value* used = user == except ? from : to;
     *std::ranges::find(user->operands_, from) = used;
     used->users_.push_back(user);
@@ -82,8 +87,8 @@ void Graph::set_operand(Node* node, int index, Value* value) {
 
 void Graph::keep_outputs(std::span<const int> positions) {
   ++edits_;
-  const Values outputs = std::exchange(outputs_, {});
-  const std::vector<std::string> names = std::exchange(output_names_, {});
+  const Values outputs = take_all(outputs_);
+  const std::vector<std::string> names = take_all(output_names_);
   for (Value* output : outputs) --output->output_uses_;
   for (const int position : positions) add_output(names.at(position), outputs.at(position));
 }
@@ -94,7 +99,7 @@ void Graph::release_if_unused(Node* node) {
     Node* candidate = pending.back();
     pending.pop_back();
     if (candidate == nullptr || candidate->is_used()) continue;
-    for (Value* operand : std::exchange(candidate->operands_, {})) {
+    for (Value* operand : take_all(candidate->operands_)) {
       erase_one(operand->users_, candidate);
       pending.push_back(operand->producer_);
     }

@@ -5,11 +5,18 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "graph/op.h"
 
 namespace fuseline {
 
 class Node;
+class Value;
+
+// Short lists are inline, so that a node is one block of memory. Walks over a large graph are bound
+// by cache misses.
+using Values = absl::InlinedVector<Value*, 2>;
+using Users = absl::InlinedVector<Node*, 2>;
 
 // A tensor in SSA form: an input of a graph, or a result of a node.
 class Value {
@@ -24,7 +31,7 @@ class Value {
   // The position among the producer's results, or among the graph's inputs.
   [[nodiscard]] int index() const { return index_; }
   // One entry for each use as an operand.
-  [[nodiscard]] const std::vector<Node*>& users() const { return users_; }
+  [[nodiscard]] const Users& users() const { return users_; }
   [[nodiscard]] bool is_output() const { return output_uses_ > 0; }
   [[nodiscard]] bool is_used() const { return is_output() || !users_.empty(); }
   [[nodiscard]] bool has_one_use() const { return users_.size() + output_uses_ == 1; }
@@ -44,10 +51,8 @@ class Value {
   Node* producer_;
   int index_;
   int output_uses_ = 0;
-  std::vector<Node*> users_;
+  Users users_;
 };
-
-using Values = std::vector<Value*>;
 
 Types types_of(const Values& values);
 
@@ -75,7 +80,7 @@ class Node {
   Op op_;
   Values operands_;
   Values results_;
-  std::vector<Value> storage_;  // Never grows.
+  absl::InlinedVector<Value, 1> storage_;  // Never grows.
   std::string name_;
   std::int64_t mark_ = 0;  // How far the latest `Graph::tidy` has got with it.
 };

@@ -7,9 +7,9 @@
 namespace fuseline {
 namespace {
 
-template <class Size>
-std::vector<Size> suffix_products(const std::vector<Size>& sizes) {
-  std::vector<Size> strides(sizes.size(), 1);
+template <class List>
+List suffix_products(const List& sizes) {
+  List strides(sizes.size(), 1);
   for (int axis = static_cast<int>(sizes.size()) - 2; axis >= 0; --axis) {
     strides[axis] = strides[axis + 1] * sizes[axis + 1];
   }

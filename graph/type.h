@@ -5,12 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "graph/dim.h"
 #include "graph/element_type.h"
 
 namespace fuseline {
 
-using Shape = std::vector<Dim>;
+using Shape = absl::InlinedVector<Dim, 4>;
 // A shape whose sizes are known; also strides, and the coordinates of an element.
 using Extents = std::vector<std::int64_t>;
 

@@ -63,9 +63,9 @@ struct Concat {
 };
 
 // `items` in the order that a Transpose with `permutation` gives.
-template <class T>
-std::vector<T> permuted(const std::vector<T>& items, const std::vector<int>& permutation) {
-  std::vector<T> result;
+template <class List>
+List permuted(const List& items, const std::vector<int>& permutation) {
+  List result;
   result.reserve(permutation.size());
   for (const int index : permutation) result.push_back(items.at(index));
   return result;

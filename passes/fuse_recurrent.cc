@@ -50,7 +50,7 @@ void read_last_step_from_state(Graph& graph, const Node& layer) {
     }
   }
   for (const Value* view : views) {
-    for (const Node* user : std::vector(view->users())) {
+    for (const Node* user : Users(view->users())) {
       if (!slices_last_step(*user, view, sequence->shape()[0])) continue;
       Builder builder(graph, user->name());
       replace_and_release(

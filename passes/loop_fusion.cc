@@ -196,7 +196,7 @@ void repeat_widening_cast(Graph& graph, const Node& cast, ClusterMerger& merger,
                           ClusterMembers& clusters) {
   Value* wide = cast.result();
   if (wide->is_output() || size_of(wide->element()) <= size_of(cast.operand(0)->element())) return;
-  const std::vector<Node*> users = wide->users();
+  const Users users = wide->users();
   if (!std::ranges::all_of(users,
                            [&](const Node* user) { return merger.cluster_of(user).has_value(); }))
     return;

@@ -143,7 +143,7 @@ ScaledOperand narrow_pairwise_operand(Builder& builder, Value* operand, const Ra
 // A LayerNorm of `old` reads `wide` instead, so that even a float16 model cannot overflow there.
 void replace_contraction(Builder& builder, Value* old, Value* wide) {
   Graph& graph = builder.graph();
-  for (Node* user : std::vector(old->users())) {
+  for (Node* user : Users(old->users())) {
     if (old->element() == kWide || user->as<Normalize>() == nullptr) continue;
     graph.replace_uses(user->result(),
                        builder.cast(builder.emit(user->op(), {wide}), old->element()));

@@ -93,9 +93,10 @@ Values convert_split(Conversion& node) {
 
 Values convert_concat(Conversion& node) {
   const int axis = resolve_axis(node.required<std::int64_t>("axis"), node.input(0)->rank());
-  Values parts = node.inputs_from(0);
-  std::erase_if(parts,
-                [&](Value* part) { return axis < part->rank() && part->shape()[axis] == 0; });
+  Values parts;
+  for (Value* part : node.inputs_from(0)) {
+    if (axis >= part->rank() || part->shape()[axis] != 0) parts.push_back(part);
+  }
   return {parts.empty() ? node.input(0) : node.concat(std::move(parts), axis)};
 }
 

@@ -1,5 +1,6 @@
 """How the time to load, fuse and plan a pair stack grows with its blocks. It needs no GPU."""
 
+import statistics
 import subprocess
 import tempfile
 import time
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 
 BLOCK_COUNTS = [48, 480]
-REPEATS = 5
+REPEATS = 9
 WIDTH = 64
 
 # A triangle update and a SwiGLU transition. A name that starts with w is a matrix, and one that
@@ -53,18 +54,20 @@ def write_stack(count: int, path: Path) -> None:
     onnx.save(onnx.helper.make_model(stack, opset_imports=[opset]), path)
 
 
-def least_ms(*command: str | Path) -> float:
-    times = []
+def median_ms(*commands: list[str | Path]) -> list[float]:
+    """The commands take turns, so that a busy spell of the machine slows them all alike."""
+    times: list[list[float]] = [[] for _ in commands]
     for _ in range(REPEATS):
-        begun = time.perf_counter()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        times.append((time.perf_counter() - begun) * 1e3)
-    return min(times)
+        for command, own in zip(commands, times, strict=True):
+            begun = time.perf_counter()
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            own.append((time.perf_counter() - begun) * 1e3)
+    return [statistics.median(own) for own in times]
 
 
 def main(argv: list[str]) -> None:
     program = common.make_parser(__doc__).parse_args(argv).fuseline.with_name("graph-dump")
-    start_ms = least_ms(program, "--version")
+    [start_ms] = median_ms([program, "--version"])
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         models = [Path(folder) / f"{count}.onnx" for count in BLOCK_COUNTS]
@@ -73,6 +76,7 @@ def main(argv: list[str]) -> None:
         for device in ["cpu", "h100"]:
             for stage in ["fused", "plan"]:
                 flags = [f"--device={device}", f"--stage={stage}"]
-                few, many = (least_ms(program, model, *flags) - start_ms for model in models)
+                times = median_ms(*([program, model, *flags] for model in models))
+                few, many = (total - start_ms for total in times)
                 rows.append([f"{stage} for {device}", few, many, many / few])
     common.print_table(["ms", *(f"{count} blocks" for count in BLOCK_COUNTS), "ratio"], rows)

@@ -208,7 +208,7 @@ $4  });
       return;
     }
     Values cone = elementwise_cone({root});
-    std::erase_if(cone, is_per_row);
+    cone.erase(std::ranges::remove_if(cone, is_per_row).begin(), cone.end());
     line(depth, "const auto $0 = [&](int s) {", function);
     for (const Value* leaf : cone) {
       if (!is_computed(leaf)) line(depth + 1, "const auto $0_slab = $0.slab(s);", name(leaf));
