@@ -111,7 +111,7 @@ std::optional<PackLayout> staged_layout(const LoopNest& nest) {
   if (staging.place_bytes > kMostStagedPlaceBytes) return std::nullopt;
 
   staging.unroll = staging.place_bytes <= 4 ? 32 : 16;
-  // A block has rows enough for them to be whole packs.
+  // A block has rows enough for them to be whole chunks.
   const int fewest_rows = static_cast<int>(kValueAlignment) / least_bytes;
   const int longest =
       std::min(RowStaging::kThreads / fewest_rows * staging.unroll, kLongestShortRow);

@@ -103,10 +103,9 @@ FUSELINE_PTX void store_words(void* to, const unsigned* words) {
   }
 }
 
-// Starts to copy `bytes`, at most 16, to shared memory. Both addresses are multiples of 16.
-FUSELINE_PTX void start_copy(SharedAddress to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+// Starts to copy 16 bytes to shared memory. Both addresses are multiples of 16.
+FUSELINE_PTX void start_copy(SharedAddress to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
 // Waits for this thread's `start_copy` calls.

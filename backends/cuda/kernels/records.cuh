@@ -5,7 +5,7 @@
 // its results back in the same way. Warps share nothing, so their only barriers are their own.
 #pragma once
 
-#include "backends/cuda/kernels/pack.cuh"
+#include "backends/cuda/kernels/chunks.cuh"
 #include "backends/cuda/kernels/simple.cuh"
 
 namespace fuseline::cuda {
@@ -20,42 +20,38 @@ class WarpRecords {
   // Only starts the copy; see ptx::wait_for_copies.
   __device__ __forceinline__ void read(const S* tensor, int64_t first, int count) {
     const auto* from = reinterpret_cast<const char*>(tensor + first * kFields);
-    for_each_chunk(count, [&](const char* staged, int offset, int size) {
-      ptx::start_copy(ptx::shared_address(staged), from + offset, size);
+    for_each_chunk(count, [&](char* staged, int offset, int size) {
+      start_reading_chunk(staged, from + offset, size);
     });
   }
 
   __device__ __forceinline__ void write(S* tensor, int64_t first, int count) {
     auto* to = reinterpret_cast<char*>(tensor + first * kFields);
     for_each_chunk(count, [&](const char* staged, int offset, int size) {
-      if (kBytes % kChunk == 0 || size == kChunk) {
-        store_pack(to + offset, load_pack<kChunk>(staged));
-        return;
-      }
-#pragma unroll 1
-      for (int i = 0; i < size; ++i) to[offset + i] = staged[i];
+      write_chunk(to + offset, staged, size);
     });
   }
 
  private:
-  static constexpr int kChunk = 16;
   static constexpr int kBytes = kFields * sizeof(S);
   // An odd number of the widest accesses that a record allows, so that lanes use different banks.
-  static constexpr int kPitch = kBytes % (2 * kChunk) == 0 ? kBytes + kChunk : kBytes;
+  static constexpr int kPitch = kBytes % (2 * kChunkBytes) == 0 ? kBytes + kChunkBytes : kBytes;
 
   static __device__ __forceinline__ unsigned lane() { return threadIdx.x % kWarpThreads; }
 
   template <class Copy>
-  __device__ __forceinline__ void for_each_chunk(int count, Copy copy) const {
+  __device__ __forceinline__ void for_each_chunk(int count, Copy copy) {
 #pragma unroll
-    for (int start = 0; start < kWarpThreads * kBytes; start += kWarpThreads * kChunk) {
-      const unsigned offset = start + lane() * kChunk;
-      const int size = min(count * kBytes - static_cast<int>(offset), kChunk);
-      if (size > 0) copy(bytes_ + offset + offset / kBytes * (kPitch - kBytes), offset, size);
+    for (int start = 0; start < kWarpThreads * kBytes; start += kWarpThreads * kChunkBytes) {
+      const unsigned offset = start + lane() * kChunkBytes;
+      const int size = min(count * kBytes - static_cast<int>(offset), kChunkBytes);
+      if (size <= 0) continue;
+      copy(bytes_ + offset + offset / kBytes * (kPitch - kBytes), offset,
+           kBytes % kChunkBytes == 0 ? kChunkBytes : size);
     }
   }
 
-  alignas(kChunk) char bytes_[kWarpThreads * kPitch];
+  alignas(kChunkBytes) char bytes_[kWarpThreads * kPitch];
 };
 
 template <int kThreads, class Body>
