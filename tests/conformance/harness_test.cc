@@ -64,7 +64,8 @@ TEST(Compare, IntegersTypesAndShapesMustBeEqual) {
 
 TEST(GuardedBuffer, SeesAWriteOnEitherSide) {
   for (const int index : {-1, 3}) {
-    const GuardedBuffer buffer(host_tensor(ElementType::kFloat32, {3}), Device::kCpu, true);
+    const GuardedBuffer buffer(host_tensor(ElementType::kFloat32, {3}), Device::kCpu,
+                               GuardedBuffer::Fit::kMisaligned);
     auto* data = static_cast<float*>(buffer.tensor().data());
     data[0] = data[2] = 0;
     EXPECT_TRUE(buffer.guards_hold());

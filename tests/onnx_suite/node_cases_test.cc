@@ -105,7 +105,7 @@ TEST_P(NodeCases, AfterExport) {
 // Most cases are one node, which compiles to the same kernel with fusion as without.
 TEST_P(NodeCases, OnGpu) {
   REQUIRE_GPU();
-  std::vector<Configuration> configurations = gpu_configurations();
+  std::vector<Configuration> configurations = configurations_of_test();
   std::erase_if(configurations, [](const Configuration& configuration) {
     return configuration.name != "cuda fused strict" && configuration.name != "cuda fused fast";
   });

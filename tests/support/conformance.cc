@@ -12,13 +12,17 @@ namespace {
 
 void skip_test(const std::string& reason) { GTEST_SKIP() << "no GPU: " << reason; }
 
+bool is_switched_on(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && std::string_view(value) == "1";
+}
+
 }  // namespace
 
 bool gpu_or_skip() {
   const std::string reason = why_no_gpu();
   if (reason.empty()) return true;
-  const char* required = std::getenv("FUSELINE_REQUIRE_GPU");
-  if (required != nullptr && std::string_view(required) == "1") {
+  if (is_switched_on("FUSELINE_REQUIRE_GPU")) {
     ADD_FAILURE() << "FUSELINE_REQUIRE_GPU is set, but " << reason;
   } else {
     skip_test(reason);
@@ -33,7 +37,10 @@ Device device_of_test() {
 }
 
 std::vector<Configuration> configurations_of_test() {
-  return device_of_test() == Device::kCuda ? gpu_configurations() : host_configurations();
+  std::vector<Configuration> all =
+      device_of_test() == Device::kCuda ? gpu_configurations() : host_configurations();
+  for (Configuration& one : all) one.is_for_sanitizer = is_switched_on("FUSELINE_FOR_SANITIZER");
+  return all;
 }
 
 void expect_passed(std::span<const Outcome> outcomes, std::source_location where) {

@@ -10,8 +10,14 @@ namespace fuseline {
 // stray read or a missing write shows in the result, and a stray write shows in the guards.
 class GuardedBuffer {
  public:
-  // Like `model`, but for its data. If `misaligned`, it is aligned only to its element.
-  GuardedBuffer(const Tensor& model, Device device, bool misaligned);
+  enum class Fit : std::uint8_t {
+    kAligned,
+    kMisaligned,  // Aligned only to its element.
+    kExact,       // No guards, so that a sanitizer knows where it ends.
+  };
+
+  // Like `model`, but for its data.
+  GuardedBuffer(const Tensor& model, Device device, Fit fit);
 
   [[nodiscard]] const Tensor& tensor() const { return tensor_; }
   // Sets every byte to 0xFF again.
@@ -19,6 +25,7 @@ class GuardedBuffer {
   [[nodiscard]] bool guards_hold() const;
 
  private:
+  std::int64_t guard_bytes_;
   std::int64_t offset_;
   Tensor bytes_;
   Tensor tensor_;

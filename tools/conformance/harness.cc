@@ -72,12 +72,12 @@ void require_close(const Tensors& actual, const Tensors& expected, const Toleran
 // The caller's buffers for calls with one set of shapes.
 class GuardedCall {
  public:
-  GuardedCall(const Sample& sample, Device device, bool misaligned) {
+  GuardedCall(const Sample& sample, Device device, GuardedBuffer::Fit fit) {
     for (const auto& [name, tensor] : sample.inputs) {
-      inputs_.try_emplace(name, tensor, device, misaligned);
+      inputs_.try_emplace(name, tensor, device, fit);
     }
     for (const auto& [name, tensor] : sample.expected) {
-      outputs_.try_emplace(name, tensor, device, misaligned);
+      outputs_.try_emplace(name, tensor, device, fit);
     }
   }
 
@@ -121,15 +121,17 @@ class GuardedCall {
 
 // A back end that keeps plans and captured graphs must not let them go stale.
 void check_replays(Engine& engine, const Trial& trial, const Tolerance& tolerance, double& error) {
+  using enum GuardedBuffer::Fit;
   const auto check = [&](const GuardedCall& call, const Sample& sample, const char* what) {
     require_close(call.run(engine, sample.inputs), sample.expected, tolerance, what, error);
   };
-  const GuardedCall aligned(trial.first, engine.device(), false);
+  const GuardedCall aligned(trial.first, engine.device(), kAligned);
   check(aligned, trial.first, "in the caller's buffers");
   check(aligned, trial.second, "with other values");
   check(aligned, trial.first, "on a third call with the same buffers");
-  check(GuardedCall(trial.first, engine.device(), false), trial.second, "with other pointers");
-  check(GuardedCall(trial.first, engine.device(), true), trial.first, "with misaligned pointers");
+  check(GuardedCall(trial.first, engine.device(), kAligned), trial.second, "with other pointers");
+  check(GuardedCall(trial.first, engine.device(), kMisaligned), trial.first,
+        "with misaligned pointers");
 }
 
 // Runs `body`, which names the data set that it is at, and turns what it throws into a verdict.
@@ -157,12 +159,18 @@ Outcome check_configuration(const GraphSource& source, const std::vector<Trial>&
     Engine engine(source, configuration.options);
     for (const Trial& trial : trials) {
       where = trial.data_set->name;
-      const Tensors results = engine.run(trial.first.inputs);
+      const Tensors results =
+          configuration.is_for_sanitizer
+              ? GuardedCall(trial.first, engine.device(), GuardedBuffer::Fit::kExact)
+                    .run(engine, trial.first.inputs)
+              : engine.run(trial.first.inputs);
       require_close(results, trial.data_set->stored, tolerance, "against the stored outputs",
                     outcome.stored_error);
       require_close(results, trial.first.expected, tolerance, "against unfused execution",
                     outcome.error);
-      if (!configuration.options.reference) check_replays(engine, trial, tolerance, outcome.error);
+      if (!configuration.is_for_sanitizer && !configuration.options.reference) {
+        check_replays(engine, trial, tolerance, outcome.error);
+      }
     }
   });
 }

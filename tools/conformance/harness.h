@@ -25,6 +25,8 @@ struct Configuration {
   std::string name;  // Such as "cuda fused fast".
   EngineOptions options;
   std::string skip_reason;  // Set if it cannot run here.
+  // Whether each call is made only once, in buffers of exactly the size of its tensors.
+  bool is_for_sanitizer = false;
 };
 
 // Named after its options, and with checked memory.
