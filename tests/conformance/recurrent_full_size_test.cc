@@ -2,7 +2,8 @@
 #include <cstring>
 #include <thread>
 
-#include "fuseline/session.h"
+#include "backends/device.h"
+#include "backends/engine.h"
 #include "graph/host_tensor.h"
 #include "tests/support/conformance.h"
 #include "tests/support/recurrent_models.h"
@@ -11,7 +12,10 @@
 namespace fuseline {
 namespace {
 
-constexpr std::int64_t kFullSteps = 512;
+// A sanitizer gets few steps and repeats, which reach the same code.
+std::int64_t as_time_allows(std::int64_t count) { return is_for_sanitizer() ? 4 : count; }
+
+std::int64_t full_steps() { return as_time_allows(512); }
 
 StackModel full_stack(const std::string& op, const std::string& direction = "forward") {
   return {.op = op,
@@ -25,10 +29,12 @@ StackModel full_stack(const std::string& op, const std::string& direction = "for
 
 StackModel wide_stack() { return {.inputs = 512, .hidden = 1024, .has_long_memory = true}; }
 
-Session gpu_session(const Model& model, Precision precision,
-                    std::vector<std::string> outputs = {}) {
-  return value_or_throw(Session::create(
-      model, {.device = Device::kCuda, .precision = precision, .outputs = std::move(outputs)}));
+// initcheck does not see cuBLAS's stores, so it needs a workspace that has been filled.
+Engine gpu_engine(const Model& model, Precision precision, std::vector<std::string> outputs = {}) {
+  EngineOptions options = engine_options({.precision = precision, .outputs = std::move(outputs)},
+                                         find_target(Device::kCuda));
+  options.backend.checked_memory = is_for_sanitizer();
+  return {source_of(model), std::move(options)};
 }
 
 Tensors copied_to(Device device, Tensors tensors) {
@@ -48,16 +54,16 @@ Tensors converted_to(ElementType type, Tensors tensors) {
 void expect_agrees_with_float64(StackModel spec, std::int64_t batch, std::int64_t steps) {
   const Model model = spec.build();
   spec.element = ElementType::kFloat64;
-  const Session twin = gpu_session(spec.build(), Precision::kStrict);
+  Engine twin = gpu_engine(spec.build(), Precision::kStrict);
   const auto run_twin = [&](const Tensors& inputs) {
     return converted_to(ElementType::kFloat32,
-                        value_or_throw(twin.run(converted_to(ElementType::kFloat64, inputs))));
+                        twin.run(converted_to(ElementType::kFloat64, inputs)));
   };
 
   const Tensors inputs = make_inputs(source_of(model), sequences(batch, steps));
   const Tensors expected = run_twin(inputs);
   for (const Precision precision : {Precision::kFast, Precision::kStrict}) {
-    const Tensors actual = value_or_throw(gpu_session(model, precision).run(inputs));
+    const Tensors actual = gpu_engine(model, precision).run(inputs);
     EXPECT_EQ(compare(actual, expected, {.fast = precision == Precision::kFast}).fault, "");
   }
 
@@ -69,37 +75,37 @@ void expect_agrees_with_float64(StackModel spec, std::int64_t batch, std::int64_
 
 TEST(FullSizeRecurrentOnGpu, Lstm) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM"), 10, kFullSteps);
+  expect_agrees_with_float64(full_stack("LSTM"), 10, full_steps());
 }
 
 TEST(FullSizeRecurrentOnGpu, Gru) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("GRU"), 10, kFullSteps);
+  expect_agrees_with_float64(full_stack("GRU"), 10, full_steps());
 }
 
 TEST(FullSizeRecurrentOnGpu, BidirectionalLstm) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM", "bidirectional"), 10, kFullSteps);
+  expect_agrees_with_float64(full_stack("LSTM", "bidirectional"), 10, full_steps());
 }
 
 TEST(FullSizeRecurrentOnGpu, BidirectionalGru) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("GRU", "bidirectional"), 10, kFullSteps);
+  expect_agrees_with_float64(full_stack("GRU", "bidirectional"), 10, full_steps());
 }
 
 TEST(FullSizeRecurrentOnGpu, LargeBatch) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM"), 64, kFullSteps);
+  expect_agrees_with_float64(full_stack("LSTM"), 64, full_steps());
 }
 
 TEST(FullSizeRecurrentOnGpu, WideLayers) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(wide_stack(), 16, 256);
+  expect_agrees_with_float64(wide_stack(), 16, as_time_allows(256));
 }
 
 TEST(FullSizeRecurrentOnGpu, WideLayersAtALargeBatch) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(wide_stack(), 100, 32);
+  expect_agrees_with_float64(wide_stack(), 100, as_time_allows(32));
 }
 
 TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
@@ -107,21 +113,21 @@ TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
   const StackModel spec = full_stack("LSTM");
   const Model model = spec.build();
   for (const Precision precision : {Precision::kFast, Precision::kStrict}) {
-    const Session session = gpu_session(model, precision);
+    Engine engine = gpu_engine(model, precision);
     Tensors inputs =
-        copied_to(Device::kCuda, make_inputs(source_of(model), sequences(1, kFullSteps)));
-    const Tensors whole = value_or_throw(session.run(inputs));
+        copied_to(Device::kCuda, make_inputs(source_of(model), sequences(1, full_steps())));
+    const Tensors whole = engine.run(inputs);
 
     const auto allocate = [](const Extents& shape) {
       return value_or_throw(Tensor::allocate(ElementType::kFloat32, shape, Device::kCuda));
     };
     const Tensor x = inputs["x"];
     const Tensors pieced = {{"y", allocate({1, spec.head})},
-                            {"sequence", allocate({1, kFullSteps, spec.hidden})},
+                            {"sequence", allocate({1, full_steps(), spec.hidden})},
                             {"hn", inputs["h0"]},
                             {"cn", inputs["c0"]}};
     Tensors outputs = pieced;
-    for (std::int64_t step = 0; step < kFullSteps; ++step) {
+    for (std::int64_t step = 0; step < full_steps(); ++step) {
       const auto frame_of = [step](const Tensor& sequence) {
         const std::int64_t width = sequence.shape().back();
         return Tensor::borrow(static_cast<float*>(sequence.data()) + step * width, {1, 1, width},
@@ -129,7 +135,7 @@ TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
       };
       inputs["x"] = frame_of(x);
       outputs["sequence"] = frame_of(pieced.at("sequence"));
-      ASSERT_TRUE(session.run(inputs, outputs).ok());
+      engine.run(inputs, outputs);
     }
     const Tolerance tolerance = {.fast = precision == Precision::kFast};
     EXPECT_EQ(
@@ -140,13 +146,13 @@ TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
 
 void expect_repeatable(const StackModel& spec, const InputSpec& sizes) {
   const Model model = spec.build();
-  const Session session = gpu_session(model, Precision::kFast, {"y", "cn"});
+  Engine engine = gpu_engine(model, Precision::kFast, {"y", "cn"});
   const Tensors inputs = copied_to(Device::kCuda, make_inputs(source_of(model), sizes));
-  const auto run = [&] { return copied_to(Device::kCpu, value_or_throw(session.run(inputs))); };
+  const auto run = [&] { return copied_to(Device::kCpu, engine.run(inputs)); };
   const Tensors first = run();
   ASSERT_FALSE(has_nan(first));
   const auto repeat = [&] {
-    for (int i = 0; i < 1000; ++i) {
+    for (int i = 0; i < as_time_allows(1000); ++i) {
       for (const auto& [name, tensor] : run()) {
         ASSERT_EQ(std::memcmp(tensor.data(), first.at(name).data(), tensor.size_bytes()), 0)
             << name << " at repeat " << i;
@@ -160,7 +166,7 @@ void expect_repeatable(const StackModel& spec, const InputSpec& sizes) {
 // One call takes more than half of the GPU, so two at once also show that neither deadlocks.
 TEST(FullSizeRecurrentOnGpu, TwoThreadsRepeatTheSameBits) {
   REQUIRE_GPU();
-  expect_repeatable(full_stack("LSTM"), sequences(10, kFullSteps));
+  expect_repeatable(full_stack("LSTM"), sequences(10, full_steps()));
 }
 
 TEST(FullSizeRecurrentOnGpu, TwoThreadsRepeatTheSameBitsOfWideLayers) {

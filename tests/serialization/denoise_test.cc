@@ -21,6 +21,7 @@ TEST(DenoiseExample, GivesThePublishedRecording) { expect_denoised_as_published(
 
 TEST(DenoiseExample, GivesThePublishedRecordingOnGpu) {
   REQUIRE_GPU();
+  if (is_for_sanitizer()) GTEST_SKIP() << "it repeats one frame's launches hundreds of times";
   expect_denoised_as_published(Device::kCuda);
 }
 

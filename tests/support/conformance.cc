@@ -30,6 +30,8 @@ bool gpu_or_skip() {
   return false;
 }
 
+bool is_for_sanitizer() { return is_switched_on("FUSELINE_FOR_SANITIZER"); }
+
 Device device_of_test() {
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
   const bool on_gpu = absl::StrContains(absl::StrCat(test.test_suite_name(), test.name()), "Gpu");
@@ -39,7 +41,7 @@ Device device_of_test() {
 std::vector<Configuration> configurations_of_test() {
   std::vector<Configuration> all =
       device_of_test() == Device::kCuda ? gpu_configurations() : host_configurations();
-  for (Configuration& one : all) one.is_for_sanitizer = is_switched_on("FUSELINE_FOR_SANITIZER");
+  for (Configuration& one : all) one.is_for_sanitizer = is_for_sanitizer();
   return all;
 }
 

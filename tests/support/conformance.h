@@ -37,6 +37,9 @@ namespace fuseline {
 // Whether there is a GPU. If not, it marks the current test as REQUIRE_GPU says.
 bool gpu_or_skip();
 
+// Whether FUSELINE_FOR_SANITIZER=1 asks for tests that compute-sanitizer can get through.
+bool is_for_sanitizer();
+
 // The GPU if the current test has "Gpu" in its name, and else the CPU.
 Device device_of_test();
 // `gpu_configurations` or `host_configurations`, by the same rule.
