@@ -43,7 +43,8 @@ std::function<Argument(const NodePlanner&)> argument_for(const BodyParameter& pa
 GeneratedKernel generate_kernel(const LoopNest& nest, const PackLayout& layout,
                                 const KernelFrame& frame, const LoweringContext& context) {
   const BodyText body = write_body(nest, layout, context.options.precision);
-  GeneratedKernel generated = {.layout = layout, .unroll = frame.unroll};
+  GeneratedKernel generated = {
+      .layout = layout, .unroll = frame.unroll, .largest_team = frame.largest_team};
   std::string fields;
   std::string parameters = frame.parameters;
   std::string arguments;
@@ -95,9 +96,8 @@ KernelLaunch GeneratedKernel::launch(const NodePlanner& planner, std::vector<Arg
 
 GeneratedKernels::GeneratedKernels(const LoopNest& nest, const LoweringContext& context,
                                    const FrameForLayout& frame) {
-  for (int variant = 0; const PackLayout& layout : pack_layouts(nest)) {
-    variants_.emplace_back(generate_kernel(nest, layout, frame(layout), context)).variant =
-        variant++;
+  for (const PackLayout& layout : pack_layouts(nest)) {
+    variants_.push_back(generate_kernel(nest, layout, frame(layout), context));
   }
 }
 

@@ -17,18 +17,19 @@ struct KernelFrame {
   std::string entry;
   std::string header;
   int most_threads;
-  int fewest_blocks = 0;   // On a multiprocessor, which bounds the registers; 0 leaves them free.
-  int unroll;              // The packs that a thread loads at once.
-  std::string parameters;  // They come before the body's.
-  std::string call;        // A statement that runs `body`.
-  std::string traits;      // Further members of the body.
+  int fewest_blocks = 0;  // On a multiprocessor, which bounds the registers; 0 leaves them free.
+  int unroll;             // The packs that a thread loads at once.
+  std::int64_t largest_team = 1;  // The most threads that share a row of a reduction.
+  std::string parameters;         // They come before the body's.
+  std::string call;               // A statement that runs `body`.
+  std::string traits;             // Further members of the body.
 };
 
 struct GeneratedKernel {
   std::shared_ptr<const Kernel> kernel;
-  int variant;  // Its place in `pack_layouts`.
   PackLayout layout;
   int unroll;
+  std::int64_t largest_team;
   std::vector<std::function<Argument(const NodePlanner&)>> body_arguments;
 
   // Appends the body's arguments to those of the frame.

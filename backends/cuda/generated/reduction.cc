@@ -147,6 +147,7 @@ KernelFrame reduction_frame(const LoopNest& nest, const PackLayout& layout, cons
       .most_threads = kMostReduceThreads,
       .fewest_blocks = tiling.is_light ? 2 : 0,
       .unroll = tiling.unroll,
+      .largest_team = tiling.largest_team,
       .parameters =
           "int64_t kept, int64_t reduced, int team, int rows_ahead, ReduceStage stage, "
           "int splits, void* scratch",
@@ -182,9 +183,6 @@ class ReductionLowering : public NestLowering {
         columns_(nest.is_last_axis_kept),
         may_split_(nest.passes() == 1),
         processors_(context.options.target.processors) {
-    for (const PackLayout& layout : pack_layouts(nest)) {
-      tilings_.push_back(choose_tiling(nest, layout, context.options.target));
-    }
     for (const Instruction& instruction : nest.instructions) {
       if (instruction.kind == Instruction::Kind::kLoad && !instruction.is_shared) {
         element_bytes_ = std::max(element_bytes_, size_of(instruction.type));
@@ -206,18 +204,18 @@ class ReductionLowering : public NestLowering {
     const ReduceWork work = work_for(planner.sizes);
     const ReduceGeometry geometry = choose_geometry(work, may_split_, processors_);
     const auto splits = static_cast<std::int32_t>(geometry.splits);
+    const GeneratedKernel& kernel = kernel_for(planner.sizes);
     const auto launch = [&](ReduceStage stage, const ReduceGeometry& shape) {
       KernelLaunch step =
-          kernel_for(planner.sizes)
-              .launch(planner,
-                      {kept_.evaluate(planner.sizes), reduced_.evaluate(planner.sizes),
-                       static_cast<std::int32_t>(shape.team), rows_ahead(planner.sizes, shape),
-                       static_cast<std::int32_t>(stage), splits,
-                       splits > 1 ? Argument(planner.scratch()) : Argument(std::int64_t{0})},
-                      shape.blocks(work), shape.threads());
+          kernel.launch(planner,
+                        {kept_.evaluate(planner.sizes), reduced_.evaluate(planner.sizes),
+                         static_cast<std::int32_t>(shape.team), rows_ahead(planner.sizes, shape),
+                         static_cast<std::int32_t>(stage), splits,
+                         splits > 1 ? Argument(planner.scratch()) : Argument(std::int64_t{0})},
+                        shape.blocks(work), shape.threads());
       step.grid[1] = static_cast<int>(shape.splits);
       step.cluster = shape.cluster();
-      if (const auto& staging = kernel_for(planner.sizes).layout.staging) {
+      if (const auto& staging = kernel.layout.staging) {
         step.shared_bytes = static_cast<int>(shape.teams * work.length) * staging->place_bytes;
       }
       planner.add(std::move(step));
@@ -233,16 +231,16 @@ class ReductionLowering : public NestLowering {
  private:
   [[nodiscard]] ReduceWork work_for(const Sizes& sizes) const {
     constexpr int kSectorBytes = 32;
-    const PackLayout& layout = kernel_for(sizes).layout;
+    const GeneratedKernel& kernel = kernel_for(sizes);
+    const PackLayout& layout = kernel.layout;
     const int lanes = layout.lanes;
-    const RowTiling& tiling = tilings_[kernel_for(sizes).variant];
     const std::int64_t reduced = reduced_.evaluate(sizes);
     return {kept_.evaluate(sizes) / (columns_ ? lanes : 1),
             reduced / (columns_ ? 1 : lanes),
             columns_,
             layout.staging ? 1 : ceil_div(kSectorBytes, lanes * element_bytes_),
-            tiling.unroll,
-            tiling.largest_team,
+            kernel.unroll,
+            kernel.largest_team,
             layout.ragged ? 2 * lanes : 0};
   }
 
@@ -256,7 +254,6 @@ class ReductionLowering : public NestLowering {
   Dim reduced_;
   bool columns_;
   bool may_split_;
-  std::vector<RowTiling> tilings_;  // By variant.
   int processors_;
   int element_bytes_ = 1;
   int place_bytes_ = 0;  // What a place loads for its row alone.
