@@ -62,8 +62,8 @@ class Dim {
     Factors factors;
   };
 
-  using Terms =
-      std::vector<Term>;  // Sorted by their factors, which none lacks; no coefficient is zero.
+  // Sorted by their factors, which none lacks; no coefficient is zero.
+  using Terms = std::vector<Term>;
 
   Dim(std::int64_t constant, Terms terms);
   static Dim from_atom(Atom atom);

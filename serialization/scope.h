@@ -47,8 +47,8 @@ class Scope {
   int depth_;
   const Scope* outer_ = nullptr;
   OnnxAttributes call_attributes_;
-  absl::flat_hash_map<std::string, Value*>
-      values_;  // Null for a function's input that is left out.
+  // Null for a function's input that is left out.
+  absl::flat_hash_map<std::string, Value*> values_;
 };
 
 }  // namespace fuseline

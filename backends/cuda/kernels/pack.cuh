@@ -82,8 +82,9 @@ __device__ __forceinline__ Pack<S, kCount> load_unaligned_pack(const S* from) {
     words[kWords] = before != 0 ? load_pack<1>(from + kCount - 1).words[0] : 0;
     Pack<S, kCount> pack;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i)
+    for (int i = 0; i < kWords; ++i) {
       pack.words[i] = __funnelshift_r(words[i], words[i + 1], 16 * before);
+    }
     return pack;
   }
 }
