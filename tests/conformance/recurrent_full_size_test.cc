@@ -12,10 +12,8 @@
 namespace fuseline {
 namespace {
 
-// A sanitizer gets few steps and repeats, which reach the same code.
-std::int64_t as_time_allows(std::int64_t count) { return is_for_sanitizer() ? 4 : count; }
-
-std::int64_t full_steps() { return as_time_allows(512); }
+// Six steps use each buffer of the kernels more than once.
+std::int64_t step_count(std::int64_t full = 512) { return as_time_allows(full, 6); }
 
 StackModel full_stack(const std::string& op, const std::string& direction = "forward") {
   return {.op = op,
@@ -75,37 +73,37 @@ void expect_agrees_with_float64(StackModel spec, std::int64_t batch, std::int64_
 
 TEST(FullSizeRecurrentOnGpu, Lstm) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM"), 10, full_steps());
+  expect_agrees_with_float64(full_stack("LSTM"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, Gru) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("GRU"), 10, full_steps());
+  expect_agrees_with_float64(full_stack("GRU"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, BidirectionalLstm) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM", "bidirectional"), 10, full_steps());
+  expect_agrees_with_float64(full_stack("LSTM", "bidirectional"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, BidirectionalGru) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("GRU", "bidirectional"), 10, full_steps());
+  expect_agrees_with_float64(full_stack("GRU", "bidirectional"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, LargeBatch) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM"), 64, full_steps());
+  expect_agrees_with_float64(full_stack("LSTM"), 64, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, WideLayers) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(wide_stack(), 16, as_time_allows(256));
+  expect_agrees_with_float64(wide_stack(), 16, step_count(256));
 }
 
 TEST(FullSizeRecurrentOnGpu, WideLayersAtALargeBatch) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(wide_stack(), 100, as_time_allows(32));
+  expect_agrees_with_float64(wide_stack(), 100, step_count(32));
 }
 
 TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
@@ -115,7 +113,7 @@ TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
   for (const Precision precision : {Precision::kFast, Precision::kStrict}) {
     Engine engine = gpu_engine(model, precision);
     Tensors inputs =
-        copied_to(Device::kCuda, make_inputs(source_of(model), sequences(1, full_steps())));
+        copied_to(Device::kCuda, make_inputs(source_of(model), sequences(1, step_count())));
     const Tensors whole = engine.run(inputs);
 
     const auto allocate = [](const Extents& shape) {
@@ -123,11 +121,11 @@ TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {
     };
     const Tensor x = inputs["x"];
     const Tensors pieced = {{"y", allocate({1, spec.head})},
-                            {"sequence", allocate({1, full_steps(), spec.hidden})},
+                            {"sequence", allocate({1, step_count(), spec.hidden})},
                             {"hn", inputs["h0"]},
                             {"cn", inputs["c0"]}};
     Tensors outputs = pieced;
-    for (std::int64_t step = 0; step < full_steps(); ++step) {
+    for (std::int64_t step = 0; step < step_count(); ++step) {
       const auto frame_of = [step](const Tensor& sequence) {
         const std::int64_t width = sequence.shape().back();
         return Tensor::borrow(static_cast<float*>(sequence.data()) + step * width, {1, 1, width},
@@ -152,7 +150,7 @@ void expect_repeatable(const StackModel& spec, const InputSpec& sizes) {
   const Tensors first = run();
   ASSERT_FALSE(has_nan(first));
   const auto repeat = [&] {
-    for (int i = 0; i < as_time_allows(1000); ++i) {
+    for (int i = 0; i < as_time_allows(1000, 3); ++i) {
       for (const auto& [name, tensor] : run()) {
         ASSERT_EQ(std::memcmp(tensor.data(), first.at(name).data(), tensor.size_bytes()), 0)
             << name << " at repeat " << i;
@@ -166,12 +164,12 @@ void expect_repeatable(const StackModel& spec, const InputSpec& sizes) {
 // One call takes more than half of the GPU, so two at once also show that neither deadlocks.
 TEST(FullSizeRecurrentOnGpu, TwoThreadsRepeatTheSameBits) {
   REQUIRE_GPU();
-  expect_repeatable(full_stack("LSTM"), sequences(10, full_steps()));
+  expect_repeatable(full_stack("LSTM"), sequences(10, step_count()));
 }
 
 TEST(FullSizeRecurrentOnGpu, TwoThreadsRepeatTheSameBitsOfWideLayers) {
   REQUIRE_GPU();
-  expect_repeatable(wide_stack(), sequences(16, 16));
+  expect_repeatable(wide_stack(), sequences(16, step_count(16)));
 }
 
 }  // namespace

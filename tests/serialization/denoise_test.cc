@@ -11,17 +11,22 @@ void expect_denoised_as_published(Device device) {
   if (!std::filesystem::exists(folder)) GTEST_SKIP() << "there is no " << folder;
   const Model model = value_or_throw(Model::load(folder / "model.onnx"));
   const Session session = value_or_throw(Session::create(model, {.device = device, .threads = 1}));
-  const denoise::Audio noisy = value_or_throw(denoise::read_wav(folder / "noisy.wav"));
-  const denoise::Audio published = value_or_throw(denoise::read_wav(folder / "enhanced.wav"));
-  EXPECT_THAT(value_or_throw(denoise::denoise_recording(session, noisy.samples)),
-              testing::Pointwise(testing::FloatNear(1e-3), published.samples));
+  denoise::Audio noisy = value_or_throw(denoise::read_wav(folder / "noisy.wav"));
+  denoise::Audio published = value_or_throw(denoise::read_wav(folder / "enhanced.wav"));
+  // The model is causal, so a cut changes only the last hop before it.
+  if (is_for_sanitizer()) {
+    published.samples.resize(3 * denoise::kHop);
+    noisy.samples.resize(4 * denoise::kHop);
+  }
+  std::vector<float> clean = value_or_throw(denoise::denoise_recording(session, noisy.samples));
+  if (is_for_sanitizer()) clean.resize(published.samples.size());
+  EXPECT_THAT(clean, testing::Pointwise(testing::FloatNear(1e-3), published.samples));
 }
 
 TEST(DenoiseExample, GivesThePublishedRecording) { expect_denoised_as_published(Device::kCpu); }
 
 TEST(DenoiseExample, GivesThePublishedRecordingOnGpu) {
   REQUIRE_GPU();
-  if (is_for_sanitizer()) GTEST_SKIP() << "it repeats one frame's launches hundreds of times";
   expect_denoised_as_published(Device::kCuda);
 }
 

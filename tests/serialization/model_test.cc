@@ -11,7 +11,7 @@
 #include "serialization/import_limits.h"
 #include "serialization/support.h"
 #include "tests/serialization/support.h"
-#include "tests/support/resources.h"
+#include "tests/support/switches.h"
 
 namespace fuseline {
 namespace {
@@ -187,7 +187,7 @@ TEST(Model, TensorsCannotClaimOneFileWithoutEnd) {
 
 // The file is sparse, but the tensor takes its 2 GiB of memory.
 TEST(Model, WeightsMayPassTwoGigabytes) {
-  if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
+  if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not 1";
   constexpr std::int64_t kRows = (1 << 28) + 3;
   const auto path = write_with_external_data(fresh_folder(), "weights");
   proto::ModelProto message;

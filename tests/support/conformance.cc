@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 #include <string>
-#include <string_view>
 
 #include "absl/strings/match.h"
 #include "backends/device.h"
@@ -12,25 +11,18 @@ namespace {
 
 void skip_test(const std::string& reason) { GTEST_SKIP() << "no GPU: " << reason; }
 
-bool is_switched_on(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && std::string_view(value) == "1";
-}
-
 }  // namespace
 
 bool gpu_or_skip() {
   const std::string reason = why_no_gpu();
   if (reason.empty()) return true;
-  if (is_switched_on("FUSELINE_REQUIRE_GPU")) {
+  if (gpu_is_required()) {
     ADD_FAILURE() << "FUSELINE_REQUIRE_GPU is set, but " << reason;
   } else {
     skip_test(reason);
   }
   return false;
 }
-
-bool is_for_sanitizer() { return is_switched_on("FUSELINE_FOR_SANITIZER"); }
 
 Device device_of_test() {
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();

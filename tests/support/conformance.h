@@ -16,6 +16,7 @@
 #include <span>
 #include <vector>
 
+#include "tests/support/switches.h"
 #include "tools/conformance/harness.h"
 #include "tools/conformance/inputs.h"
 
@@ -36,9 +37,6 @@ namespace fuseline {
 
 // Whether there is a GPU. If not, it marks the current test as REQUIRE_GPU says.
 bool gpu_or_skip();
-
-// Whether FUSELINE_FOR_SANITIZER=1 asks for tests that compute-sanitizer can get through.
-bool is_for_sanitizer();
 
 // The GPU if the current test has "Gpu" in its name, and else the CPU.
 Device device_of_test();

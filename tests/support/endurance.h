@@ -8,6 +8,7 @@
 #include "examples/models.h"
 #include "fuseline/session.h"
 #include "tests/support/resources.h"
+#include "tests/support/switches.h"
 #include "tools/conformance/inputs.h"
 
 namespace fuseline {

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cstdint>
-#include <cstdlib>
 #include <fstream>
 
 namespace fuseline {
@@ -16,8 +15,6 @@ constexpr bool kIsSanitized = true;
 #else
 constexpr bool kIsSanitized = false;
 #endif
-
-inline bool large_tests_are_wanted() { return std::getenv("FUSELINE_LARGE_TESTS") != nullptr; }
 
 struct ProcessMemory {
   std::int64_t mapped_bytes;

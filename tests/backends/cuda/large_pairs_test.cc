@@ -1,5 +1,5 @@
 // Pair tensors past 2^31 elements. They fill most of an 80 GB card, so they run only when
-// FUSELINE_LARGE_TESTS is set, and should then have the card to themselves.
+// FUSELINE_LARGE_TESTS is 1, and should then have the card to themselves.
 #include <array>
 
 #include "backends/cuda/backend.h"
@@ -8,7 +8,6 @@
 #include "graph/interpret.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
-#include "tests/support/resources.h"
 #include "tools/conformance/compare.h"
 
 namespace fuseline {
@@ -77,7 +76,7 @@ void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n,
 class LargePairsOnGpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not set";
+    if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not 1";
     REQUIRE_GPU();
   }
 };

@@ -57,19 +57,21 @@ TEST_P(ProjectionKernel, ConformsOnGpu) {
                   {{.sizes = {{"batch", 2}, {"n", 19}}}, {.sizes = {{"batch", 1}, {"n", 1}}}});
 }
 
-// Too large for the reference back end, and enough for several rounds of tiles in every block.
+// Too large for the reference back end, and enough for several rounds of tiles in every block. A
+// sanitizer gets as many rounds in fewer blocks.
 TEST_P(ProjectionKernel, AgreesWithUnfusedOverManyTilesOnGpu) {
   REQUIRE_GPU();
   const Graph graph = GetParam().graph();
-  const Target gpu = value_or_throw(cuda::probe());
+  Target gpu = value_or_throw(cuda::probe());
+  gpu.processors = static_cast<int>(as_time_allows(gpu.processors, 4));
   const GraphSource source = source_of(graph);
   const std::vector<DataSet> data = {
-      {.inputs = make_inputs(source, {.sizes = {{"batch", 2}, {"n", 173}}})}};
-  const std::vector<Configuration> fused = {
-      configuration_of({.backend = {.passes = {.target = gpu}}})};
-  const EngineOptions unfused = {
-      .backend = {.passes = {.target = gpu, .precision = Precision::kStrict, .fusion = false}}};
-  expect_passed(check_case(source, data, fused, {.baseline = unfused}));
+      {.inputs = make_inputs(source, {.sizes = {{"batch", 2}, {"n", as_time_allows(173, 31)}}})}};
+  std::vector<Configuration> fused = {configuration_of({.backend = {.passes = {.target = gpu}}})};
+  fused.front().is_for_sanitizer = is_for_sanitizer();
+  const Configuration unfused = configuration_of(
+      {.backend = {.passes = {.target = gpu, .precision = Precision::kStrict, .fusion = false}}});
+  expect_passed(check_case(source, data, fused, {.baseline = unfused.options}));
 }
 
 using enum ElementType;

@@ -132,7 +132,7 @@ TEST(GpuRuntime, ThreadsAndStreamsGiveTheResultsOfOne) {
       calls.emplace_back(copy_of(random_rows(rows, thread), Device::kCuda),
                          allocate_tensor(kFloat32, {rows, kRowWidth}, Device::kCuda));
     }
-    for (std::size_t i = 0; i < 200; ++i) {
+    for (std::int64_t i = 0; i < as_time_allows(200, 16); ++i) {
       const auto& [x, y] = calls[i % calls.size()];
       engine.run({{"x", x}}, {{"y", y}}, streams[i % 2].get());
     }
