@@ -47,15 +47,16 @@ Tensors converted_to(ElementType type, Tensors tensors) {
   return tensors;
 }
 
-// The float64 twin of a model is not fused and scales nothing, and
-// Recurrent.DoublePrecision holds that path to the reference back end.
-void expect_agrees_with_float64(StackModel spec, std::int64_t batch, std::int64_t steps) {
+// The float64 twin of a model is not fused and scales nothing, and Recurrent.DoublePrecision holds
+// that path to the reference back end. Its many launches are too slow under a sanitizer, which gets
+// the model itself on the CPU instead.
+void expect_agrees_with_twin(StackModel spec, std::int64_t batch, std::int64_t steps) {
   const Model model = spec.build();
-  spec.element = ElementType::kFloat64;
-  Engine twin = gpu_engine(spec.build(), Precision::kStrict);
+  if (!is_for_sanitizer()) spec.element = ElementType::kFloat64;
+  const Target target = find_target(is_for_sanitizer() ? Device::kCpu : Device::kCuda);
+  Engine twin(source_of(spec.build()), engine_options({.precision = Precision::kStrict}, target));
   const auto run_twin = [&](const Tensors& inputs) {
-    return converted_to(ElementType::kFloat32,
-                        twin.run(converted_to(ElementType::kFloat64, inputs)));
+    return converted_to(ElementType::kFloat32, twin.run(converted_to(spec.element, inputs)));
   };
 
   const Tensors inputs = make_inputs(source_of(model), sequences(batch, steps));
@@ -73,37 +74,37 @@ void expect_agrees_with_float64(StackModel spec, std::int64_t batch, std::int64_
 
 TEST(FullSizeRecurrentOnGpu, Lstm) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM"), 10, step_count());
+  expect_agrees_with_twin(full_stack("LSTM"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, Gru) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("GRU"), 10, step_count());
+  expect_agrees_with_twin(full_stack("GRU"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, BidirectionalLstm) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM", "bidirectional"), 10, step_count());
+  expect_agrees_with_twin(full_stack("LSTM", "bidirectional"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, BidirectionalGru) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("GRU", "bidirectional"), 10, step_count());
+  expect_agrees_with_twin(full_stack("GRU", "bidirectional"), 10, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, LargeBatch) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(full_stack("LSTM"), 64, step_count());
+  expect_agrees_with_twin(full_stack("LSTM"), 64, step_count());
 }
 
 TEST(FullSizeRecurrentOnGpu, WideLayers) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(wide_stack(), 16, step_count(256));
+  expect_agrees_with_twin(wide_stack(), 16, step_count(256));
 }
 
 TEST(FullSizeRecurrentOnGpu, WideLayersAtALargeBatch) {
   REQUIRE_GPU();
-  expect_agrees_with_float64(wide_stack(), 100, step_count(32));
+  expect_agrees_with_twin(wide_stack(), 100, step_count(32));
 }
 
 TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {

@@ -1,5 +1,6 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/compiler.h"
+#include "backends/device.h"
 #include "passes/pipeline.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
@@ -58,7 +59,7 @@ TEST_P(ProjectionKernel, ConformsOnGpu) {
 }
 
 // Too large for the reference back end, and enough for several rounds of tiles in every block. A
-// sanitizer gets as many rounds in fewer blocks.
+// sanitizer gets as many rounds in fewer blocks, and leaves the unfused graph to the CPU.
 TEST_P(ProjectionKernel, AgreesWithUnfusedOverManyTilesOnGpu) {
   REQUIRE_GPU();
   const Graph graph = GetParam().graph();
@@ -69,9 +70,10 @@ TEST_P(ProjectionKernel, AgreesWithUnfusedOverManyTilesOnGpu) {
       {.inputs = make_inputs(source, {.sizes = {{"batch", 2}, {"n", as_time_allows(173, 31)}}})}};
   std::vector<Configuration> fused = {configuration_of({.backend = {.passes = {.target = gpu}}})};
   fused.front().is_for_sanitizer = is_for_sanitizer();
-  const Configuration unfused = configuration_of(
-      {.backend = {.passes = {.target = gpu, .precision = Precision::kStrict, .fusion = false}}});
-  expect_passed(check_case(source, data, fused, {.baseline = unfused.options}));
+  const EngineOptions unfused =
+      engine_options({.precision = Precision::kStrict, .fusion = false},
+                     is_for_sanitizer() ? find_target(Device::kCpu) : gpu);
+  expect_passed(check_case(source, data, fused, {.baseline = unfused}));
 }
 
 using enum ElementType;

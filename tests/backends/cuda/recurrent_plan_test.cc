@@ -21,7 +21,8 @@ std::shared_ptr<const Graph> optimized_stack(const StackModel& model, const Pass
 // By kernel, with all else as "other".
 LaunchCounts stack_launches(const StackModel& model, const Target& target, std::int64_t batch) {
   const PassOptions options = {.target = target};
-  const auto executable = make_executable(optimized_stack(model, options), {.passes = options});
+  const auto executable =
+      cuda::make_executable(optimized_stack(model, options), {.passes = options});
   LaunchCounts counts;
   for (const auto& step : executable->describe({{"batch", batch}, {"steps", 9}}).steps) {
     if (step.is_launch) ++counts[step.action.starts_with("recurrent") ? step.action : "other"];

@@ -132,13 +132,17 @@ TEST(GpuRuntime, ThreadsAndStreamsGiveTheResultsOfOne) {
       calls.emplace_back(copy_of(random_rows(rows, thread), Device::kCuda),
                          allocate_tensor(kFloat32, {rows, kRowWidth}, Device::kCuda));
     }
-    for (std::int64_t i = 0; i < as_time_allows(200, 16); ++i) {
-      const auto& [x, y] = calls[i % calls.size()];
-      engine.run({{"x", x}}, {{"y", y}}, streams[i % 2].get());
+    // The first round has fresh workspaces and direct launches, and the later ones replay graphs.
+    for (const std::int64_t rounds : {std::int64_t{1}, as_time_allows(50, 2)}) {
+      for (const auto& [x, y] : calls) copy_tensor(x, y);
+      for (std::size_t i = 0; i < rounds * calls.size(); ++i) {
+        const auto& [x, y] = calls[i % calls.size()];
+        engine.run({{"x", x}}, {{"y", y}}, streams[i % 2].get());
+      }
+      for (const auto& stream : streams) wait_for(stream.get());
+      for (const auto& [x, y] : calls) expect_two_layers(copy_of(x, Device::kCpu), y);
     }
-    for (const auto& stream : streams) wait_for(stream.get());
     for (const auto& [x, y] : calls) {
-      expect_two_layers(copy_of(x, Device::kCpu), y);
       expect_two_layers(copy_of(x, Device::kCpu), engine.run({{"x", x}}).at("y"));
     }
   };
