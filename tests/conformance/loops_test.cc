@@ -169,6 +169,32 @@ CONFORMANCE_TEST(Reductions, OfRaggedRows) {
   }
 }
 
+// On a GPU these take several blocks, and teams of every size.
+CONFORMANCE_TEST(Reductions, RowOpsOnShortRows) {
+  for (const ElementType type : {kFloat32, kFloat16}) {
+    Sketch open;
+    open.output(open.emit(Softmax{}, {open.input(type, {open.n, open.m})}));
+    open.check(
+        {{130, 1}, {130, 3}, {150, 31}, {70, 33}, {37, 66}, {37, 100}, {19, 255}, {19, 511}});
+    Sketch fixed;
+    for (const int length : {3, 65}) {
+      Value* x = fixed.input(type, {fixed.n, length});
+      fixed.output(fixed.mul(fixed.emit(Softmax{}, {x}), fixed.input(type, {length})));
+    }
+    fixed.check({{130, 0}});
+  }
+}
+
+// On an H100 a thread takes two of these, one after the other.
+CONFORMANCE_TEST(Reductions, OfManyTinyRows) {
+  Sketch g;
+  Value* x = g.input(kFloat32, {g.n, 2});
+  Value* largest = g.reduce(ReduceKind::kMax, x, {1});
+  g.output(largest);
+  g.output(g.sub(x, largest));
+  g.check({{135301, 0}});
+}
+
 // On an H100 these take a block, a cluster, and a cluster that reads some of the row again. The
 // last of the open sizes has rows enough for some to be prefetched.
 CONFORMANCE_TEST(Reductions, RowOpsOnLongRows) {

@@ -9,8 +9,10 @@
 namespace fuseline::cuda {
 namespace {
 
-// Up to this length, the edges of a ragged row are too much of the work.
-constexpr int kLongestShortRow = 256;
+// Up to this many packs, a ragged row is slower than a staged one, as its edges are too much work.
+constexpr int kMostStagedPacks = 64;
+// The same in places, against narrow packs, for a row that cannot be staged.
+constexpr int kLongestNarrowRow = 256;
 // Staged rows must leave shared memory for several more blocks.
 constexpr int kMostStagedPlaceBytes = 16;
 
@@ -85,7 +87,7 @@ std::optional<PackLayout> ragged_layout(const LoopNest& nest, const LaneIndices&
 }
 
 // Staging takes every store, and the loads that have the same index.
-std::optional<PackLayout> staged_layout(const LoopNest& nest) {
+std::optional<PackLayout> staged_layout(const LoopNest& nest, int lanes) {
   if (!nest.is_row_the_lane_axis()) return std::nullopt;
   RowStaging staging = {Affine::variable(nest.lane_axis())};
   Dim stride = nest.count(nest.reduced);
@@ -114,7 +116,7 @@ std::optional<PackLayout> staged_layout(const LoopNest& nest) {
   // A block has rows enough for them to be whole chunks.
   const int fewest_rows = static_cast<int>(kValueAlignment) / least_bytes;
   const int longest =
-      std::min(RowStaging::kThreads / fewest_rows * staging.unroll, kLongestShortRow);
+      std::min(RowStaging::kThreads / fewest_rows * staging.unroll, kMostStagedPacks * lanes);
   return PackLayout{.lanes = 1, .staging = staging, .excess = nest.count(nest.reduced) - longest};
 }
 
@@ -163,10 +165,10 @@ std::vector<PackLayout> pack_layouts(const LoopNest& nest) {
   while (!suits_all_sizes(narrow)) narrow.lanes /= 2;
 
   const std::optional<PackLayout> ragged = ragged_layout(nest, indices, widest);
-  std::optional<PackLayout> short_rows = staged_layout(nest);
+  std::optional<PackLayout> short_rows = staged_layout(nest, widest);
   if (ragged && !short_rows) {
     short_rows = narrow;
-    short_rows->excess = nest.count(nest.reduced) - kLongestShortRow;
+    short_rows->excess = nest.count(nest.reduced) - kLongestNarrowRow;
   }
   const bool uses_aligned = aligned.lanes == widest || !short_rows;
 

@@ -1,9 +1,10 @@
-// Launches of kernels/reduce.cuh.
+// Launches of kernels/reduce.cuh, or for short rows those of short_rows.h.
 #include <algorithm>
 #include <bit>
 
 #include "absl/strings/substitute.h"
 #include "backends/cuda/generated/nest_lowering.h"
+#include "backends/cuda/generated/short_rows.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -13,7 +14,6 @@ constexpr std::int64_t kMostReduceThreads = 512;
 enum class ReduceStage : std::uint8_t { kWhole, kSplit, kMerge };
 
 constexpr std::int64_t kLeastReduceThreads = 128;
-static_assert(kLeastReduceThreads == RowStaging::kThreads);
 constexpr std::int64_t kMostClusterProcessors = 8;
 // A thread's part of a split: enough packs to dwarf the merge that follows them.
 constexpr std::int64_t kPacksPerSplit = 32;
@@ -107,19 +107,10 @@ struct RowTiling {
   bool is_light;
 };
 
-RowTiling staged_tiling(const RowStaging& staging, const Dim& length) {
-  int unroll = staging.unroll;
-  if (length.is_constant() && length != 0) {
-    unroll = static_cast<int>(ceil_div(length.constant(), threads_for(length.constant(), unroll)));
-  }
-  return {.unroll = unroll, .largest_team = RowStaging::kThreads, .is_one_tile = true};
-}
-
 // A thread takes at least four packs, and more of narrow ones. A body of several passes reads a row
 // only once if one tile holds it. For a row too long for a block, threads therefore take twice as
 // much if they have room, and then a team is a cluster of blocks.
 RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Target& target) {
-  if (layout.staging) return staged_tiling(*layout.staging, nest.count(nest.reduced));
   const int lanes = layout.lanes;
   const Dim length = nest.count(nest.reduced);
   const bool is_known = length.is_constant() && !nest.is_last_axis_kept;
@@ -139,9 +130,9 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
   return {unroll, team, holds_row(team), light};
 }
 
-KernelFrame reduction_frame(const LoopNest& nest, const PackLayout& layout, const Target& target) {
+KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const Target& target) {
   const RowTiling tiling = choose_tiling(nest, layout, target);
-  KernelFrame frame = {
+  return {
       .entry = "reduction",
       .header = "backends/cuda/kernels/reduce.cuh",
       .most_threads = kMostReduceThreads,
@@ -151,24 +142,10 @@ KernelFrame reduction_frame(const LoopNest& nest, const PackLayout& layout, cons
       .parameters =
           "int64_t kept, int64_t reduced, int team, int rows_ahead, ReduceStage stage, "
           "int splits, void* scratch",
-      .call = "Reduction(body, {kept, reduced, team, rows_ahead, stage, splits, scratch}).run();"};
-
-  // Finding a place is most of the work on a short row, unless the compiler knows the row's length.
-  const Dim length = nest.count(nest.reduced);
-  const bool is_fixed = layout.staging && length.is_constant();
-  if (layout.staging) {
-    const std::string row = is_fixed ? absl::StrCat(length.constant(), ", ",
-                                                    threads_for(length.constant(), tiling.unroll))
-                                     : "reduced, team";
-    frame.header = "backends/cuda/kernels/short_rows.cuh";
-    frame.most_threads = RowStaging::kThreads;
-    frame.call = absl::Substitute("reduce_short_rows(body, {kept, $0});", row);
-  }
-  frame.traits = absl::Substitute(
-      "  static constexpr bool kOneTile = $0;\n  static constexpr bool kFixedRow = $1;\n"
-      "  static constexpr int kMostBlocks = $2;\n",
-      tiling.is_one_tile, is_fixed, ceil_div(tiling.largest_team, kMostReduceThreads));
-  return frame;
+      .call = "Reduction(body, {kept, reduced, team, rows_ahead, stage, splits, scratch}).run();",
+      .traits = absl::Substitute(
+          "  static constexpr bool kOneTile = $0;\n  static constexpr int kMostBlocks = $1;\n",
+          tiling.is_one_tile, ceil_div(tiling.largest_team, kMostReduceThreads))};
 }
 
 class ReductionLowering : public NestLowering {
@@ -176,7 +153,9 @@ class ReductionLowering : public NestLowering {
   ReductionLowering(const LoopNest& nest, const LoweringContext& context)
       : NestLowering(nest, context,
                      [&](const PackLayout& layout) {
-                       return reduction_frame(nest, layout, context.options.target);
+                       return layout.staging
+                                  ? short_rows_frame(*layout.staging, nest.count(nest.reduced))
+                                  : packed_frame(nest, layout, context.options.target);
                      }),
         kept_(nest.count(nest.kept)),
         reduced_(nest.count(nest.reduced)),
@@ -196,15 +175,27 @@ class ReductionLowering : public NestLowering {
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    if (kernel_for(sizes).layout.staging) return 0;
     const std::int64_t splits = choose_geometry(work_for(sizes), may_split_, processors_).splits;
     return splits > 1 ? kept_.evaluate(sizes) * splits * total_bytes_ : 0;
   }
 
   void plan(const NodePlanner& planner) const override {
+    const GeneratedKernel& kernel = kernel_for(planner.sizes);
+    if (kernel.layout.staging) {
+      planner.add(short_rows_launch(kernel, *kernel.layout.staging, planner,
+                                    kept_.evaluate(planner.sizes), reduced_.evaluate(planner.sizes),
+                                    processors_));
+    } else {
+      plan_packed(planner, kernel);
+    }
+  }
+
+ private:
+  void plan_packed(const NodePlanner& planner, const GeneratedKernel& kernel) const {
     const ReduceWork work = work_for(planner.sizes);
     const ReduceGeometry geometry = choose_geometry(work, may_split_, processors_);
     const auto splits = static_cast<std::int32_t>(geometry.splits);
-    const GeneratedKernel& kernel = kernel_for(planner.sizes);
     const auto launch = [&](ReduceStage stage, const ReduceGeometry& shape) {
       KernelLaunch step =
           kernel.launch(planner,
@@ -215,9 +206,6 @@ class ReductionLowering : public NestLowering {
                         shape.blocks(work), shape.threads());
       step.grid[1] = static_cast<int>(shape.splits);
       step.cluster = shape.cluster();
-      if (const auto& staging = kernel.layout.staging) {
-        step.shared_bytes = static_cast<int>(shape.teams * work.length) * staging->place_bytes;
-      }
       planner.add(std::move(step));
     };
     launch(splits > 1 ? ReduceStage::kSplit : ReduceStage::kWhole, geometry);
@@ -228,7 +216,6 @@ class ReductionLowering : public NestLowering {
     }
   }
 
- private:
   [[nodiscard]] ReduceWork work_for(const Sizes& sizes) const {
     constexpr int kSectorBytes = 32;
     const GeneratedKernel& kernel = kernel_for(sizes);
@@ -238,7 +225,7 @@ class ReductionLowering : public NestLowering {
     return {kept_.evaluate(sizes) / (columns_ ? lanes : 1),
             reduced / (columns_ ? 1 : lanes),
             columns_,
-            layout.staging ? 1 : ceil_div(kSectorBytes, lanes * element_bytes_),
+            ceil_div(kSectorBytes, lanes * element_bytes_),
             kernel.unroll,
             kernel.largest_team,
             layout.ragged ? 2 * lanes : 0};

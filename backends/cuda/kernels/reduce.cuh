@@ -6,9 +6,6 @@
 // and end anywhere: its edges, the places before the first pack and after the last, get a thread
 // each.
 //
-// Under Body::kFixedRow, rows are staged (short_rows.cuh), their length and team are constants, and
-// only a thread's last place may lie past the end.
-//
 // The body makes one or more passes over the row. In each it adds to totals and stores results;
 // between them the team merges its totals, and the body settles the values that the whole row
 // shares. A pass starts with the tile that the one before left in registers, and reads any others
@@ -104,31 +101,25 @@ class Reduction {
   // again in each pass, a group of packs at a time.
   template <int kPass>
   __device__ __forceinline__ void read_tile(int64_t start, bool loads) {
-    // Without the branch, passes share what they compute. Staged rows past the end are harmless.
-    if (!Body::kFixedRow && !is_active_) return;
-    int step = team_.size() * kPlaceLanes;
+    if (!is_active_) return;
     // Addresses that one pass kept for the next would take more registers than the tile.
-    if constexpr (!Body::kFixedRow) step = ptx::opaque(step);
+    const int step = ptx::opaque(team_.size() * kPlaceLanes);
     const int64_t own = start + team_.member() * kPlaceLanes;
     const int count = min(packed() - own, int64_t{kUnroll * step});
     const int packs = (count + step - 1) >> (__ffs(step) - 1);
-    // The last pack, as far as pack u needs to know.
-    const auto last_pack = [&](int u) {
-      return Body::kFixedRow && u + 1 < kUnroll ? u : packs - 1;
-    };
     const int64_t first = head_ + own;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (!loads || u > last_pack(u)) break;
+      if (!loads || u >= packs) break;
       body_.load(kept_, first + u * step, tile_[u]);
     }
     typename Body::Repeated repeated[kGroup];
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (u > last_pack(u)) break;
+      if (u >= packs) break;
 #pragma unroll
       for (int i = 0; i < (u % kGroup == 0 ? kGroup : 0); ++i) {
-        body_.load(kept_, first + min(u + i, last_pack(u + i)) * step, repeated[i]);
+        body_.load(kept_, first + min(u + i, packs - 1) * step, repeated[i]);
       }
       body_.template visit<kPass>(kept_, first + u * step, tile_[u], repeated[u % kGroup], row_,
                                   totals_);
