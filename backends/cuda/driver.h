@@ -33,8 +33,12 @@ struct Driver {
   FUSELINE_IMPORT(cuGetErrorString);
   FUSELINE_IMPORT(cuGraphDestroy);
   FUSELINE_IMPORT(cuGraphExecDestroy);
+  FUSELINE_IMPORT(cuGraphGetNodes);
   FUSELINE_IMPORT(cuGraphInstantiateWithFlags);
   FUSELINE_IMPORT(cuGraphLaunch);
+  FUSELINE_IMPORT(cuGraphMemcpyNodeGetParams);
+  FUSELINE_IMPORT(cuGraphMemsetNodeGetParams);
+  FUSELINE_IMPORT(cuGraphNodeGetType);
   FUSELINE_IMPORT(cuInit);
   FUSELINE_IMPORT(cuLaunchKernelEx);
   FUSELINE_IMPORT(cuMemAddressFree);

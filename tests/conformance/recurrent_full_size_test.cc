@@ -104,7 +104,13 @@ TEST(FullSizeRecurrentOnGpu, WideLayers) {
 
 TEST(FullSizeRecurrentOnGpu, WideLayersAtALargeBatch) {
   REQUIRE_GPU();
-  expect_agrees_with_twin(wide_stack(), 100, step_count(32));
+  StackModel spec = wide_stack();
+  // racecheck takes minutes over the products of wide inputs, which are cuBLAS's.
+  if (is_for_sanitizer()) {
+    spec.layers = 1;
+    spec.inputs = 32;
+  }
+  expect_agrees_with_twin(spec, 100, step_count(32));
 }
 
 TEST(FullSizeRecurrentOnGpu, FramesAgreeWithTheWholeSequence) {

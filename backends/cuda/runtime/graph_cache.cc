@@ -33,24 +33,28 @@ GraphCache::Key GraphCache::key(std::initializer_list<std::int64_t> work,
 }
 
 void GraphCache::launch(const Key& key, CUstream stream, const Enqueue& enqueue) {
-  const auto* entry = graphs_.find(key);
-  if (entry == nullptr) {
+  const auto* found = entries_.find(key);
+  if (found == nullptr) {
     enqueue(stream);
-    graphs_.insert(key, std::make_unique<Owned<CUgraphExec>>());
+    entries_.insert(key, std::make_unique<Entry>());
     return;
   }
-  Owned<CUgraphExec>& graph = **entry;
-  if (graph == nullptr) graph = capture(enqueue);
-  if (graph == nullptr) {
+  Entry& entry = **found;
+  if (entry.copied.refresh()) {
+    entry.graph = nullptr;
+  } else if (entry.graph == nullptr) {
+    entry = capture(enqueue);
+  }
+  if (entry.graph == nullptr) {
     enqueue(stream);
   } else {
-    check(driver().cuGraphLaunch(graph.get(), stream), "launching a graph");
+    check(driver().cuGraphLaunch(entry.graph.get(), stream), "launching a graph");
   }
 }
 
-// Null if there is no room for the graph, or if another thread broke the capture by waiting for the
-// whole device. The direct launch that follows reports any fault of the work itself.
-Owned<CUgraphExec> GraphCache::capture(const Enqueue& enqueue) {
+// Empty if there is no room for the graph, or if another thread broke the capture by waiting for
+// the whole device. The direct launch that follows reports any fault of the work itself.
+GraphCache::Entry GraphCache::capture(const Enqueue& enqueue) {
   if (capture_stream_ == nullptr) capture_stream_ = create_stream();
   CUstream stream = capture_stream_.get();
   check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "capturing a graph");
@@ -58,15 +62,15 @@ Owned<CUgraphExec> GraphCache::capture(const Enqueue& enqueue) {
     enqueue(stream);
   } catch (const std::exception&) {
     end_capture(stream);
-    return nullptr;
+    return {};
   }
   const Owned<CUgraph> graph = end_capture(stream);
-  if (graph == nullptr) return nullptr;
+  if (graph == nullptr) return {};
   CUgraphExec executable = nullptr;
   const CUresult result = driver().cuGraphInstantiateWithFlags(&executable, graph.get(), 0);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return {};
   check(result, "instantiating a graph");
-  return Owned<CUgraphExec>(executable);
+  return {Owned<CUgraphExec>(executable), CopiedMemory(graph.get())};
 }
 
 }  // namespace fuseline::cuda
