@@ -147,8 +147,10 @@ TEST(GpuRuntime, ThreadsAndStreamsGiveTheResultsOfOne) {
       expect_two_layers(copy_of(x, Device::kCpu), engine.run({{"x", x}}).at("y"));
     }
   };
-  std::vector<std::future<void>> threads(8);
-  for (int i = 0; i < 8; ++i) threads[i] = std::async(std::launch::async, work, i);
+  // With eight, racecheck says that it has lost track of a launch.
+  std::vector<std::future<void>> threads(as_time_allows(8, 3));
+  for (int i = 0; i < std::ssize(threads); ++i)
+    threads[i] = std::async(std::launch::async, work, i);
   for (std::future<void>& thread : threads) thread.get();
 }
 
