@@ -1,5 +1,6 @@
 #include <array>
 #include <cmath>
+#include <limits>
 
 #include "backends/engine.h"
 #include "graph/host_tensor.h"
@@ -139,6 +140,19 @@ CONFORMANCE_TEST(Recurrent, InputsAndStatesOutsideFloat16) {
     set_real(large.values["h0"], 27, 1e6);
     expect_stack_conforms({.op = op}, {large});
   }
+}
+
+// As from the logarithm of silence. One in a frame or a state makes every sum infinite, not NaN.
+CONFORMANCE_TEST(Recurrent, AnInfinitySaturatesTheGates) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  InputSpec spec = sequences(2, 4);
+  spec.values["x"] = random_tensor(kFloat32, {2, 4, 12}, 1);
+  set_real(spec.values["x"], 17, -kInfinity);
+  expect_stack_conforms({.op = "GRU"}, {spec});
+
+  spec.values["h0"] = random_tensor(kFloat32, {2, 2, 20}, 2);
+  set_real(spec.values["h0"], 27, kInfinity);
+  expect_stack_conforms({.op = "LSTM"}, {spec});
 }
 
 TEST(RecurrentOnGpu, FullClusters) {

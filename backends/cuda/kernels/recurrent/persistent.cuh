@@ -24,6 +24,12 @@ __device__ __forceinline__ uint32_t pack_part(int part, float a, float b) {
   return part == 0 ? ptx::pack_half(a, b) : ptx::pack_half(rest(a), rest(b));
 }
 
+// The value of two parts, or of sums of their products. The rest of an infinity is NaN, or has the
+// wrong sign, and is left out.
+__device__ __forceinline__ float join_parts(float rounded, float rest) {
+  return isinf(rounded) ? rounded : rounded + rest * (1 / kRestScale);
+}
+
 struct PackedWeights {
   const uint4* fragments;  // One ResidentWeights for each [layer,direction,block,warp].
   const float* scales;     // [layer,direction]
@@ -76,8 +82,9 @@ class ResidentWeights {
     }
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) {
-      sums[i / 2][i % 2] =
-          first[i / 4][i % 4] + second[i / 4][i % 4] * (kParts == 1 ? 1 : 1 / kRestScale);
+      const float a = first[i / 4][i % 4];
+      const float b = second[i / 4][i % 4];
+      sums[i / 2][i % 2] = kParts == 1 ? a + b : join_parts(a, b);
     }
   }
 

@@ -213,7 +213,7 @@ class StateWarps {
           return widen(reinterpret_cast<const Half*>(&state[which][unit])[column]);
         };
         sum = fmaf(__ldg(weights + unit),
-                   kParts == 1 ? part(0) : part(0) + part(kParts - 1) / kRestScale, sum);
+                   kParts == 1 ? part(0) : join_parts(part(0), part(kParts - 1)), sum);
       }
       sum += __shfl_xor_sync(kAllLanes, sum, 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
