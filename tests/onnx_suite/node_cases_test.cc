@@ -20,6 +20,8 @@ constexpr int kSuiteParts = 8;
 struct SuitePart {
   SuiteRelease release;
   int index;
+
+  friend void PrintTo(const SuitePart& self, std::ostream* out) { *out << self.index; }
 };
 
 std::filesystem::path suite_folder(SuiteRelease release) {
