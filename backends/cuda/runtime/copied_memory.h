@@ -8,8 +8,8 @@
 namespace fuseline::cuda {
 
 // The allocations that a graph copies or fills, libraries' work included. A kernel holds only an
-// address, but such a node holds the driver's record of the allocation. Once that has been freed,
-// a launch can crash, even if a new allocation has the same address.
+// address, but such a node is tied to the allocation. Once that has been freed, a launch crashes
+// under compute-sanitizer, even if a new allocation has the same address.
 class CopiedMemory {
  public:
   CopiedMemory() = default;
