@@ -1,6 +1,7 @@
 // A loop nest as a kernel: its generated body inside a hand-written frame.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -11,6 +12,15 @@
 #include "backends/cuda/lowering.h"
 
 namespace fuseline::cuda {
+
+constexpr std::int64_t power_of_two_above(std::int64_t value) {
+  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
+}
+
+// The smallest team whose threads take at most `unroll` of `packs` each.
+constexpr std::int64_t threads_for(std::int64_t packs, std::int64_t unroll) {
+  return power_of_two_above(ceil_div(packs, unroll));
+}
 
 // The hand-written side of a generated kernel.
 struct KernelFrame {

@@ -1,6 +1,5 @@
 // Launches of kernels/reduce.cuh, or for short rows those of short_rows.h.
 #include <algorithm>
-#include <bit>
 
 #include "absl/strings/substitute.h"
 #include "backends/cuda/generated/nest_lowering.h"
@@ -20,14 +19,6 @@ constexpr std::int64_t kPacksPerSplit = 32;
 constexpr std::int64_t kSplitsPerThread = 4;
 // How far ahead long rows are prefetched. At twice this, L2 drops them before they are read.
 constexpr std::int64_t kPrefetchBytes = 7 << 20;
-
-std::int64_t power_of_two_above(std::int64_t value) {
-  return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
-}
-
-std::int64_t threads_for(std::int64_t packs, std::int64_t unroll) {
-  return power_of_two_above(ceil_div(packs, unroll));
-}
 
 // A reduction, counted in packs.
 struct ReduceWork {

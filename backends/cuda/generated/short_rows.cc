@@ -1,7 +1,6 @@
 #include "backends/cuda/generated/short_rows.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "absl/strings/substitute.h"
 
@@ -10,11 +9,6 @@ namespace {
 
 // Blocks for each multiprocessor, below which another round would only make the call longer.
 constexpr int kFewestBlocks = 4;
-
-std::int32_t team_size(const RowStaging& staging, std::int64_t length) {
-  return static_cast<std::int32_t>(
-      std::bit_ceil(static_cast<unsigned>(ceil_div(length, staging.unroll))));
-}
 
 // A block is not worth its start unless a thread takes about half as many places as it could.
 std::int64_t most_rounds(const RowStaging& staging, std::int64_t length) {
@@ -28,7 +22,7 @@ KernelFrame short_rows_frame(const RowStaging& staging, const Dim& length) {
   std::string shape = "length, team, rounds";
   if (length.is_constant()) {
     const std::int64_t fixed = length.constant();
-    shape = absl::StrCat(fixed, ", ", team_size(staging, fixed),
+    shape = absl::StrCat(fixed, ", ", threads_for(fixed, staging.unroll),
                          most_rounds(staging, fixed) > 1 ? ", rounds" : ", 1");
   }
   return {.entry = "reduction",
@@ -44,7 +38,7 @@ KernelFrame short_rows_frame(const RowStaging& staging, const Dim& length) {
 KernelLaunch short_rows_launch(const GeneratedKernel& kernel, const RowStaging& staging,
                                const NodePlanner& planner, std::int64_t rows, std::int64_t length,
                                int processors) {
-  const std::int32_t team = team_size(staging, length);
+  const auto team = static_cast<std::int32_t>(threads_for(length, staging.unroll));
   const int teams = RowStaging::kThreads / team;
   const auto rounds = static_cast<std::int32_t>(std::clamp<std::int64_t>(
       rows / teams / processors / kFewestBlocks, 1, most_rounds(staging, length)));
