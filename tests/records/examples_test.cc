@@ -72,7 +72,7 @@ CONFORMANCE_TEST(KvStore, AgreesWithThePlainFunction) {
 
 // Many chunks, the last of them with an odd count.
 CONFORMANCE_TEST(RecordExamples, AgreeOnTenMillionRecords) {
-  if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not 1";
+  REQUIRE_LARGE_TESTS();
   constexpr std::size_t kCount = 10'000'001;
   expect_agrees(value_or_throw(find_pattern::compile()), find_pattern::make_records(kCount),
                 find_pattern::kFindPlainly);

@@ -187,7 +187,7 @@ TEST(Model, TensorsCannotClaimOneFileWithoutEnd) {
 
 // The file is sparse, but the tensor takes its 2 GiB of memory.
 TEST(Model, WeightsMayPassTwoGigabytes) {
-  if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not 1";
+  REQUIRE_LARGE_TESTS();
   constexpr std::int64_t kRows = (1 << 28) + 3;
   const auto path = write_with_external_data(fresh_folder(), "weights");
   proto::ModelProto message;

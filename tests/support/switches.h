@@ -1,9 +1,14 @@
 // The environment variables that change how tests run. Each is on when it is 1.
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <cstdint>
 #include <cstdlib>
 #include <string_view>
+
+#define REQUIRE_LARGE_TESTS() \
+  if (!::fuseline::large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not 1"
 
 namespace fuseline {
 

@@ -16,7 +16,7 @@ std::int64_t device_bytes_in_use() {
 
 // The driver counts the memory of every process, so this needs the card to itself.
 TEST(GpuMemory, StaysFlatOverManyCallsAndShapes) {
-  if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not 1";
+  REQUIRE_LARGE_TESTS();
   REQUIRE_GPU();
   Endurance endurance(Device::kCuda);
   const std::int64_t host_before = process_memory().resident_bytes;

@@ -76,7 +76,7 @@ void expect_sampled_pairs_agree(const TriangleForm& form, std::int64_t n,
 class LargePairsOnGpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (!large_tests_are_wanted()) GTEST_SKIP() << "FUSELINE_LARGE_TESTS is not 1";
+    REQUIRE_LARGE_TESTS();
     REQUIRE_GPU();
   }
 };

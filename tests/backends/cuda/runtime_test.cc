@@ -148,8 +148,9 @@ TEST(GpuRuntime, ThreadsAndStreamsGiveTheResultsOfOne) {
   };
   // With eight, racecheck says that it has lost track of a launch.
   std::vector<std::future<void>> threads(as_time_allows(8, 3));
-  for (int i = 0; i < std::ssize(threads); ++i)
+  for (int i = 0; i < std::ssize(threads); ++i) {
     threads[i] = std::async(std::launch::async, work, i);
+  }
   for (std::future<void>& thread : threads) thread.get();
 }
 
