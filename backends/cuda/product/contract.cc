@@ -7,6 +7,7 @@
 #include "backends/cuda/epilogue.h"
 #include "backends/cuda/product/cublas.h"
 #include "backends/cuda/product/matrix_layout.h"
+#include "backends/cuda/product/rectifier.h"
 #include "backends/cuda/program.h"
 #include "backends/cuda/simple_kernel.h"
 #include "ops/builder.h"
@@ -120,7 +121,7 @@ int axis_capacity_of(const Node& node) {
 // Runs a contraction on its tensors as they lie: on the library, or else on the plain kernel.
 class ContractLowering final : public OneKernelLowering {
  public:
-  ContractLowering(const EpilogueFusion& fusion, Precision precision)
+  ContractLowering(const EpilogueFusion& fusion, const LoweringContext& context)
       : OneKernelLowering(direct_product_kernel(fusion, axis_capacity_of(*fusion.anchor))),
         fusion_(fusion),
         node_(*fusion.anchor),
@@ -128,7 +129,10 @@ class ContractLowering final : public OneKernelLowering {
         letters_(node_),
         is_always_direct_(is_always_direct(node_)),
         general_form_(library_form(node_, subscripts_of(node_))),
-        precision_(precision) {}
+        precision_(context.options.precision),
+        target_(context.options.target) {
+    if (fusion.relu && !is_always_direct_) rectifier_.emplace(node_.result()->element(), context);
+  }
 
   // Whether that is fast: for all sizes, or for these.
   [[nodiscard]] bool suits_all_sizes() const { return is_always_direct_ || general_form_; }
@@ -136,6 +140,11 @@ class ContractLowering final : public OneKernelLowering {
     return is_small(sizes) || library_product(sizes);
   }
 
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
+    std::vector all = {kernel()};
+    if (rectifier_) std::ranges::copy(rectifier_->kernels(), std::back_inserter(all));
+    return all;
+  }
   void load_libraries() const override {
     if (!is_always_direct_) load_cublas(node_.operand(0)->element());
   }
@@ -157,7 +166,10 @@ class ContractLowering final : public OneKernelLowering {
     product->result.data = planner.result(0);
     product->epilogue = plan_epilogue(fusion_, planner);
     product->workspace = planner.scratch();
+    const bool rectifies_after = rectifier_ && !cublas_relu_passes_nan(*product, target_);
+    if (rectifies_after) product->epilogue.relu = false;
     planner.add(*product);
+    if (rectifies_after) rectifier_->plan(planner);
   }
 
  private:
@@ -248,6 +260,8 @@ class ContractLowering final : public OneKernelLowering {
   bool is_always_direct_;
   std::optional<LibraryForm> general_form_;
   Precision precision_;
+  Target target_;
+  std::optional<Rectifier> rectifier_;  // For where the library's ReLU might lose a NaN.
 };
 
 Value* reorder_letters(Builder& builder, Value* x, const std::string& from, const std::string& to) {
@@ -313,7 +327,7 @@ class TransposingLowering final : public Lowering {
 
 std::unique_ptr<Lowering> lower_contract(const EpilogueFusion& fusion,
                                          const LoweringContext& context) {
-  auto as_given = std::make_unique<ContractLowering>(fusion, context.options.precision);
+  auto as_given = std::make_unique<ContractLowering>(fusion, context);
   if (as_given->suits_all_sizes()) return as_given;
   if (fusion.bias || fusion.relu) internal_error("this product cannot have an epilogue");
   return std::make_unique<TransposingLowering>(

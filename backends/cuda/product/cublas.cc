@@ -166,6 +166,13 @@ void load_cublas(ElementType type) {
   CublasProduct(sample).choose_algorithm();
 }
 
+// The library does not say which kernels do. In trials with random sizes on an H100, only these
+// products never got one that loses a NaN. No other card or major version was tried.
+bool cublas_relu_passes_nan(const MatrixProduct& product, const Target& target) {
+  return CUBLAS_VER_MAJOR == 13 && target.hopper_kernels && is_half(product.operand_type) &&
+         product.columns % 8 == 0 && product.depth % 8 == 0;
+}
+
 // The descriptors hold the bias's address, so each call makes its own.
 Command prepare(const MatrixProduct& product, const Preparation& /*preparation*/) {
   return [&product, algorithm = CublasProduct(product).choose_algorithm()](const Queue& queue) {

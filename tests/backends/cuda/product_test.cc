@@ -1,6 +1,8 @@
+#include <cublasLt.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/product/matrix_layout.h"
 #include "graph/host_tensor.h"
@@ -14,18 +16,38 @@ namespace {
 
 using enum ElementType;
 using testing::ElementsAre;
+using testing::EndsWith;
 using testing::HasSubstr;
 using testing::StartsWith;
 
 // Each letter's size is the symbol of that name.
+Value* add_lettered_input(Graph& graph, const char* name, const std::string& letters,
+                          ElementType type) {
+  Shape shape;
+  for (const char letter : letters) shape.push_back(Dim::symbol({letter}));
+  return graph.add_input(name, {type, shape});
+}
+
+Value* add_contraction(Graph& graph, const Contract& op, ElementType type) {
+  return graph
+      .add(op, {add_lettered_input(graph, "a", op.lhs, type),
+                add_lettered_input(graph, "b", op.rhs, type)})
+      ->result();
+}
+
 Graph contraction_graph(const Contract& op, ElementType type = kFloat32) {
   Graph graph;
-  const auto input = [&](const char* name, const std::string& letters) {
-    Shape shape;
-    for (const char letter : letters) shape.push_back(Dim::symbol({letter}));
-    return graph.add_input(name, {type, shape});
-  };
-  graph.add_output("y", graph.add(op, {input("a", op.lhs), input("b", op.rhs)})->result());
+  graph.add_output("y", add_contraction(graph, op, type));
+  return graph;
+}
+
+// The bias runs along "j".
+Graph with_bias_and_relu(const Contract& op, ElementType type) {
+  Graph graph;
+  Builder builder(graph);
+  Value* sums = add_contraction(graph, op, type);
+  Value* biased = builder.add(sums, add_lettered_input(graph, "bias", "j", type));
+  graph.add_output("y", builder.pointwise(PointwiseKind::kRelu, {biased}));
   return graph;
 }
 
@@ -102,14 +124,38 @@ TEST(ProductPlan, OnlyLargeFastProductsUseTf32) {
   EXPECT_THAT(planned_steps(graph, cube(16)), ElementsAre(StartsWith("direct_product")));
 }
 
-TEST(ProductPlan, BiasAndReluJoinTheProduct) {
-  EXPECT_THAT(planned_steps(linear_relu_graph(kFloat32), {{"m", 300}}),
-              ElementsAre(HasSubstr("+bias +relu")));
+std::vector<std::string> linear_relu_steps(const Target& target, ElementType type,
+                                           std::int64_t columns, std::int64_t depth) {
+  return planned_steps(with_bias_and_relu({"ik", "kj", "ij"}, type),
+                       {{"i", 301}, {"j", columns}, {"k", depth}}, Precision::kFast, target);
+}
+
+TEST(ProductPlan, BiasAndReluJoinASmallProduct) {
+  EXPECT_THAT(linear_relu_steps(Target::a100(), kFloat32, 9, 9),
+              ElementsAre(StartsWith("direct_product")));
+}
+
+TEST(ProductPlan, BiasAndReluJoinAnAligned16BitProductOnAnH100) {
+  if (CUBLAS_VER_MAJOR != 13) GTEST_SKIP() << "only cuBLASLt 13's ReLU is used";
+  for (const ElementType type : {kFloat16, kBFloat16}) {
+    EXPECT_THAT(linear_relu_steps(Target::h100(), type, 264, 72),
+                ElementsAre(EndsWith("+bias +relu")));
+  }
+}
+
+TEST(ProductPlan, ReluFollowsAnyOtherLibraryProduct) {
+  const auto product_then_relu = ElementsAre(EndsWith("+bias"), StartsWith("loop"));
+  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat32, 264, 72), product_then_relu);
+  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat32, 512, 512), product_then_relu);
+  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat16, 260, 72), product_then_relu);
+  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat16, 264, 68), product_then_relu);
+  EXPECT_THAT(linear_relu_steps(Target::a100(), kFloat16, 264, 72), product_then_relu);
 }
 
 TEST(ProductPlan, KernelsCompile) {
   expect_kernels_compile(contraction_graph({"ik", "kj", "ij"}, kInt8));
   expect_kernels_compile(contraction_graph({"ik", "kj", "ij", kFloat32}, kBFloat16));
+  expect_kernels_compile(with_bias_and_relu({"ik", "kj", "ij"}, kFloat16));
 }
 
 TEST(GpuProduct, LayoutsThatTheLibraryTakes) {
@@ -168,6 +214,25 @@ CONFORMANCE_TEST(ProductEpilogue, PassesNanOn) {
     const Tensor x = random_tensor(type, {300, 72}, 3);
     set_real(x, 100, std::numeric_limits<double>::quiet_NaN());
     expect_conforms(linear_relu_graph(type), {{.values = {{"x", x}}}}, {.allow_nan = true});
+  }
+}
+
+// cuBLASLt has a kernel for each of these, and the ReLU of some turns NaN into zero.
+TEST(GpuProduct, EveryLibraryKernelPassesNanThroughRelu) {
+  constexpr std::array<std::array<std::int64_t, 3>, 5> kSizes = {
+      {{1, 600, 1024}, {1309, 128, 256}, {301, 257, 255}, {16, 256, 4096}, {90, 102, 70}}};
+  for (const ElementType type : {kFloat32, kFloat16, kBFloat16}) {
+    for (const char* weights : {"kj", "jk"}) {
+      SCOPED_TRACE(absl::StrCat(name_of(type), " ", weights));
+      const Graph graph = with_bias_and_relu({"ik", weights, "ij"}, type);
+      std::vector<InputSpec> specs;
+      for (const auto [i, j, k] : kSizes) {
+        const Tensor a = random_tensor(type, {i, k}, 3);
+        set_real(a, 5, std::numeric_limits<double>::quiet_NaN());
+        specs.push_back({.sizes = {{"j", j}}, .values = {{"a", a}}});
+      }
+      expect_conforms(graph, specs, {.allow_nan = true});
+    }
   }
 }
 
