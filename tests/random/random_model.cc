@@ -35,7 +35,8 @@ Sides with_side(Sides shape, int axis, const Size& size) {
 // Each draw is a statement of its own or an item of a braced list, so that their order is defined.
 class ModelGenerator {
  public:
-  explicit ModelGenerator(std::uint64_t seed) : random_(seed) {}
+  ModelGenerator(std::uint64_t seed, ModelScale scale)
+      : random_(seed), is_large_(scale == ModelScale::kLarge) {}
 
   Model generate() && {
     const Size width = pick_width();
@@ -67,7 +68,10 @@ class ModelGenerator {
   T pick(std::initializer_list<T> choices) {
     return choices.begin()[below(std::ssize(choices))];
   }
-  std::int64_t pick_width() { return pick({5, 8, 24, 32, 64, 64, 128}); }
+  std::int64_t pick_width() {
+    return is_large_ ? pick({7, 33, 64, 96, 100, 128, 128, 192, 256, 257, 384})
+                     : pick({5, 8, 24, 32, 64, 64, 128});
+  }
   int pick_axis(const Term& x) { return below(x.rank()); }
   int last_axis_or_near_miss(const Term& x) { return near_miss() ? pick_axis(x) : x.rank() - 1; }
 
@@ -244,7 +248,7 @@ class ModelGenerator {
   Term recurrence(const Term& x) {
     if (x.rank() != 3 || !is_fixed(x.shape.back())) return triangle(x);
     Term sequence = x;
-    std::int64_t hidden = pick({8, 32, 64});
+    std::int64_t hidden = is_large_ ? pick({20, 100, 128, 256, 300}) : pick({8, 32, 64});
     bool is_lstm = one_in(2);
     for (int layers = 1 + below(3); layers > 0; --layers) {
       if (near_miss()) is_lstm = !is_lstm;
@@ -280,6 +284,7 @@ class ModelGenerator {
   }
 
   std::mt19937_64 random_;
+  bool is_large_;
   GraphBuilder graph_;
   std::vector<Term> terms_;
   int inputs_ = 0;
@@ -287,6 +292,8 @@ class ModelGenerator {
 
 }  // namespace
 
-Model random_model(std::uint64_t seed) { return ModelGenerator(seed).generate(); }
+Model random_model(std::uint64_t seed, ModelScale scale) {
+  return ModelGenerator(seed, scale).generate();
+}
 
 }  // namespace fuseline

@@ -6,11 +6,14 @@
 
 namespace fuseline {
 
-// A small float32 model that depends only on `seed`, with the open sizes "b" and "n".
+// Small models have widths of up to 128. Large ones have widths of up to 384, and odder ones.
+enum class ModelScale : std::uint8_t { kSmall, kLarge };
+
+// A float32 model that depends only on the arguments, with the open sizes "b" and "n".
 //
 // It strings together the patterns that Fuseline fuses, each of which is often a near miss: another
 // axis or constant, swapped operands, another broadcast, a weight that is an input, or a value from
 // the inside that is used again or is an output.
-Model random_model(std::uint64_t seed);
+Model random_model(std::uint64_t seed, ModelScale scale);
 
 }  // namespace fuseline

@@ -21,23 +21,53 @@ int setting(const char* name, int otherwise) {
   return value != nullptr ? std::stoi(value) : otherwise;
 }
 
-// An ordinary call, and one with a size of 0 or 1 or with a NaN or an infinity.
-std::vector<DataSet> random_data_sets(const GraphSource& source, int seed) {
-  const auto data_set = [&](std::int64_t b, std::int64_t n) {
-    Tensors inputs = make_inputs(source, {.sizes = {{"b", b}, {"n", n}}}, seed);
-    return DataSet{describe_shapes(inputs), std::move(inputs), {}};
-  };
-  constexpr std::array<std::array<int, 2>, 6> kOddSizes = {
+DataSet data_set_of(const GraphSource& source, int seed, std::int64_t b, std::int64_t n) {
+  Tensors inputs = make_inputs(source, {.sizes = {{"b", b}, {"n", n}}}, seed);
+  return {describe_shapes(inputs), std::move(inputs), {}};
+}
+
+// Each seed has one of six kinds of odd call. The last two have a NaN or an infinity.
+constexpr int kOddKinds = 6;
+bool is_spoiled(int seed) { return seed % kOddKinds >= 4; }
+
+DataSet spoiled(DataSet data_set, int seed, std::int64_t place) {
+  using Limits = std::numeric_limits<double>;
+  const bool is_nan = seed % 2 == 0;
+  const Tensor& x = data_set.inputs.at("x0");
+  set_real(x, place % x.size(), is_nan ? Limits::quiet_NaN() : Limits::infinity());
+  data_set.name += is_nan ? " with a NaN" : " with an infinity";
+  return data_set;
+}
+
+// An ordinary call, and one with a size of 0 or 1 or that is spoiled.
+std::vector<DataSet> small_data_sets(const GraphSource& source, int seed) {
+  constexpr std::array<std::array<int, 2>, kOddKinds> kOddSizes = {
       {{1, 1}, {0, 3}, {2, 0}, {3, 1}, {2, 3}, {1, 4}}};
-  const int kind = seed % kOddSizes.size();
-  DataSet odd = data_set(kOddSizes.at(kind)[0], kOddSizes.at(kind)[1]);
-  if (kind >= 4) {
-    using Limits = std::numeric_limits<double>;
-    const Tensor& x = odd.inputs.at("x0");
-    set_real(x, seed % x.size(), kind == 4 ? Limits::quiet_NaN() : Limits::infinity());
-    odd.name += kind == 4 ? " with a NaN" : " with an infinity";
+  const auto [b, n] = kOddSizes.at(seed % kOddKinds);
+  const DataSet odd = data_set_of(source, seed, b, n);
+  return {data_set_of(source, seed, 1 + seed % 2, 2 + seed % 7),
+          is_spoiled(seed) ? spoiled(odd, seed, seed) : odd};
+}
+
+// A call that takes several tiles and blocks, and the libraries' products and convolutions. For
+// some seeds, the same again spoiled.
+std::vector<DataSet> large_data_sets(const GraphSource& source, int seed) {
+  constexpr std::int64_t kMostRows = 1500;  // The reference back end is slow.
+  std::int64_t b = 1 + seed % 37;
+  std::int64_t n = 9 + seed % 601;
+  const auto rows = [&] {
+    const Extents shape = input_shapes(source, {.sizes = {{"b", b}, {"n", n}}}).at("x0");
+    return element_count(shape) / shape.back();
+  };
+  while (rows() > kMostRows) {
+    std::int64_t& shrinking = n > 12 * b ? n : b;
+    shrinking = shrinking * 7 / 8;
   }
-  return {data_set(1 + seed % 2, 2 + seed % 7), odd};
+  std::vector<DataSet> all = {data_set_of(source, seed, b, n)};
+  if (is_spoiled(seed)) {
+    all.push_back(spoiled(data_set_of(source, seed, b, n), seed, std::int64_t{seed} * 7919));
+  }
+  return all;
 }
 
 std::vector<Configuration> chosen_configurations() {
@@ -49,25 +79,37 @@ std::vector<Configuration> chosen_configurations() {
   return all;
 }
 
-void expect_random_models_conform(int shard, int count) {
+void expect_random_models_conform(ModelScale scale, int shard, int count) {
   const int first = setting("FUSELINE_RANDOM_FIRST", 0);
   const int end = first + setting("FUSELINE_RANDOM_COUNT", count);
   for (int seed = first + shard; seed < end; seed += kShards) {
-    const GraphSource source = source_of(random_model(seed));
+    const GraphSource source = source_of(random_model(seed, scale));
     SCOPED_TRACE(
         absl::StrCat("seed ", seed, end == first + 1 ? "\n" + to_string(source.import({})) : ""));
-    expect_passed(check_case(source, random_data_sets(source, seed), chosen_configurations(),
-                             {.allow_nan = true}));
+    const std::vector<DataSet> data_sets =
+        scale == ModelScale::kSmall ? small_data_sets(source, seed) : large_data_sets(source, seed);
+    expect_passed(check_case(source, data_sets, chosen_configurations(), {.allow_nan = true}));
   }
 }
 
 using RandomModels = testing::TestWithParam<int>;
 
-TEST_P(RandomModels, Conform) { expect_random_models_conform(GetParam(), 240); }
+TEST_P(RandomModels, SmallConform) {
+  expect_random_models_conform(ModelScale::kSmall, GetParam(), 240);
+}
 
-TEST_P(RandomModels, ConformOnGpu) {
+TEST_P(RandomModels, LargeConform) {
+  expect_random_models_conform(ModelScale::kLarge, GetParam(), 16);
+}
+
+TEST_P(RandomModels, SmallConformOnGpu) {
   REQUIRE_GPU();
-  expect_random_models_conform(GetParam(), 24);
+  expect_random_models_conform(ModelScale::kSmall, GetParam(), 24);
+}
+
+TEST_P(RandomModels, LargeConformOnGpu) {
+  REQUIRE_GPU();
+  expect_random_models_conform(ModelScale::kLarge, GetParam(), 16);
 }
 
 INSTANTIATE_TEST_SUITE_P(, RandomModels, testing::Range(0, kShards));
