@@ -23,7 +23,8 @@ Value* lower_repeat(Conversion& node, Value* x, int axis, const Dim& count);
 
 Value* lower_softmax(Conversion& node, Value* x, int axis, bool logarithm);
 
-// The int64 index of the first largest or smallest element along an axis, which stays.
+// The int64 index along an axis, which stays, of the first NaN, or else of the first largest or
+// smallest element.
 Value* lower_arg_extreme(Conversion& node, Value* x, int axis, bool largest);
 
 }  // namespace fuseline

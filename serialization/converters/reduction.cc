@@ -111,6 +111,10 @@ Values convert_cum_sum(Conversion& node) {
 }  // namespace
 
 Value* lower_arg_extreme(Conversion& node, Value* x, int axis, bool largest) {
+  // TopK sorts NaN above every number, so among the smallest it would pass over one.
+  if (!largest && is_real(x->element())) {
+    return top_along(node, node.unary(PointwiseKind::kNeg, x), axis, {1})[1];
+  }
   return top_along(node, x, axis, {1, largest})[1];
 }
 
