@@ -56,9 +56,7 @@ class GraphLowering final : public Lowering {
     return program_.arena_bytes(sizes);
   }
   void plan(const NodePlanner& planner) const override {
-    for (Step& step : program_.steps_in(Frame::of(planner), planner.sizes)) {
-      planner.add(std::move(step.action));
-    }
+    planner.adopt(program_.steps_in(Frame::of(planner), planner.sizes));
   }
 
  private:

@@ -119,18 +119,18 @@ int axis_capacity_of(const Node& node) {
 }
 
 // Runs a contraction on its tensors as they lie: on the library, or else on the plain kernel.
-class ContractLowering final : public OneKernelLowering {
+class ContractLowering final : public Lowering {
  public:
   ContractLowering(const EpilogueFusion& fusion, const LoweringContext& context)
-      : OneKernelLowering(direct_product_kernel(fusion, axis_capacity_of(*fusion.anchor))),
-        fusion_(fusion),
+      : fusion_(fusion),
         node_(*fusion.anchor),
         op_(*node_.as<Contract>()),
         letters_(node_),
         is_always_direct_(is_always_direct(node_)),
         general_form_(library_form(node_, subscripts_of(node_))),
         precision_(context.options.precision),
-        target_(context.options.target) {
+        target_(context.options.target),
+        direct_(direct_product_kernel(fusion, axis_capacity_of(node_))) {
     if (fusion.relu && !is_always_direct_) rectifier_.emplace(node_.result()->element(), context);
   }
 
@@ -141,7 +141,7 @@ class ContractLowering final : public OneKernelLowering {
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    std::vector all = {kernel()};
+    std::vector all = {direct_};
     if (rectifier_) std::ranges::copy(rectifier_->kernels(), std::back_inserter(all));
     return all;
   }
@@ -246,7 +246,7 @@ class ContractLowering final : public OneKernelLowering {
     const std::int64_t depth = letters_.extent(op_.summed(), sizes);
     const std::int32_t lanes = lanes_for_sums(count, depth);
     return launch_of_threads(
-        kernel(), count * lanes,
+        direct_, count * lanes,
         {planner.operand(fusion_.operands[0]), planner.operand(fusion_.operands[1]),
          bias_argument(fusion_, planner), planner.result(0), count, depth,
          result.empty() ? 1 : result.back(), lanes, op_.factor(sizes),
@@ -261,6 +261,7 @@ class ContractLowering final : public OneKernelLowering {
   std::optional<LibraryForm> general_form_;
   Precision precision_;
   Target target_;
+  std::shared_ptr<const Kernel> direct_;
   std::optional<Rectifier> rectifier_;  // For where the library's ReLU might lose a NaN.
 };
 

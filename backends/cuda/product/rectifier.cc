@@ -23,10 +23,7 @@ Rectifier::Rectifier(ElementType type, const LoweringContext& context)
 void Rectifier::plan(const NodePlanner& planner) const {
   const Frame in_place = {.inputs = {planner.result(0)}, .outputs = {planner.result(0)}};
   const Dim count = element_count(planner.node.result()->shape());
-  for (Step& step :
-       program_.steps_in(in_place, {{kRectifiedCount, count.evaluate(planner.sizes)}})) {
-    planner.add(std::move(step.action));
-  }
+  planner.adopt(program_.steps_in(in_place, {{kRectifiedCount, count.evaluate(planner.sizes)}}));
 }
 
 }  // namespace fuseline::cuda

@@ -7,7 +7,8 @@
 
 namespace fuseline::cuda {
 
-// A ReLU of a node's result, in place and as a step of its own.
+// A ReLU of a node's result, in place and as a step of its own. It is a generated loop, which moves
+// whole vectors where a convolution's `channel_epilogue` moves one element a thread.
 class Rectifier {
  public:
   Rectifier(ElementType type, const LoweringContext& context);
