@@ -35,10 +35,6 @@ struct NodePlanner {
   }
   [[nodiscard]] Location scratch() const { return plan.memory.scratch.at(&node); }
   void add(Action action) const { plan.steps.push_back({&node, std::move(action)}); }
-  // The steps of an inner program become this node's.
-  void adopt(std::vector<Step> steps) const {
-    for (Step& step : steps) add(std::move(step.action));
-  }
 };
 
 class Lowering {

@@ -56,7 +56,9 @@ class GraphLowering final : public Lowering {
     return program_.arena_bytes(sizes);
   }
   void plan(const NodePlanner& planner) const override {
-    planner.adopt(program_.steps_in(Frame::of(planner), planner.sizes));
+    for (Step& step : program_.steps_in(Frame::of(planner), planner.sizes)) {
+      planner.add(std::move(step.action));
+    }
   }
 
  private:

@@ -5,9 +5,9 @@
 #include <map>
 
 #include "backends/cuda/epilogue.h"
+#include "backends/cuda/epilogue_pass.h"
 #include "backends/cuda/product/cublas.h"
 #include "backends/cuda/product/matrix_layout.h"
-#include "backends/cuda/product/rectifier.h"
 #include "backends/cuda/program.h"
 #include "backends/cuda/simple_kernel.h"
 #include "ops/builder.h"
@@ -131,7 +131,9 @@ class ContractLowering final : public Lowering {
         precision_(context.options.precision),
         target_(context.options.target),
         direct_(direct_product_kernel(fusion, axis_capacity_of(node_))) {
-    if (fusion.relu && !is_always_direct_) rectifier_.emplace(node_.result()->element(), context);
+    if (fusion.relu && !is_always_direct_) {
+      rectifier_.emplace(node_.result()->element(), EpiloguePass::Parts{.relu = true}, context);
+    }
   }
 
   // Whether that is fast: for all sizes, or for these.
@@ -169,7 +171,10 @@ class ContractLowering final : public Lowering {
     const bool rectifies_after = rectifier_ && !cublas_relu_passes_nan(*product, target_);
     if (rectifies_after) product->epilogue.relu = false;
     planner.add(*product);
-    if (rectifies_after) rectifier_->plan(planner);
+    if (rectifies_after) {
+      planner.add(
+          rectifier_->launch(planner.result(0), {product->batch, product->rows, product->columns}));
+    }
   }
 
  private:
@@ -262,7 +267,7 @@ class ContractLowering final : public Lowering {
   Precision precision_;
   Target target_;
   std::shared_ptr<const Kernel> direct_;
-  std::optional<Rectifier> rectifier_;  // For where the library's ReLU might lose a NaN.
+  std::optional<EpiloguePass> rectifier_;  // For where the library's ReLU might lose a NaN.
 };
 
 Value* reorder_letters(Builder& builder, Value* x, const std::string& from, const std::string& to) {

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "backends/cuda/epilogue.h"
+#include "backends/cuda/epilogue_pass.h"
 #include "backends/cuda/simple_kernel.h"
 
 namespace fuseline::cuda {
@@ -78,18 +79,17 @@ void add_unit_axis(LibraryConvolution& c) {
 
 class ConvolutionLowering final : public Lowering {
  public:
-  ConvolutionLowering(const EpilogueFusion& fusion, Precision precision)
+  ConvolutionLowering(const EpilogueFusion& fusion, const LoweringContext& context)
       : fusion_(fusion),
         node_(*fusion.anchor),
         op_(*node_.as<Convolution>()),
-        precision_(precision),
+        precision_(context.options.precision),
         direct_(configured_kernel("direct_convolution",
                                   declare_windows(node_, op_.windows) + declare_epilogue(fusion) +
                                       declare_flag("kTransposed", op_.transposed))) {
     if (!may_use_cudnn()) return;
     if (fusion.bias || fusion.relu) {
-      epilogue_ = configured_kernel("channel_epilogue",
-                                    declare_type("Element", type()) + declare_epilogue(fusion));
+      epilogue_.emplace(type(), EpiloguePass::Parts{fusion.bias.has_value(), fusion.relu}, context);
     }
     const auto is_uneven = [](const Window& w) { return w.pad_before != w.pad_after; };
     if (!op_.transposed && std::ranges::any_of(op_.windows, is_uneven)) {
@@ -98,8 +98,9 @@ class ConvolutionLowering final : public Lowering {
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    std::vector kernels = {direct_, padding_, epilogue_};
-    std::erase(kernels, nullptr);
+    std::vector kernels = {direct_};
+    if (padding_ != nullptr) kernels.push_back(padding_);
+    if (epilogue_) std::ranges::copy(epilogue_->kernels(), std::back_inserter(kernels));
     return kernels;
   }
 
@@ -176,12 +177,9 @@ class ConvolutionLowering final : public Lowering {
     }
     if (c.op.windows.size() == 1) add_unit_axis(c);
     planner.add(c);
-    if (epilogue_ == nullptr) return;
-    const std::int64_t count = element_count(c.result_shape);
-    planner.add(
-        launch_of_threads(epilogue_, count,
-                          {c.result, bias_argument(fusion_, planner), count, c.result_shape[1],
-                           element_count(spatial_part(c.result_shape))}));
+    if (epilogue_) {
+      planner.add(epilogue_->launch(c.result, c.result_shape, bias_argument(fusion_, planner)));
+    }
   }
 
   [[nodiscard]] KernelLaunch direct_launch(const NodePlanner& planner) const {
@@ -205,8 +203,8 @@ class ConvolutionLowering final : public Lowering {
   const Convolution& op_;
   Precision precision_;
   std::shared_ptr<const Kernel> direct_;
-  std::shared_ptr<const Kernel> padding_;   // These two go around a call of cuDNN,
-  std::shared_ptr<const Kernel> epilogue_;  // and are null if it needs none.
+  std::shared_ptr<const Kernel> padding_;  // These two go around a call of cuDNN,
+  std::optional<EpiloguePass> epilogue_;   // and are empty if it needs none.
 };
 
 class PoolLowering final : public OneKernelLowering {
@@ -224,7 +222,7 @@ class PoolLowering final : public OneKernelLowering {
 
 std::unique_ptr<Lowering> lower_convolution(const EpilogueFusion& fusion,
                                             const LoweringContext& context) {
-  return std::make_unique<ConvolutionLowering>(fusion, context.options.precision);
+  return std::make_unique<ConvolutionLowering>(fusion, context);
 }
 
 std::unique_ptr<Lowering> lower_pool(const Node& node) {

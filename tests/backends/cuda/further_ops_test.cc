@@ -83,7 +83,7 @@ TEST(FurtherOpsPlan, ConvolutionsTakeCudnnOnlyWhenLarge) {
   EXPECT_THAT(
       planned_steps(unevenly_padded_layer(), {{"n", 8}}),
       ElementsAre(StartsWith("pool"), "cudnnConvolutionForward tf32 [8,32,25,25] * [32,32,3,3]",
-                  StartsWith("channel_epilogue")));
+                  StartsWith("loop")));
 }
 
 TEST(FurtherOpsPlan, ABranchIsShownWithBothWays) {
