@@ -1,4 +1,5 @@
 // Pointwise, movement and reduction ops, alone and fused.
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -216,6 +217,41 @@ CONFORMANCE_TEST(Reductions, OfValuesWhoseMeanDwarfsTheirSpread) {
   g.output(g.emit(Normalize{1e-5F}, {x}));
   g.output(g.reduce(ReduceKind::kVariance, x, {0, 1}));
   g.check_on({{.values = {{"x0", tensor_of_reals(kFloat32, {4, 1000}, values)}}}});
+}
+
+// A GPU finds both in one total. The variance is NaN, but the mean is the infinity.
+CONFORMANCE_TEST(Reductions, MeanAndVarianceOfInfinities) {
+  constexpr double kHigh = std::numeric_limits<double>::infinity();
+  constexpr std::array<std::array<double, 3>, 6> kFirstMiddleAndLast = {{{kHigh, 1, 1},
+                                                                         {1, -kHigh, 1},
+                                                                         {1, 1, kHigh},
+                                                                         {kHigh, kHigh, 1},
+                                                                         {kHigh, 1, -kHigh},
+                                                                         {1, NAN, kHigh}}};
+  constexpr std::int64_t kLines = kFirstMiddleAndLast.size() + 2;
+  for (const ElementType type : {kFloat32, kFloat64}) {
+    for (const int axis : {0, 1}) {
+      Sketch g;
+      g.allow_nan = true;
+      Value* x = g.input(type, axis == 0 ? Shape{g.m, g.n} : Shape{g.n, g.m});
+      g.output(g.reduce(ReduceKind::kMean, x, {axis}));
+      g.output(g.reduce(ReduceKind::kVariance, x, {axis}));
+      std::vector<InputSpec> specs;
+      for (const std::int64_t length : {3, 200, 17001}) {
+        const Tensor values =
+            random_tensor(type, axis == 0 ? Extents{length, kLines} : Extents{kLines, length}, 1);
+        for (std::int64_t line = 0; line < std::ssize(kFirstMiddleAndLast); ++line) {
+          for (const int place : {0, 1, 2}) {
+            const std::int64_t at = (length - 1) * place / 2;
+            set_real(values, axis == 0 ? at * kLines + line : line * length + at,
+                     kFirstMiddleAndLast[line][place]);
+          }
+        }
+        specs.push_back({.values = {{"x0", values}}});
+      }
+      g.check_on(specs);
+    }
+  }
 }
 
 }  // namespace

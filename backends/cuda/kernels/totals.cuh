@@ -52,7 +52,8 @@ template <class T>
 using Maximum = Extremum<T, true>;
 
 // Welford's count, mean and sum of squared deviations. The mean is kept as an offset from the first
-// value, so that a large one does not swallow its small updates.
+// value, so that a large one does not swallow its small updates. That origin also sums the values
+// that are not finite, since the offset from an infinity is NaN.
 template <class T>
 struct Moments {
   T count = 0;
@@ -64,7 +65,7 @@ struct Moments {
   static __device__ double ratio(double a, double b) { return a / b; }
 
   __device__ void add(T x) {
-    if (count == 0) origin = x;
+    if (count == 0 || !isfinite(x)) origin += x;
     count += 1;
     const T shifted = x - origin;
     const T deviation = shifted - offset;
@@ -83,10 +84,14 @@ struct Moments {
     offset += distance * share;
     squares += other.squares + distance * (distance * (count * share));
     count += other.count;
+    if (!isfinite(other.origin)) origin += other.origin;
   }
 
   // Both are NaN over no values.
-  __device__ T mean(int64_t total) const { return total > 0 ? origin + offset : variance(total); }
+  __device__ T mean(int64_t total) const {
+    if (total == 0) return variance(total);
+    return isfinite(origin) ? origin + offset : origin;
+  }
   __device__ T variance(int64_t total) const { return squares / static_cast<T>(total); }
 };
 

@@ -37,6 +37,9 @@ TEST_F(GeneratedCode, CompilesCleanlyForEachCard) {
   g.output(g.emit(Softmax{}, {g.input(kFloat32, {g.n, 50257})}));
   g.output(g.emit(Softmax{}, {g.input(kFloat16, {g.n, g.m})}));
   g.output(g.emit(Normalize{1e-5F}, {g.input(kFloat16, {g.n, 77})}));
+  Value* samples = g.input(kFloat32, {g.n, 64});
+  g.output(g.reduce(ReduceKind::kMean, samples, {0}));
+  g.output(g.reduce(ReduceKind::kVariance, samples, {0}));
   Value* records = g.input(kUInt8, {g.m, 3});
   g.output(g.concat(
       {g.slice(records, 1, 2, 1), g.slice(records, 1, 0, 1), g.slice(records, 1, 1, 1)}, 1));
