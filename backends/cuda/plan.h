@@ -96,6 +96,8 @@ struct MatrixProduct {
   double factor = 1;
   bool tf32 = false;
   Epilogue epilogue;
+  // The epilogue's ReLU as a launch of its own, for an algorithm that would turn NaN into zero.
+  std::optional<KernelLaunch> rectifier;
   Location workspace;
   std::int64_t workspace_bytes = 0;
 };

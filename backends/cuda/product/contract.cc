@@ -129,7 +129,6 @@ class ContractLowering final : public Lowering {
         is_always_direct_(is_always_direct(node_)),
         general_form_(library_form(node_, subscripts_of(node_))),
         precision_(context.options.precision),
-        target_(context.options.target),
         direct_(direct_product_kernel(fusion, axis_capacity_of(node_))) {
     if (fusion.relu && !is_always_direct_) {
       rectifier_.emplace(node_.result()->element(), EpiloguePass::Parts{.relu = true}, context);
@@ -168,13 +167,11 @@ class ContractLowering final : public Lowering {
     product->result.data = planner.result(0);
     product->epilogue = plan_epilogue(fusion_, planner);
     product->workspace = planner.scratch();
-    const bool rectifies_after = rectifier_ && !cublas_relu_passes_nan(*product, target_);
-    if (rectifies_after) product->epilogue.relu = false;
-    planner.add(*product);
-    if (rectifies_after) {
-      planner.add(
-          rectifier_->launch(planner.result(0), {product->batch, product->rows, product->columns}));
+    if (rectifier_) {
+      product->rectifier =
+          rectifier_->launch(planner.result(0), {product->batch, product->rows, product->columns});
     }
+    planner.add(*product);
   }
 
  private:
@@ -265,7 +262,6 @@ class ContractLowering final : public Lowering {
   bool is_always_direct_;
   std::optional<LibraryForm> general_form_;
   Precision precision_;
-  Target target_;
   std::shared_ptr<const Kernel> direct_;
   std::optional<EpiloguePass> rectifier_;  // For where the library's ReLU might lose a NaN.
 };

@@ -2,6 +2,9 @@
 
 #include <cublasLt.h>
 
+#include <algorithm>
+#include <array>
+
 #include "backends/cuda/runtime/command.h"
 
 namespace fuseline::cuda {
@@ -12,6 +15,7 @@ struct CublasLt {
   FUSELINE_IMPORT(cublasLtCreate);
   FUSELINE_IMPORT(cublasLtGetStatusString);
   FUSELINE_IMPORT(cublasLtMatmul);
+  FUSELINE_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
   FUSELINE_IMPORT(cublasLtMatmulAlgoGetHeuristic);
   FUSELINE_IMPORT(cublasLtMatmulDescInit_internal);
   FUSELINE_IMPORT(cublasLtMatmulDescSetAttribute);
@@ -156,6 +160,26 @@ class CublasProduct {
   cublasLtMatmulDescOpaque_t operation_ = {};
 };
 
+std::int32_t setting_of(const cublasLtMatmulAlgo_t& algorithm,
+                        cublasLtMatmulAlgoConfigAttributes_t name) {
+  std::int32_t value = 0;
+  check_cublas(cublas().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, name, &value,
+                                                             sizeof(value), nullptr));
+  return value;
+}
+
+// The library does not say which algorithms turn NaN into zero. In 204,000 trials of random
+// products on an H100 with version 13.1, these never did. No other card or version was tried.
+bool relu_passes_nan(const cublasLtMatmulAlgo_t& algorithm) {
+  constexpr std::array kAlways = {11, 12, 13, 14, 16, 22, 41, 42, 43, 55, 56, 63, 66};
+  constexpr std::array kWithASplitSum = {20, 21, 23, 24};
+  if (CUBLAS_VER_MAJOR != 13 || gpu().target.compute_capability != 90) return false;
+  const std::int32_t id = setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID);
+  return std::ranges::count(kAlways, id) > 0 ||
+         (std::ranges::count(kWithASplitSum, id) > 0 &&
+          setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1);
+}
+
 }  // namespace
 
 // The first search for an algorithm takes hundreds of times as long as the rest.
@@ -166,17 +190,19 @@ void load_cublas(ElementType type) {
   CublasProduct(sample).choose_algorithm();
 }
 
-// The library does not say which kernels do. In trials with random sizes on an H100, only these
-// products never got one that loses a NaN. No other card or major version was tried.
-bool cublas_relu_passes_nan(const MatrixProduct& product, const Target& target) {
-  return CUBLAS_VER_MAJOR == 13 && target.hopper_kernels && is_half(product.operand_type) &&
-         product.columns % 8 == 0 && product.depth % 8 == 0;
-}
-
 // The descriptors hold the bias's address, so each call makes its own.
-Command prepare(const MatrixProduct& product, const Preparation& /*preparation*/) {
-  return [&product, algorithm = CublasProduct(product).choose_algorithm()](const Queue& queue) {
-    CublasProduct(product).enqueue(algorithm, queue);
+Command prepare(const MatrixProduct& product, const Preparation& preparation) {
+  const cublasLtMatmulAlgo_t best = CublasProduct(product).choose_algorithm();
+  if (!product.epilogue.relu || relu_passes_nan(best)) {
+    return [&product, best](const Queue& queue) { CublasProduct(product).enqueue(best, queue); };
+  }
+  MatrixProduct sums = product;
+  sums.epilogue.relu = false;
+  return [sums, algorithm = CublasProduct(sums).choose_algorithm(),
+          rectify =
+              prepare(product.rectifier.value(), {preparation.modules, true})](const Queue& queue) {
+    CublasProduct(sums).enqueue(algorithm, queue);
+    rectify(queue);
   };
 }
 

@@ -13,11 +13,10 @@
 
 namespace fuseline {
 
-// The steps of `graph` once optimised, each as "action detail".
+// The steps of `graph`, optimised for an A100, each as "action detail".
 inline std::vector<std::string> planned_steps(const Graph& graph, const Sizes& sizes = {},
-                                              Precision precision = Precision::kFast,
-                                              const Target& target = Target::a100()) {
-  const BackendOptions options = {.passes = {.target = target, .precision = precision}};
+                                              Precision precision = Precision::kFast) {
+  const BackendOptions options = {.passes = {.target = Target::a100(), .precision = precision}};
   const auto optimised = std::make_shared<Graph>(graph.clone());
   optimize(*optimised, options.passes);
   const auto executable = cuda::make_executable(optimised, options);

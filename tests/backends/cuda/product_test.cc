@@ -1,4 +1,3 @@
-#include <cublasLt.h>
 #include <gmock/gmock.h>
 
 #include <algorithm>
@@ -124,32 +123,11 @@ TEST(ProductPlan, OnlyLargeFastProductsUseTf32) {
   EXPECT_THAT(planned_steps(graph, cube(16)), ElementsAre(StartsWith("direct_product")));
 }
 
-std::vector<std::string> linear_relu_steps(const Target& target, ElementType type,
-                                           std::int64_t columns, std::int64_t depth) {
-  return planned_steps(with_bias_and_relu({"ik", "kj", "ij"}, type),
-                       {{"i", 301}, {"j", columns}, {"k", depth}}, Precision::kFast, target);
-}
-
-TEST(ProductPlan, BiasAndReluJoinASmallProduct) {
-  EXPECT_THAT(linear_relu_steps(Target::a100(), kFloat32, 9, 9),
+TEST(ProductPlan, BiasAndReluJoinTheProduct) {
+  EXPECT_THAT(planned_steps(linear_relu_graph(kFloat32), {{"m", 3}}),
               ElementsAre(StartsWith("direct_product")));
-}
-
-TEST(ProductPlan, BiasAndReluJoinAnAligned16BitProductOnAnH100) {
-  if (CUBLAS_VER_MAJOR != 13) GTEST_SKIP() << "only cuBLASLt 13's ReLU is used";
-  for (const ElementType type : {kFloat16, kBFloat16}) {
-    EXPECT_THAT(linear_relu_steps(Target::h100(), type, 264, 72),
-                ElementsAre(EndsWith("+bias +relu")));
-  }
-}
-
-TEST(ProductPlan, ReluFollowsAnyOtherLibraryProduct) {
-  const auto product_then_relu = ElementsAre(EndsWith("+bias"), StartsWith("loop"));
-  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat32, 264, 72), product_then_relu);
-  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat32, 512, 512), product_then_relu);
-  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat16, 260, 72), product_then_relu);
-  EXPECT_THAT(linear_relu_steps(Target::h100(), kFloat16, 264, 68), product_then_relu);
-  EXPECT_THAT(linear_relu_steps(Target::a100(), kFloat16, 264, 72), product_then_relu);
+  EXPECT_THAT(planned_steps(linear_relu_graph(kFloat32), {{"m", 300}}),
+              ElementsAre(EndsWith("+bias +relu")));
 }
 
 TEST(ProductPlan, KernelsCompile) {
@@ -219,9 +197,14 @@ CONFORMANCE_TEST(ProductEpilogue, PassesNanOn) {
 
 // cuBLASLt has a kernel for each of these, and the ReLU of some turns NaN into zero.
 TEST(GpuProduct, EveryLibraryKernelPassesNanThroughRelu) {
-  constexpr std::array<std::array<std::int64_t, 3>, 5> kSizes = {
-      {{1, 600, 1024}, {1309, 128, 256}, {301, 257, 255}, {16, 256, 4096}, {90, 102, 70}}};
-  for (const ElementType type : {kFloat32, kFloat16, kBFloat16}) {
+  constexpr std::array<std::array<std::int64_t, 3>, 7> kSizes = {{{1, 600, 1024},
+                                                                  {1309, 128, 256},
+                                                                  {301, 257, 255},
+                                                                  {16, 256, 4096},
+                                                                  {90, 102, 70},
+                                                                  {33, 65, 4099},
+                                                                  {4, 1024, 512}}};
+  for (const ElementType type : {kFloat32, kFloat16, kBFloat16, kFloat64}) {
     for (const char* weights : {"kj", "jk"}) {
       SCOPED_TRACE(absl::StrCat(name_of(type), " ", weights));
       const Graph graph = with_bias_and_relu({"ik", weights, "ij"}, type);
