@@ -195,29 +195,28 @@ CONFORMANCE_TEST(ProductEpilogue, PassesNanOn) {
   }
 }
 
+class GpuLibraryRelu : public testing::TestWithParam<ElementType> {};
+
 // cuBLASLt has a kernel for each of these, and the ReLU of some turns NaN into zero.
-TEST(GpuProduct, EveryLibraryKernelPassesNanThroughRelu) {
-  constexpr std::array<std::array<std::int64_t, 3>, 7> kSizes = {{{1, 600, 1024},
-                                                                  {1309, 128, 256},
-                                                                  {301, 257, 255},
-                                                                  {16, 256, 4096},
-                                                                  {90, 102, 70},
-                                                                  {33, 65, 4099},
-                                                                  {4, 1024, 512}}};
-  for (const ElementType type : {kFloat32, kFloat16, kBFloat16, kFloat64}) {
-    for (const char* weights : {"kj", "jk"}) {
-      SCOPED_TRACE(absl::StrCat(name_of(type), " ", weights));
-      const Graph graph = with_bias_and_relu({"ik", weights, "ij"}, type);
-      std::vector<InputSpec> specs;
-      for (const auto [i, j, k] : kSizes) {
-        const Tensor a = random_tensor(type, {i, k}, 3);
-        set_real(a, 5, std::numeric_limits<double>::quiet_NaN());
-        specs.push_back({.sizes = {{"j", j}}, .values = {{"a", a}}});
-      }
-      expect_conforms(graph, specs, {.allow_nan = true});
-    }
+TEST_P(GpuLibraryRelu, PassesNanOn) {
+  const std::vector<std::array<std::int64_t, 3>> sizes = {
+      {1, 600, 1024}, {1309, 128, 256}, {301, 257, 255}, {16, 256, 4096},
+      {90, 102, 70},  {33, 65, 4099},   {4, 1024, 512}};
+  std::vector<InputSpec> specs;
+  for (const auto [i, j, k] : sizes) {
+    const Tensor a = random_tensor(GetParam(), {i, k}, 3);
+    set_real(a, 5, std::numeric_limits<double>::quiet_NaN());
+    specs.push_back({.sizes = {{"j", j}}, .values = {{"a", a}}});
+  }
+  for (const char* weights : {"kj", "jk"}) {
+    SCOPED_TRACE(weights);
+    expect_conforms(with_bias_and_relu({"ik", weights, "ij"}, GetParam()), specs,
+                    {.allow_nan = true});
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(, GpuLibraryRelu, testing::Values(kFloat32, kFloat16, kBFloat16, kFloat64),
+                         [](const auto& test) { return name_of(test.param); });
 
 }  // namespace
 }  // namespace fuseline
