@@ -12,7 +12,7 @@ namespace fuseline {
 // it matched survives exactly as long as something else uses it.
 using Rule = Value* (*)(Value * root, Builder& builder, PassContext& context);
 
-// Applies the rules until none fires.
+// Applies the rules until none fires. Rules that would fire for ever are an internal error.
 void apply_rules(std::span<const Rule> rules, Graph& graph, PassContext& context);
 
 }  // namespace fuseline
