@@ -4,6 +4,7 @@
 #include <array>
 
 #include "backends/cuda/product/matrix_layout.h"
+#include "backends/cuda/program.h"
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
 #include "ops/contract.h"
@@ -128,6 +129,18 @@ TEST(ProductPlan, BiasAndReluJoinTheProduct) {
               ElementsAre(StartsWith("direct_product")));
   EXPECT_THAT(planned_steps(linear_relu_graph(kFloat32), {{"m", 300}}),
               ElementsAre(EndsWith("+bias +relu")));
+}
+
+TEST(ProductPlan, ALibraryProductBringsItsOwnRelu) {
+  const PassOptions options = {.target = Target::h100()};
+  Graph graph = linear_relu_graph(kFloat32);
+  optimize(graph, options);
+  std::vector<Tensor> constants;
+  const cuda::Program program(graph, {options, constants});
+  const cuda::Plan plan = program.plan({{"m", 300}});
+  const auto& product = std::get<cuda::MatrixProduct>(plan.steps.at(0).action);
+  ASSERT_TRUE(product.rectifier);
+  EXPECT_THAT(program.kernels(), testing::Contains(product.rectifier->kernel));
 }
 
 TEST(ProductPlan, KernelsCompile) {
