@@ -75,6 +75,28 @@ TEST(FuseRecurrent, NearMissesLeaveRemarks) {
   EXPECT_NE(fused.remarks.find("a weight is not constant"), std::string::npos);
 }
 
+// A CPU runs a stack layer by layer, so only a GPU would give wrong numbers for these.
+TEST(FuseRecurrent, OnlyLayersThatAreAlikeShareAStack) {
+  const auto after_forward_rnn = [](const std::string& cell, std::int64_t hidden,
+                                    const std::string& direction) {
+    GraphBuilder builder;
+    const auto weights = [&](std::int64_t rows, std::int64_t columns) {
+      return builder.constant(random_tensor(ElementType::kFloat32, {1, rows, columns}, 1));
+    };
+    const auto x = builder.input("x", ElementType::kFloat32, {"steps", "batch", 4});
+    const auto first = builder.node("RNN", {x, weights(4, 4), weights(4, 4)});
+    const auto sequence = builder.node("Squeeze", {first, builder.integers({1})});
+    const std::int64_t rows = cell == "LSTM" ? 4 * hidden : hidden;
+    builder.output("y", builder.node(cell, {sequence, weights(rows, 4), weights(rows, hidden)},
+                                     {{"direction", direction}}));
+    return FusedStacks(import_graph(value_or_throw(builder.build()))).stacks.size();
+  };
+  EXPECT_EQ(after_forward_rnn("RNN", 4, "forward"), 1);
+  EXPECT_EQ(after_forward_rnn("LSTM", 4, "forward"), 2);
+  EXPECT_EQ(after_forward_rnn("RNN", 8, "forward"), 2);
+  EXPECT_EQ(after_forward_rnn("RNN", 4, "reverse"), 2);
+}
+
 TEST(FuseRecurrent, ADecoderWaitsForTheStateOfItsEncoder) {
   GraphBuilder builder;
   const auto weights = builder.constant(random_tensor(ElementType::kFloat32, {1, 4, 4}, 1));

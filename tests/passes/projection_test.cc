@@ -6,6 +6,7 @@
 #include "ops/fusion.h"
 #include "passes/memory_plan.h"
 #include "passes/pipeline.h"
+#include "passes/projection/stages.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
 
@@ -181,6 +182,29 @@ TEST(Projection, EightBlocksNeedOneWorkspaceAndTwoPairTensors) {
   EXPECT_LE(arena_bytes_at(stack, kSide),
             arena_bytes_at(optimized_for_h100(triangle_graph(form)), kSide) +
                 2 * kSide * kSide * form.width * 4);
+}
+
+// A block holds one tile of the product, so it cannot write a larger result.
+TEST(Projection, AProductThatIsBroadcastEndsItsFusion) {
+  PairBlocks blocks({.mask = std::nullopt}, kFloat32, 1);
+  Builder& builder = blocks.builder();
+  Value* copies = builder.graph().add_input("copies", {kFloat32, {1, 3, 1, 64}});
+  Value* product = blocks.linear(builder.emit(Normalize{1e-6F, false}, {blocks.x()}), 64);
+  const Graph fused = optimized_for_h100(blocks.finish(builder.mul(product, copies)));
+  EXPECT_EQ(projection_fusions(fused), 1) << to_string(fused);
+  EXPECT_EQ(launches(fused), 2) << to_string(fused);
+}
+
+TEST(Projection, PlanesNeedTheChannelsLastInEveryTensor) {
+  const auto is_pairwise = [](const Contract& op) {
+    Graph graph;
+    Value* x = graph.add_input("x", {kFloat32, {2, 32, 32, 32}});
+    return is_pairwise_contraction(*Builder(graph).emit(op, {x, x})->producer());
+  };
+  EXPECT_TRUE(is_pairwise({"bikc", "bjkc", "bijc"}));
+  EXPECT_FALSE(is_pairwise({"bick", "bjkc", "bijc"}));
+  EXPECT_FALSE(is_pairwise({"bikc", "bjck", "bijc"}));
+  EXPECT_FALSE(is_pairwise({"bikc", "bjkc", "bicj"}));
 }
 
 TEST(Projection, SaysWhyANearMissIsNotFused) {
