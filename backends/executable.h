@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,6 +23,19 @@ struct BackendOptions {
   bool checked_memory = false;
 };
 
+// Is told of each step of a call, on the calling thread, around its run or its launch.
+class StepObserver {
+ public:
+  virtual ~StepObserver() = default;
+  // `node` is null for a final copy.
+  virtual void begin(const Node* node) = 0;
+  virtual void end() = 0;
+};
+
+// Gives memory on the executable's device, aligned to 64 bytes on the host and 512 on a GPU. It
+// stays the call's until the work that the call has enqueued is done. Throws if it cannot.
+using Allocate = std::function<void*(std::int64_t bytes)>;
+
 // One call. Tensors are in the graph's order and have its types under `sizes`. Each may be on the
 // host or on the device and have any alignment, and an output may be the buffer of an input.
 struct Call {
@@ -30,6 +44,10 @@ struct Call {
   std::span<const Tensor> outputs;
   // With a stream the work is only enqueued; without one it is complete on return.
   std::optional<Stream> stream;
+  // If set, the workspace comes from here, in at most one piece, as from a host framework's cache.
+  Allocate allocate;
+  int threads = 0;  // On the CPU; 0 for those of the target.
+  StepObserver* observer = nullptr;
 };
 
 // A plan, as graph-dump shows it.

@@ -35,6 +35,13 @@ Value* Graph::add_input(std::string name, Type type) {
   return inputs_.emplace_back(input_storage_.back().get());
 }
 
+Value* Graph::add_weight(std::string name, Type type) {
+  if (!is_static(type.shape)) invalid("weight '", name, "' is ", type.to_string(), ", not fixed");
+  Value* weight = add_input(std::move(name), std::move(type));
+  weight->is_weight_input_ = true;
+  return weight;
+}
+
 void Graph::add_output(std::string name, Value* value) {
   ++edits_;
   output_names_.push_back(std::move(name));
@@ -163,7 +170,10 @@ Values Graph::inline_graph(const Graph& other, const Values& arguments) {
 
 Graph Graph::clone() const {
   Graph copy;
-  for (const Value* input : inputs_) copy.add_input(input_names_[input->index()], input->type());
+  for (const Value* input : inputs_) {
+    copy.add_input(input_names_[input->index()], input->type())->is_weight_input_ =
+        input->is_weight_input_;
+  }
   const Values outputs = copy.inline_graph(*this, copy.inputs_);
   for (std::size_t i = 0; i < outputs.size(); ++i) copy.add_output(output_names_[i], outputs[i]);
   return copy;

@@ -30,6 +30,8 @@ class Value {
   [[nodiscard]] Node* producer() const { return producer_; }
   // The position among the producer's results, or among the graph's inputs.
   [[nodiscard]] int index() const { return index_; }
+  // Whether it is an input that `Graph::add_weight` made.
+  [[nodiscard]] bool is_weight_input() const { return is_weight_input_; }
   // One entry for each use as an operand.
   [[nodiscard]] const Users& users() const { return users_; }
   [[nodiscard]] bool is_output() const { return output_uses_ > 0; }
@@ -51,6 +53,7 @@ class Value {
   Node* producer_;
   int index_;
   int output_uses_ = 0;
+  bool is_weight_input_ = false;
   Users users_;
 };
 
@@ -99,6 +102,8 @@ inline Value* Value::source(int index) const { return producer_->operand(index);
 class Graph {
  public:
   Value* add_input(std::string name, Type type);
+  // An input of fixed shape that holds a model's parameter. Each call reads it where it lies.
+  Value* add_weight(std::string name, Type type);
   void add_output(std::string name, Value* value);
   // Infers the result types; throws if the operands do not suit the op.
   Node* add(Op op, Values operands, std::string name = {});
