@@ -6,6 +6,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "absl/container/inlined_vector.h"
 #include "backends/cpu/program.h"
 #include "backends/cpu/workspace.h"
 #include "backends/lru_cache.h"
@@ -17,6 +18,9 @@ constexpr std::size_t kCachedPlans = 64;
 constexpr std::int64_t kGuardBytes = 256;
 constexpr auto kGuardValue = std::byte{0xA5};
 constexpr int kNanByte = 0xFF;  // Repeated, it is NaN in every real type.
+
+// Where a plan finds each input, then each output.
+using Addresses = absl::InlinedVector<std::byte*, 128>;
 
 std::uintptr_t address_of(const Tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.data());
@@ -47,12 +51,13 @@ void for_each_tensor(const Call& call, const Visit& visit) {
 class CpuExecutable final : public Executable {
  public:
   CpuExecutable(std::shared_ptr<const Graph> graph, const BackendOptions& options)
-      : program_(std::move(graph), std::max(options.passes.target.processors, 1)),
+      : program_(std::move(graph)),
+        threads_(std::max(options.passes.target.processors, 1)),
         memory_limit_(options.memory_limit),
         guard_bytes_(options.checked_memory ? kGuardBytes : 0) {}
 
   [[nodiscard]] PlanSummary describe(const Sizes& sizes) const override {
-    Plan plan = program_.plan(sizes);
+    Plan plan = program_.plan(sizes, threads_);
     PlanSummary summary = {.slices = std::move(plan.slices), .workspace_bytes = plan.arena_bytes};
     for (const Plan::Entry& entry : plan.entries) {
       summary.steps.push_back(
@@ -66,7 +71,8 @@ class CpuExecutable final : public Executable {
   }
 
   void run(const Call& call) override {
-    const std::shared_ptr<const Plan> plan = plan_for(call.sizes);
+    const std::shared_ptr<const Plan> plan =
+        plan_for(call.sizes, call.threads > 0 ? call.threads : threads_);
     std::int64_t bytes = plan->arena_bytes;
     for_each_tensor(call, [&](std::size_t, const Tensor& tensor, bool is_staged) {
       if (is_staged) bytes = round_up(bytes, kCacheLineBytes) + tensor.size_bytes();
@@ -75,12 +81,17 @@ class CpuExecutable final : public Executable {
       exhausted("the workspace needs ", bytes, " bytes, but the memory limit is ", memory_limit_);
     }
 
-    const WorkspacePool::Lease workspace = workspaces_.acquire();
-    std::byte* arena = workspace->reserve(bytes + 2 * guard_bytes_) + guard_bytes_;
+    WorkspacePool::Lease workspace;
+    std::byte* arena = nullptr;
+    if (const std::int64_t guarded_bytes = bytes + 2 * guard_bytes_; !call.allocate) {
+      workspace = workspaces_.acquire();
+      arena = workspace->reserve(guarded_bytes) + guard_bytes_;
+    } else if (guarded_bytes > 0) {
+      arena = static_cast<std::byte*>(call.allocate(guarded_bytes)) + guard_bytes_;
+    }
     if (guard_bytes_ > 0) poison(arena, bytes);
-    std::vector<std::byte*>& addresses = workspace->addresses;
-    stage(call, arena, plan->arena_bytes, addresses);
-    plan->run(addresses.data(), addresses.data() + call.inputs.size(), arena);
+    const Addresses addresses = stage(call, arena, plan->arena_bytes);
+    plan->run(addresses.data(), addresses.data() + call.inputs.size(), arena, call.observer);
     if (guard_bytes_ > 0) check_guards(arena, bytes);
     for (std::size_t position = call.inputs.size(); const Tensor& output : call.outputs) {
       const std::byte* written = addresses[position++];
@@ -89,24 +100,24 @@ class CpuExecutable final : public Executable {
   }
 
  private:
-  std::shared_ptr<const Plan> plan_for(const Sizes& sizes) {
+  std::shared_ptr<const Plan> plan_for(const Sizes& sizes, int threads) {
     std::unique_lock lock(plans_mutex_);
     key_.clear();
+    absl::StrAppend(&key_, threads, ";");
     for (const auto& [name, size] : sizes) absl::StrAppend(&key_, name, "=", size, ";");
     if (const auto* cached = plans_.find(key_)) return *cached;
 
     std::string key = key_;
     lock.unlock();  // Calls at known sizes need not wait for this one's planning.
-    auto plan = std::make_shared<const Plan>(program_.plan(sizes));
+    auto plan = std::make_shared<const Plan>(program_.plan(sizes, threads));
     lock.lock();
     if (plans_.find(key) == nullptr) plans_.insert(std::move(key), plan);
     return plan;
   }
 
   // Gives each tensor its address, past the first `used` bytes of the arena if it is staged.
-  static void stage(const Call& call, std::byte* arena, std::int64_t used,
-                    std::vector<std::byte*>& addresses) {
-    addresses.clear();
+  static Addresses stage(const Call& call, std::byte* arena, std::int64_t used) {
+    Addresses addresses;
     for_each_tensor(call, [&](std::size_t position, const Tensor& tensor, bool is_staged) {
       addresses.push_back(static_cast<std::byte*>(tensor.data()));
       if (!is_staged) return;
@@ -116,6 +127,7 @@ class CpuExecutable final : public Executable {
         std::memcpy(addresses.back(), tensor.data(), tensor.size_bytes());
       }
     });
+    return addresses;
   }
 
   static void poison(std::byte* arena, std::int64_t bytes) {
@@ -133,6 +145,7 @@ class CpuExecutable final : public Executable {
   }
 
   Program program_;
+  int threads_;
   std::int64_t memory_limit_;
   std::int64_t guard_bytes_;
   WorkspacePool workspaces_;

@@ -10,8 +10,8 @@ namespace fuseline::cpu {
 // This machine, with `threads` threads. 0 takes one for each core that the process may use.
 Target host_target(int threads = 0);
 
-// Packs the weights of an optimised graph. Calls run on `options.passes.target.processors` threads,
-// take tensors on the host only, and are complete on return.
+// Packs the weights of an optimised graph. Calls take tensors on the host only, and are complete on
+// return.
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options);
 

@@ -82,23 +82,22 @@ Step panels_step(const Gemm& gemm, const PackedWeights& weights, int threads) {
 
 class ContractLowering {
  public:
-  ContractLowering(const Node& node, int threads)
+  explicit ContractLowering(const Node& node)
       : op_(*node.as<Contract>()),
         views_{{{node.operand(0), op_.lhs, op_.lhs_free(), op_.summed()},
                 {node.operand(1), op_.rhs, op_.summed(), op_.rhs_free()},
                 {node.result(), op_.result, op_.lhs_free(), op_.rhs_free()}}},
-        weights_(constant_of(node.operand(1))),
-        threads_(threads) {}
+        weights_(constant_of(node.operand(1))) {}
 
   [[nodiscard]] bool suits_blas(int tensor) const { return views_[tensor].suits_blas(); }
 
-  Step plan(const Sizes& sizes) {
+  Step plan(const Sizes& sizes, int available) {
     Gemm gemm = {.factor = static_cast<float>(op_.factor(sizes))};
     for (std::size_t i = 0; i < views_.size(); ++i) {
       gemm.layouts[i] = views_[i].layout(sizes);
       gemm.offsets[i] = views_[i].offsets(op_.batch(), sizes);
     }
-    const int threads = threads_for(gemm.work(), threads_);
+    const int threads = threads_for(gemm.work(), available);
     const auto& [lhs, rhs, result] = gemm.layouts;
     if (weights_ == nullptr || gemm.batch() > 1 || lhs.rows > kFewRows || gemm.factor != 1 ||
         lhs.is_transposed || result.is_transposed) {
@@ -119,7 +118,6 @@ class ContractLowering {
   const Contract& op_;
   std::array<MatrixView, 3> views_;
   const Tensor* weights_;
-  int threads_;
   std::mutex mutex_;
   std::optional<PackedWeights> packed_;
 };
@@ -132,10 +130,10 @@ Value* reordered(Builder& builder, Value* value, const std::string& from, const 
 
 }  // namespace
 
-Lowering lower_contract(const Node& node, int threads) {
-  auto lowering = std::make_shared<ContractLowering>(node, threads);
+Lowering lower_contract(const Node& node) {
+  auto lowering = std::make_shared<ContractLowering>(node);
   if (lowering->suits_blas(0) && lowering->suits_blas(1) && lowering->suits_blas(2)) {
-    return [lowering](const Sizes& sizes) { return lowering->plan(sizes); };
+    return [lowering](const Sizes& sizes, int threads) { return lowering->plan(sizes, threads); };
   }
   const Contract& op = *node.as<Contract>();
   Contract plain = op;
@@ -147,7 +145,7 @@ Lowering lower_contract(const Node& node, int threads) {
                                           reordered(builder, operands[1], op.rhs, plain.rhs)});
     return {reordered(builder, product, plain.result, op.result)};
   };
-  return lower_graph(graph_of(node, expand), threads);
+  return lower_graph(graph_of(node, expand));
 }
 
 }  // namespace fuseline::cpu

@@ -37,8 +37,8 @@ Graph loop_body_graph(const Node& node) {
 
 class PlannedLoop {
  public:
-  PlannedLoop(const Loop& op, const Program& body, const Sizes& sizes)
-      : plan_(body.plan(sizes)),
+  PlannedLoop(const Loop& op, const Program& body, const Sizes& sizes, int threads)
+      : plan_(body.plan(sizes, threads)),
         carried_(op.carried),
         inputs_(body.graph().inputs().size()),
         rows_(op.trips.evaluate(sizes)) {
@@ -93,13 +93,13 @@ class PlannedLoop {
 
 }  // namespace
 
-Lowering lower_if(const Node& node, int threads) {
+Lowering lower_if(const Node& node) {
   const If& op = *node.as<If>();
-  return [then_branch = lower_graph(branch_graph(node, *op.then_branch), threads),
-          else_branch =
-              lower_graph(branch_graph(node, *op.else_branch), threads)](const Sizes& sizes) {
-    const Step yes = then_branch(sizes);
-    const Step no = else_branch(sizes);
+  return [then_branch = lower_graph(branch_graph(node, *op.then_branch)),
+          else_branch = lower_graph(branch_graph(node, *op.else_branch))](const Sizes& sizes,
+                                                                          int threads) {
+    const Step yes = then_branch(sizes, threads);
+    const Step no = else_branch(sizes, threads);
     return Step{absl::StrCat("if (", yes.action, ") else (", no.action, ")"), "",
                 std::max(yes.scratch_bytes, no.scratch_bytes), [yes, no](const Frame& frame) {
                   (*frame.operand(0) != std::byte{0} ? yes : no).run(frame);
@@ -107,10 +107,10 @@ Lowering lower_if(const Node& node, int threads) {
   };
 }
 
-Lowering lower_loop(const Node& node, int threads) {
-  auto body = std::make_shared<Program>(std::make_shared<Graph>(loop_body_graph(node)), threads);
-  return [&node, body](const Sizes& sizes) {
-    const PlannedLoop loop(*node.as<Loop>(), *body, sizes);
+Lowering lower_loop(const Node& node) {
+  auto body = std::make_shared<Program>(std::make_shared<Graph>(loop_body_graph(node)));
+  return [&node, body](const Sizes& sizes, int threads) {
+    const PlannedLoop loop(*node.as<Loop>(), *body, sizes, threads);
     return Step{absl::StrCat("repeat (", loop.plan().actions(), ")"), "", loop.scratch_bytes(),
                 loop};
   };

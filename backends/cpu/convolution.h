@@ -6,7 +6,7 @@
 
 namespace fuseline::cpu {
 
-Lowering lower_library_convolution(const Node& node, int threads);
+Lowering lower_library_convolution(const Node& node);
 
 // Gathers the input into a matrix of patches and multiplies it by the weights, on one thread. Gives
 // no step unless the weights are constant and the sizes are small.

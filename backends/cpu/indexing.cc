@@ -104,8 +104,8 @@ void select_top(const float* row, bool largest, std::span<std::int64_t> order, s
 
 }  // namespace
 
-Lowering lower_gather(const Node& node, int available) {
-  return [&node, available](const Sizes& sizes) -> Step {
+Lowering lower_gather(const Node& node) {
+  return [&node](const Sizes& sizes, int available) -> Step {
     const std::int64_t count = element_count(evaluate(node.result()->shape(), sizes));
     const int threads = threads_for(4 * kElementWork * count, available);
     return {
@@ -121,9 +121,9 @@ Lowering lower_gather(const Node& node, int available) {
   };
 }
 
-Lowering lower_scatter(const Node& node, int /*threads*/) {
+Lowering lower_scatter(const Node& node) {
   if (node.as<Scatter>()->kind != ScatterKind::kReplace) return {};
-  return [&node](const Sizes& sizes) -> Step {
+  return [&node](const Sizes& sizes, int /*threads*/) -> Step {
     return {"scatter", "threads=1", 0,
             [walk = IndexedWalk(node, node.as<Scatter>()->axis, sizes),
              bytes = node.result()->type().bytes().evaluate(sizes)](const Frame& frame) {
@@ -134,8 +134,8 @@ Lowering lower_scatter(const Node& node, int /*threads*/) {
   };
 }
 
-Lowering lower_top_k(const Node& node, int available) {
-  return [&node, available](const Sizes& sizes) -> Step {
+Lowering lower_top_k(const Node& node) {
+  return [&node](const Sizes& sizes, int available) -> Step {
     const TopK& op = *node.as<TopK>();
     const Extents extents = evaluate(node.operand(0)->shape(), sizes);
     const std::int64_t width = extents.back();

@@ -189,8 +189,8 @@ class LibraryConvolution {
 
 }  // namespace
 
-Lowering lower_library_convolution(const Node& node, int threads) {
-  return [&node, cache = std::make_shared<ReorderedWeights>(), threads](const Sizes& sizes) {
+Lowering lower_library_convolution(const Node& node) {
+  return [&node, cache = std::make_shared<ReorderedWeights>()](const Sizes& sizes, int threads) {
     const Extents weights = evaluate(node.operand(1)->shape(), sizes);
     const Value* windows = node.as<Convolution>()->transposed ? node.operand(0) : node.result();
     const auto per_window = static_cast<double>(element_count(std::span(weights).subspan(1)));

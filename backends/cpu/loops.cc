@@ -224,8 +224,8 @@ Step loops_step(LoopSchedule schedule, const Graph& graph, int threads) {
 
 }  // namespace
 
-Lowering lower_loops(Graph body, int threads) {
-  return [graph = std::make_shared<Graph>(std::move(body)), threads](const Sizes& sizes) {
+Lowering lower_loops(Graph body) {
+  return [graph = std::make_shared<Graph>(std::move(body))](const Sizes& sizes, int threads) {
     std::optional<LoopSchedule> schedule = schedule_loops(*graph, sizes);
     return schedule ? loops_step(std::move(*schedule), *graph, threads) : Step();
   };

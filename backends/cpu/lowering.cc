@@ -18,11 +18,11 @@
 namespace fuseline::cpu {
 namespace {
 
-Lowering lower_convolution(const Node& node, int threads) {
-  return [small = lower_patch_convolution(node),
-          large = lower_library_convolution(node, threads)](const Sizes& sizes) {
-    Step step = small(sizes);
-    return step.run ? step : large(sizes);
+Lowering lower_convolution(const Node& node) {
+  return [small = lower_patch_convolution(node), large = lower_library_convolution(node)](
+             const Sizes& sizes, int threads) {
+    Step step = small(sizes, threads);
+    return step.run ? step : large(sizes, threads);
   };
 }
 
@@ -38,16 +38,16 @@ decltype(&lower) float32_kernel(const Node& node) {
 // Leaves to the reference the sizes at which an operand has no elements.
 Lowering unless_empty(const Node& node, Lowering lowering) {
   if (!lowering) return {};
-  return [&node, lowering = std::move(lowering)](const Sizes& sizes) {
+  return [&node, lowering = std::move(lowering)](const Sizes& sizes, int threads) {
     const auto is_empty = [&](const Value* value) {
       return element_count(evaluate(value->shape(), sizes)) == 0;
     };
-    return std::ranges::any_of(node.operands(), is_empty) ? Step() : lowering(sizes);
+    return std::ranges::any_of(node.operands(), is_empty) ? Step() : lowering(sizes, threads);
   };
 }
 
 // Runs a body that no one kernel takes node by node, but the loop ops that end it as one.
-Lowering lower_in_parts(Graph body, int threads) {
+Lowering lower_in_parts(Graph body) {
   const auto& nodes = body.nodes();
   const auto last_other = std::find_if(nodes.rbegin(), nodes.rend(),
                                        [](const Node* node) { return !fits_loop(*node); });
@@ -57,31 +57,31 @@ Lowering lower_in_parts(Graph body, int threads) {
     outline(body, FusionKind::kLoop, tail, escaping_values(tail), Captures::kAllConstants);
     body.tidy();
   }
-  return lower_graph(std::move(body), threads);
+  return lower_graph(std::move(body));
 }
 
 }  // namespace
 
-Lowering lower(const Node& node, int threads) {
-  if (node.as<If>() != nullptr) return lower_if(node, threads);
-  if (node.as<Loop>() != nullptr) return lower_loop(node, threads);
-  if (node.as<Gather>() != nullptr) return unless_empty(node, lower_gather(node, threads));
-  if (node.as<Scatter>() != nullptr) return unless_empty(node, lower_scatter(node, threads));
+Lowering lower(const Node& node) {
+  if (node.as<If>() != nullptr) return lower_if(node);
+  if (node.as<Loop>() != nullptr) return lower_loop(node);
+  if (node.as<Gather>() != nullptr) return unless_empty(node, lower_gather(node));
+  if (node.as<Scatter>() != nullptr) return unless_empty(node, lower_scatter(node));
   if (const auto kernel = float32_kernel(node)) {
     const ElementType from = node.operand(0)->element();
     if (!fits_float32(from)) return {};
     if (from == ElementType::kFloat32 && node.result()->element() == from) {
-      return unless_empty(node, kernel(node, threads));
+      return unless_empty(node, kernel(node));
     }
-    return lower_graph(widened_graph_of(node), threads);
+    return lower_graph(widened_graph_of(node));
   }
 
   Graph body = graph_of(node);
   if (std::ranges::all_of(body.nodes(), [](const Node* member) { return fits_loop(*member); })) {
-    return lower_loops(std::move(body), threads);
+    return lower_loops(std::move(body));
   }
-  if (works_by_rows(body)) return unless_empty(node, lower_rows(std::move(body), threads));
-  return node.as<Fusion>() != nullptr ? lower_in_parts(std::move(body), threads) : Lowering();
+  if (works_by_rows(body)) return unless_empty(node, lower_rows(std::move(body)));
+  return node.as<Fusion>() != nullptr ? lower_in_parts(std::move(body)) : Lowering();
 }
 
 }  // namespace fuseline::cpu

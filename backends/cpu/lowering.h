@@ -55,9 +55,10 @@ struct Step {
   std::function<void(const Frame&)> run;
 };
 
-// Not called when every result is empty. A step may refer to the node and to its lowering, which
-// both outlive it. An empty Lowering stands for the reference evaluation.
-using Lowering = std::function<Step(const Sizes&)>;
+// Gives a step that uses up to `threads` threads. Not called when every result is empty. A step may
+// refer to the node and to its lowering, which both outlive it. An empty Lowering stands for the
+// reference evaluation.
+using Lowering = std::function<Step(const Sizes&, int threads)>;
 
 // Lays out the parts of a step's scratch, each on a cache line.
 class ScratchLayout {
@@ -83,21 +84,21 @@ inline float* floats_at(std::byte* scratch, std::int64_t offset) {
   return reinterpret_cast<float*>(scratch + offset);
 }
 
-// Picks the kernel for `node`, which may use up to `threads` threads.
-Lowering lower(const Node& node, int threads);
+// Picks the kernel for `node`.
+Lowering lower(const Node& node);
 
 // The kernels that `lower` picks from. These take any graph that fits them; see `graph_of`.
-Lowering lower_loops(Graph body, int threads);
-Lowering lower_rows(Graph body, int threads);
+Lowering lower_loops(Graph body);
+Lowering lower_rows(Graph body);
 // These take any element type.
-Lowering lower_gather(const Node& node, int available);
-Lowering lower_scatter(const Node& node, int threads);
-Lowering lower_if(const Node& node, int threads);
-Lowering lower_loop(const Node& node, int threads);
+Lowering lower_gather(const Node& node);
+Lowering lower_scatter(const Node& node);
+Lowering lower_if(const Node& node);
+Lowering lower_loop(const Node& node);
 // These take only float32.
-Lowering lower_contract(const Node& node, int threads);
-Lowering lower_recurrent(const Node& node, int threads);
-Lowering lower_pool(const Node& node, int threads);
-Lowering lower_top_k(const Node& node, int available);
+Lowering lower_contract(const Node& node);
+Lowering lower_recurrent(const Node& node);
+Lowering lower_pool(const Node& node);
+Lowering lower_top_k(const Node& node);
 
 }  // namespace fuseline::cpu

@@ -179,9 +179,9 @@ Step along_channels(Patches patches, const PackedWeights& weights) {
 Lowering lower_patch_convolution(const Node& node) {
   const Convolution& op = *node.as<Convolution>();
   const Tensor* constant = constant_of(node.operand(1));
-  if (constant == nullptr) return [](const Sizes&) { return Step(); };
+  if (constant == nullptr) return [](const Sizes&, int) { return Step(); };
   auto weights = std::make_shared<PatchWeights>(op, *constant);
-  return [&node, &op, constant, weights](const Sizes& sizes) {
+  return [&node, &op, constant, weights](const Sizes& sizes, int /*threads*/) {
     const Extents x = evaluate(node.operand(0)->shape(), sizes);
     const Extents y = evaluate(node.result()->shape(), sizes);
     const auto spatial = [](const Extents& shape) {

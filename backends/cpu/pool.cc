@@ -108,8 +108,8 @@ Step pool_step(const Pool& op, const Extents& x, const Extents& y, int available
 
 }  // namespace
 
-Lowering lower_pool(const Node& node, int threads) {
-  return [&node, threads](const Sizes& sizes) {
+Lowering lower_pool(const Node& node) {
+  return [&node](const Sizes& sizes, int threads) {
     return pool_step(*node.as<Pool>(), evaluate(node.operand(0)->shape(), sizes),
                      evaluate(node.result()->shape(), sizes), threads);
   };

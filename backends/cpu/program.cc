@@ -35,6 +35,22 @@ bool writes_nothing(const Node& node, const Sizes& sizes) {
   });
 }
 
+// Tells an observer, if there is one, of a step's end even when the step throws.
+class ObservedStep {
+ public:
+  ObservedStep(StepObserver* observer, const Node* node) : observer_(observer) {
+    if (observer_ != nullptr) observer_->begin(node);
+  }
+  ObservedStep(const ObservedStep&) = delete;
+  ObservedStep& operator=(const ObservedStep&) = delete;
+  ~ObservedStep() {
+    if (observer_ != nullptr) observer_->end();
+  }
+
+ private:
+  StepObserver* observer_;
+};
+
 }  // namespace
 
 std::string Plan::actions() const {
@@ -45,28 +61,31 @@ std::string Plan::actions() const {
   return actions.empty() ? "copy" : absl::StrJoin(actions, " + ");
 }
 
-void Plan::run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena) const {
+void Plan::run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena,
+               StepObserver* observer) const {
   const Bases bases = {{inputs, outputs, constants.data(), &arena}};
   for (const Entry& entry : entries) {
+    const ObservedStep observed(observer, entry.node);
     entry.step.run({bases, entry.operands, entry.results, arena + entry.scratch_offset});
   }
   for (const MemoryCopy& copy : final_copies) {
+    const ObservedStep observed(observer, nullptr);
     std::memcpy(bases[copy.to], bases[copy.from], copy.bytes);
   }
 }
 
-Program::Program(std::shared_ptr<const Graph> graph, int threads) : graph_(std::move(graph)) {
+Program::Program(std::shared_ptr<const Graph> graph) : graph_(std::move(graph)) {
   for (const Node* node : graph_->nodes()) {
-    if (!is_free(*node)) lowerings_.emplace_back(node, lower(*node, threads));
+    if (!is_free(*node)) lowerings_.emplace_back(node, lower(*node));
   }
 }
 
-Plan Program::plan(const Sizes& sizes) const {
+Plan Program::plan(const Sizes& sizes, int threads) const {
   Plan plan;
   std::unordered_map<const Node*, std::int64_t> scratch_bytes;
   for (const auto& [node, lowering] : lowerings_) {
     if (writes_nothing(*node, sizes)) continue;
-    Step step = lowering ? lowering(sizes) : Step();
+    Step step = lowering ? lowering(sizes, threads) : Step();
     if (!step.run) step = reference_step(*node, sizes);
     scratch_bytes[node] = step.scratch_bytes;
     plan.entries.push_back({node, std::move(step)});

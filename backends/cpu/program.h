@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/cpu/lowering.h"
+#include "backends/executable.h"
 
 namespace fuseline::cpu {
 
@@ -28,16 +29,17 @@ struct Plan {
   [[nodiscard]] std::string actions() const;
 
   // No output may overlap an input. The arena starts on a cache line.
-  void run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena) const;
+  void run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena,
+           StepObserver* observer = nullptr) const;
 };
 
 class Program {
  public:
-  Program(std::shared_ptr<const Graph> graph, int threads);
+  explicit Program(std::shared_ptr<const Graph> graph);
 
   [[nodiscard]] const Graph& graph() const { return *graph_; }
   // The program must outlive the plan.
-  [[nodiscard]] Plan plan(const Sizes& sizes) const;
+  [[nodiscard]] Plan plan(const Sizes& sizes, int threads) const;
 
  private:
   std::shared_ptr<const Graph> graph_;

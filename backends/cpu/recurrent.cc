@@ -359,7 +359,7 @@ void run_apart(const RecurrentLayer& layer, const RecurrentPlan& plan, const Fra
 
 }  // namespace
 
-Lowering lower_recurrent(const Node& node, int threads) {
+Lowering lower_recurrent(const Node& node) {
   const auto is_known = [&](int operand) {
     const Tensor* constant = constant_of(node.operand(operand));
     return constant != nullptr && constant->size() > 0;
@@ -369,8 +369,8 @@ Lowering lower_recurrent(const Node& node, int threads) {
       (node.as<Recurrent>()->has_peepholes && !is_known(Recurrent::kPeepholes))) {
     return {};
   }
-  return [&node, layer = std::make_shared<const RecurrentLayer>(node),
-          threads](const Sizes& sizes) {
+  return [&node, layer = std::make_shared<const RecurrentLayer>(node)](const Sizes& sizes,
+                                                                       int threads) {
     const Extents x = evaluate(node.operand(Recurrent::kInput)->shape(), sizes);
     const RecurrentPlan plan(*layer, x[0], x[1], threads);
     const auto run = plan.shares_units ? run_sharing_units : run_apart;

@@ -252,10 +252,10 @@ std::vector<PlaneMargins> margins_of(const Graph& graph, const Sizes& sizes) {
 
 }  // namespace
 
-Lowering lower_rows(Graph body, int threads) {
+Lowering lower_rows(Graph body) {
   auto graph = std::make_shared<const Graph>(std::move(body));
   auto products = std::make_shared<const RowProducts>(pack_row_products(*graph));
-  return [graph, products, threads](const Sizes& sizes) {
+  return [graph, products](const Sizes& sizes, int threads) {
     RowSchedule schedule = schedule_rows(*graph, *products, sizes);
     if (std::ranges::count(schedule.arrays, 0, &RowSchedule::Array::width) > 0) return Step();
     const TiledRows tiled(std::move(schedule), graph->inputs().size() + graph->outputs().size(),

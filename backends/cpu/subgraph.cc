@@ -71,10 +71,11 @@ Graph widened_graph_of(const Node& node) {
   });
 }
 
-Lowering lower_graph(Graph graph, int threads) {
-  auto program = std::make_shared<Program>(std::make_shared<Graph>(std::move(graph)), threads);
-  return
-      [program](const Sizes& sizes) { return nested_step(program->plan(sizes), program->graph()); };
+Lowering lower_graph(Graph graph) {
+  auto program = std::make_shared<Program>(std::make_shared<Graph>(std::move(graph)));
+  return [program](const Sizes& sizes, int threads) {
+    return nested_step(program->plan(sizes, threads), program->graph());
+  };
 }
 
 }  // namespace fuseline::cpu

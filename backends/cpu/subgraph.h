@@ -21,6 +21,6 @@ Graph graph_of(const Node& node);
 Graph widened_graph_of(const Node& node);
 
 // Runs `graph`, whose inputs and outputs are the step's operands and results.
-Lowering lower_graph(Graph graph, int threads);
+Lowering lower_graph(Graph graph);
 
 }  // namespace fuseline::cpu

@@ -15,8 +15,6 @@ struct Workspace {
   std::byte* reserve(std::int64_t bytes);
 
   Tensor block;
-  // Where the plan finds each input, then each output.
-  std::vector<std::byte*> addresses;
 };
 
 class WorkspacePool {

@@ -81,6 +81,63 @@ TEST(CpuBackend, RefusesAWorkspaceOverTheLimitAndWritesNothing) {
   EXPECT_EQ(std::ranges::count(y.values<float>(), -1), y.size());
 }
 
+TEST(CpuBackend, TakesItsWorkspaceFromTheCaller) {
+  const auto executable = twice_the_square();
+  const Sizes sizes = {{"n", 1000}};
+  const Tensor x = filled_with({1000}, 3);
+  const Tensor y = filled_with({1000}, 0);
+  std::vector<Tensor> lent;
+  const auto allocate = [&](std::int64_t bytes) {
+    return lent.emplace_back(filled_with({bytes / 4}, 0)).data();
+  };
+  executable->run({.sizes = sizes, .inputs = {&x, 1}, .outputs = {&y, 1}, .allocate = allocate});
+  EXPECT_THAT(reals_of(y), Each(18));
+  ASSERT_EQ(lent.size(), 1);
+  EXPECT_EQ(lent[0].size_bytes(), executable->describe(sizes).workspace_bytes);
+  EXPECT_EQ(std::ranges::count(lent[0].values<float>(), 6), 1000);
+}
+
+// Each thread has scratch of its own, so the workspace shows how many a call plans for.
+TEST(CpuBackend, EachCallChoosesItsThreads) {
+  const Sizes sizes = {{"n", 1 << 21}};
+  const Tensor x = filled_with({1 << 21}, 3);
+  const auto executable = twice_the_square({.passes = {.target = host_target(2)}});
+  for (const int threads : {3, 1, 0, 3}) {
+    const Tensor y = filled_with({1 << 21}, 0);
+    Tensor lent;
+    const auto allocate = [&](std::int64_t bytes) {
+      return (lent = host_tensor(kUInt8, {bytes})).data();
+    };
+    executable->run({sizes, {&x, 1}, {&y, 1}, std::nullopt, allocate, threads});
+    EXPECT_EQ(std::ranges::count(y.values<float>(), 18), y.size());
+    const Target target = host_target(threads > 0 ? threads : 2);
+    EXPECT_EQ(lent.size(),
+              twice_the_square({.passes = {.target = target}})->describe(sizes).workspace_bytes);
+  }
+}
+
+TEST(CpuBackend, TellsAnObserverOfEachStepEvenOfOneThatFails) {
+  struct Recorder : StepObserver {
+    void begin(const Node* node) override { log.emplace_back(node ? node->op().name() : "copy"); }
+    void end() override { log.emplace_back("end"); }
+    std::vector<std::string> log;
+  } recorder;
+  TestGraph graph;
+  Value* index = graph.input({1}, kInt64);
+  graph.output({graph.emit(Gather{0}, {graph.weight({5}), index}), index});
+  const auto executable = executable_of(graph);
+  const std::array outputs = {filled_with({1}, 0), host_tensor(kInt64, {1})};
+  const auto run = [&](std::int64_t value) {
+    const Tensor input = tensor_of_integers(kInt64, {1}, Extents{value});
+    executable->run(
+        {.sizes = {}, .inputs = {&input, 1}, .outputs = outputs, .observer = &recorder});
+  };
+  run(4);
+  EXPECT_THROW(run(5), Error);
+  const std::string gather(Op(Gather{0}).name());
+  EXPECT_THAT(recorder.log, ElementsAre(gather, "end", "copy", "end", gather, "end"));
+}
+
 TEST(CpuBackend, ConcurrentCallsOutnumberTheCachedPlans) {
   const auto executable = twice_the_square({.checked_memory = true});
   std::atomic<int> wrong = 0;
