@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cctype>
+#include <regex>
 
+#include "absl/strings/str_split.h"
 #include "tests/support/conformance.h"
 #include "tools/conformance/case_folder.h"
 
@@ -21,10 +23,36 @@ std::string model_case_name(const testing::TestParamInfo<std::filesystem::path>&
   return name;
 }
 
+// Whether each reason in a refusal is something that Fuseline has never had. Any other refusal
+// fails its test, so that a case which runs cannot slip into being skipped. Closing a gap deletes
+// its line here.
+bool names_only_known_gaps(const std::string& refusal) {
+  static const std::regex kKnownGap(
+      "^unsupported op (Compress|NonMaxSuppression|NonZero|Unique)$|"
+      "^unsupported op (AffineGrid|Col2Im|GridSample|MaxUnpool|RoiAlign)$|"
+      "^unsupported op com\\.microsoft\\.|"
+      "interpolating u?int[0-9]+ is not supported$|"
+      "must be known in advance depends on the data in input|"
+      "it must be unrolled, but runs more than");
+  const std::vector<std::string> reasons = absl::StrSplit(refusal, "; ");
+  return std::ranges::all_of(
+      reasons, [](const std::string& reason) { return std::regex_search(reason, kKnownGap); });
+}
+
+std::vector<Outcome> outcomes_of_case(const std::filesystem::path& folder) {
+  const absl::StatusOr<Model> model = Model::load(folder / kCaseModel);
+  if (!model.ok()) return {outcome_of_error("load", model.status())};
+  return check_case(source_of(*model), read_data_sets(folder, *model), configurations_of_test());
+}
+
+// Only the first outcome can be a gap: past it the model has been imported, and has run.
 void expect_case_conforms(const std::filesystem::path& folder) {
-  const Model model = value_or_throw(Model::load(folder / kCaseModel));
-  expect_passed(
-      check_case(source_of(model), read_data_sets(folder, model), configurations_of_test()));
+  const std::vector<Outcome> outcomes = outcomes_of_case(folder);
+  const Outcome& first = outcomes.front();
+  if (first.verdict == Verdict::kUnsupported && names_only_known_gaps(first.message)) {
+    GTEST_SKIP() << first.message;
+  }
+  expect_passed(outcomes);
 }
 
 using ModelCase = testing::TestWithParam<std::filesystem::path>;

@@ -65,11 +65,7 @@ GraphSource exported_source(const Model& model) {
 Outcome run_node_case(const std::filesystem::path& folder, SourceMaker make_source,
                       std::span<const Configuration> configurations) {
   const absl::StatusOr<Model> model = Model::load(folder / kCaseModel);
-  if (!model.ok()) {
-    return {"load",
-            absl::IsUnimplemented(model.status()) ? Verdict::kUnsupported : Verdict::kFailed,
-            model.status().ToString()};
-  }
+  if (!model.ok()) return outcome_of_error("load", model.status());
   const std::vector<Outcome> outcomes = check_case(
       make_source(*model), read_data_sets(folder, *model), configurations, {.allow_nan = true});
   for (const Outcome& outcome : outcomes) {

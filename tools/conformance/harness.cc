@@ -142,10 +142,9 @@ Outcome judge(const std::string& name, const std::function<void(Outcome&, std::s
     body(outcome, where);
     return absl::OkStatus();
   });
-  if (!status.ok()) {
-    outcome.verdict = absl::IsUnimplemented(status) ? Verdict::kUnsupported : Verdict::kFailed;
-    outcome.message = absl::StrCat(where, where.empty() ? "" : ": ", status.message());
-  }
+  if (status.ok()) return outcome;
+  outcome = outcome_of_error(name, status);
+  if (!where.empty()) outcome.message = absl::StrCat(where, ": ", outcome.message);
   return outcome;
 }
 
@@ -231,6 +230,12 @@ std::vector<Configuration> gpu_configurations() {
 const char* name_of(Verdict verdict) {
   constexpr std::array kNames = {"passed", "FAILED", "unsupported", "skipped"};
   return kNames.at(static_cast<std::size_t>(verdict));
+}
+
+Outcome outcome_of_error(std::string configuration, const absl::Status& error) {
+  return {std::move(configuration),
+          absl::IsUnimplemented(error) ? Verdict::kUnsupported : Verdict::kFailed,
+          std::string(error.message())};
 }
 
 std::vector<Outcome> check_case(const GraphSource& source, std::span<const DataSet> data_sets,

@@ -50,6 +50,9 @@ struct Outcome {
   double stored_error = 0;  // The largest against stored outputs.
 };
 
+// Unsupported or failed, as `error` says.
+Outcome outcome_of_error(std::string configuration, const absl::Status& error);
+
 struct CheckOptions {
   bool allow_nan = false;  // See Tolerance.
   // What gives the unfused results.
