@@ -130,7 +130,10 @@ void Reduce::evaluate(const Evaluation& evaluation) const {
 }
 
 std::string Normalize::attributes() const {
-  return absl::StrFormat("epsilon=%.9g%s", epsilon, centered ? "" : " uncentered");
+  const std::string digits = epsilon == static_cast<float>(epsilon)
+                                 ? absl::StrFormat("%.9g", epsilon)
+                                 : absl::StrFormat("%.16e", epsilon);
+  return absl::StrCat("epsilon=", digits, centered ? "" : " uncentered");
 }
 
 Types Normalize::infer(const Types& operands) { return infer_row_op(operands); }

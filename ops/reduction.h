@@ -27,7 +27,7 @@ struct Reduce {
 // (x - mean) / sqrt(variance + epsilon) over the last axis: LayerNorm without its scale and bias.
 // Uncentered, the mean counts as zero, which is RMSNorm.
 struct Normalize {
-  float epsilon;
+  double epsilon;
   bool centered = true;
 
   static std::string name() { return "Normalize"; }

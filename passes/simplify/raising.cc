@@ -29,7 +29,7 @@ Value* raise_rms_norm(Value* root, Builder& builder, PassContext& context) {
   Value* epsilon = nullptr;
   const Pattern mean_square = row_reduction(ReduceKind::kMean, op(kMul, {bind(x), bind(x)}));
   if (matches(root, scaled_by_deviation(x, mean_square, epsilon))) {
-    return builder.emit(Normalize{static_cast<float>(scalar_of(epsilon).value_or(0)), false}, {x});
+    return builder.emit(Normalize{scalar_of(epsilon).value_or(0), false}, {x});
   }
   const Pattern moved_mean = when([](const Value* value) {
     const Node* node = value->producer();

@@ -140,6 +140,10 @@ ValueName write_reduction(BodyWriter& out, const std::string& op, const ValueNam
                  {{"noop_with_empty_axes", truth_attribute(true)}});
 }
 
+ValueName write_centered(BodyWriter& out, const ValueName& x, const std::vector<int>& axes) {
+  return out.add("Sub", {x, write_reduction(out, "ReduceMean", x, axes)});
+}
+
 ValueName write_mean_square(BodyWriter& out, const ValueName& x, const std::vector<int>& axes) {
   return write_reduction(out, "ReduceMean", out.add("Mul", {x, x}), axes);
 }
@@ -149,20 +153,23 @@ ValueNames write_op(const Reduce& op, const Outgoing& n) {
     const std::string name = op.kind == ReduceKind::kProduct ? "ReduceProd" : op.name();
     return {write_reduction(n.out, name, n.x[0], op.axes)};
   }
-  const ValueName mean = write_reduction(n.out, "ReduceMean", n.x[0], op.axes);
-  return {write_mean_square(n.out, n.out.add("Sub", {n.x[0], mean}), op.axes)};
+  return {write_mean_square(n.out, write_centered(n.out, n.x[0], op.axes), op.axes)};
 }
 
+// LayerNormalization's epsilon and statistics are float32, so a float64 one is spelled out.
 ValueNames write_op(const Normalize& op, const Outgoing& n) {
   BodyWriter& out = n.out;
-  if (op.centered) {
+  if (op.centered && n.element == ElementType::kFloat32) {
     const ValueName ones =
         out.add("Expand", {out.scalar(n.element, 1), out.sizes({n.result_shape().back()})});
-    return {out.add("LayerNormalization", {n.x[0], ones}, {{"epsilon", op.epsilon}})};
+    return {out.add("LayerNormalization", {n.x[0], ones},
+                    {{"epsilon", static_cast<float>(op.epsilon)}})};
   }
+  const std::vector<int> last = {n.node.result()->rank() - 1};
+  const ValueName x = op.centered ? write_centered(out, n.x[0], last) : n.x[0];
   const ValueName square =
-      out.add("Add", {write_mean_square(out, n.x[0], {-1}), out.scalar(n.element, op.epsilon)});
-  return {out.add("Div", {n.x[0], out.add("Sqrt", {square})})};
+      out.add("Add", {write_mean_square(out, x, last), out.scalar(n.element, op.epsilon)});
+  return {out.add("Div", {x, out.add("Sqrt", {square})})};
 }
 
 ValueNames write_op(const Softmax& op, const Outgoing& n) { return {n.out.add(op.name(), n.x)}; }

@@ -93,7 +93,7 @@ void normalize_rows(const Normalize& op, const float* from, float* to, std::int6
         normalize_in_double(op, from + at, to + at, width);
         continue;
       }
-      const Floats scale = splat(1 / std::sqrt(variances[i] + op.epsilon));
+      const Floats scale = splat(1 / std::sqrt(variances[i] + static_cast<float>(op.epsilon)));
       map_row(from + at, to + at, width, [&](Floats x) HWY_ATTR { return centered(x, i) * scale; });
     }
   }
