@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "backends/deferred_error.h"
 #include "fuseline/stream.h"
 #include "graph/graph.h"
 #include "passes/memory_plan.h"
@@ -21,6 +23,8 @@ struct BackendOptions {
   // For the conformance harness: fill the arena with NaN before each call, put guard bytes around
   // it, and fail the call if they change.
   bool checked_memory = false;
+  // Executables made from copies of these options share it, and each reports the others' errors.
+  std::shared_ptr<DeferredError> deferred_error = std::make_shared<DeferredError>();
 };
 
 // Is told of each step of a call, on the calling thread, around its run or its launch.
@@ -45,6 +49,7 @@ struct Call {
   // With a stream the work is only enqueued; without one it is complete on return.
   std::optional<Stream> stream;
   // If set, the workspace comes from here, in at most one piece, as from a host framework's cache.
+  // The caller then vouches that all of its tensors on a GPU are on the same one.
   Allocate allocate;
   int threads = 0;  // On the CPU; 0 for those of the target.
   StepObserver* observer = nullptr;
@@ -74,7 +79,8 @@ class Executable {
   [[nodiscard]] virtual PlanSummary describe(const Sizes& sizes) const = 0;
 
   // May be called from several threads at once. If the workspace passes the limit or cannot be
-  // had, throws kResourceExhausted with the bytes needed, before any output is written.
+  // had, throws kResourceExhausted with the bytes needed, before any output is written. Bad data
+  // in a call that only enqueues poisons its outputs, and goes to the options' `deferred_error`.
   virtual void run(const Call& call) = 0;
 
   // Whether a caller's stream capture refers to its memory, so that it lives as long as the

@@ -15,10 +15,8 @@ std::shared_ptr<void> allocate(std::int64_t bytes) {
   const CUresult result = driver().cuMemAlloc(&address, std::max<std::int64_t>(bytes, 1));
   if (result == CUDA_ERROR_OUT_OF_MEMORY) exhausted("the GPU has no room for ", bytes, " bytes");
   check(result, "allocating memory");
-  return {pointer_to(address), [](void* memory) {
-            const GpuScope release_scope;
-            driver().cuMemFree(address_of(memory));
-          }};
+  return {pointer_to(address),
+          [](void* memory) { release(driver().cuMemFree, address_of(memory)); }};
 }
 
 std::shared_ptr<void> allocate_page_locked(std::int64_t bytes) {
@@ -27,10 +25,7 @@ std::shared_ptr<void> allocate_page_locked(std::int64_t bytes) {
   const CUresult result = driver().cuMemHostAlloc(&address, std::max<std::int64_t>(bytes, 1), 0);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) exhausted("cannot lock ", bytes, " bytes of host memory");
   check(result, "allocating page-locked memory");
-  return {address, [](void* memory) {
-            const GpuScope release_scope;
-            driver().cuMemFreeHost(memory);
-          }};
+  return {address, [](void* memory) { release(driver().cuMemFreeHost, memory); }};
 }
 
 void copy(const void* from, void* to, std::int64_t bytes) {

@@ -1,11 +1,23 @@
 #include "backends/cuda/driver.h"
 
+#include <pthread.h>
+
 #include <array>
+#include <atomic>
 
 #include "graph/error.h"
 
 namespace fuseline::cuda {
 namespace {
+
+constexpr const char* kForkAdvice =
+    "CUDA does not survive fork, and this process was forked from one that had used it. Start "
+    "workers with \"spawn\" or \"forkserver\", or before the first use of the GPU";
+
+std::atomic<bool>& gpu_lost_to_fork() {
+  static constinit std::atomic<bool> is_lost = false;
+  return is_lost;
+}
 
 template <class... Parts>
 [[noreturn]] void no_usable_gpu(const Parts&... parts) {
@@ -41,8 +53,11 @@ Target target_of(CUdevice device) {
 Gpu open_gpu() {
   const Driver& api = driver();
   if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
-    no_usable_gpu("CUDA did not start: ", driver_message(result));
+    // That is the driver's answer when another library started CUDA before the fork.
+    no_usable_gpu("CUDA did not start: ",
+                  result == CUDA_ERROR_NOT_INITIALIZED ? kForkAdvice : driver_message(result));
   }
+  pthread_atfork(nullptr, nullptr, [] { gpu_lost_to_fork() = true; });
   int version = 0;
   check(api.cuDriverGetVersion(&version), "reading the driver's version");
   if (version / 1000 < CUDA_VERSION / 1000) {
@@ -70,12 +85,6 @@ Gpu open_gpu() {
   return opened;
 }
 
-template <class Handle>
-void release_in_scope(CUresult (*destroy)(Handle), Handle handle) {
-  const GpuScope scope;
-  destroy(handle);
-}
-
 }  // namespace
 
 const Driver& driver() {
@@ -89,7 +98,10 @@ void check(CUresult result, const char* doing) {
   internal_error("CUDA failed while ", doing, ": ", driver_message(result));
 }
 
+bool is_gpu_lost_to_fork() { return gpu_lost_to_fork(); }
+
 const Gpu& gpu() {
+  if (is_gpu_lost_to_fork()) no_usable_gpu(kForkAdvice);
   static const Gpu* const opened = new Gpu(open_gpu());
   return *opened;
 }
@@ -111,17 +123,11 @@ GpuScope::~GpuScope() {
   if (previous_context_ != nullptr) driver().cuCtxSetCurrent(previous_context_);
 }
 
-void Release::operator()(CUevent event) const { release_in_scope(driver().cuEventDestroy, event); }
-void Release::operator()(CUgraph graph) const { release_in_scope(driver().cuGraphDestroy, graph); }
-void Release::operator()(CUgraphExec graph) const {
-  release_in_scope(driver().cuGraphExecDestroy, graph);
-}
-void Release::operator()(CUmodule module) const {
-  release_in_scope(driver().cuModuleUnload, module);
-}
-void Release::operator()(CUstream stream) const {
-  release_in_scope(driver().cuStreamDestroy, stream);
-}
+void Release::operator()(CUevent event) const { release(driver().cuEventDestroy, event); }
+void Release::operator()(CUgraph graph) const { release(driver().cuGraphDestroy, graph); }
+void Release::operator()(CUgraphExec graph) const { release(driver().cuGraphExecDestroy, graph); }
+void Release::operator()(CUmodule module) const { release(driver().cuModuleUnload, module); }
+void Release::operator()(CUstream stream) const { release(driver().cuStreamDestroy, stream); }
 
 Owned<CUevent> create_event(CUevent_flags flags) {
   CUevent event = nullptr;

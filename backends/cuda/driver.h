@@ -31,14 +31,17 @@ struct Driver {
   FUSELINE_IMPORT(cuFuncGetAttribute);
   FUSELINE_IMPORT(cuFuncSetAttribute);
   FUSELINE_IMPORT(cuGetErrorString);
+  FUSELINE_IMPORT(cuGraphAddDependencies_v2);
+  FUSELINE_IMPORT(cuGraphAddKernelNode);
+  FUSELINE_IMPORT(cuGraphAddMemcpyNode);
+  FUSELINE_IMPORT(cuGraphAddMemsetNode);
+  FUSELINE_IMPORT(cuGraphCreate);
   FUSELINE_IMPORT(cuGraphDestroy);
   FUSELINE_IMPORT(cuGraphExecDestroy);
-  FUSELINE_IMPORT(cuGraphGetNodes);
   FUSELINE_IMPORT(cuGraphInstantiateWithFlags);
+  FUSELINE_IMPORT(cuGraphKernelNodeSetAttribute);
   FUSELINE_IMPORT(cuGraphLaunch);
-  FUSELINE_IMPORT(cuGraphMemcpyNodeGetParams);
-  FUSELINE_IMPORT(cuGraphMemsetNodeGetParams);
-  FUSELINE_IMPORT(cuGraphNodeGetType);
+  FUSELINE_IMPORT(cuGraphRetainUserObject);
   FUSELINE_IMPORT(cuInit);
   FUSELINE_IMPORT(cuLaunchKernelEx);
   FUSELINE_IMPORT(cuMemAddressFree);
@@ -60,15 +63,17 @@ struct Driver {
   FUSELINE_IMPORT(cuModuleLoadData);
   FUSELINE_IMPORT(cuModuleUnload);
   FUSELINE_IMPORT(cuPointerGetAttribute);
-  FUSELINE_IMPORT(cuStreamBeginCapture);
+  FUSELINE_IMPORT(cuPointerGetAttributes);
   FUSELINE_IMPORT(cuStreamCreate);
   FUSELINE_IMPORT(cuStreamDestroy);
-  FUSELINE_IMPORT(cuStreamEndCapture);
-  FUSELINE_IMPORT(cuStreamGetCaptureInfo);
+  FUSELINE_IMPORT(cuStreamGetCaptureInfo_v3);
   FUSELINE_IMPORT(cuStreamGetId);
+  FUSELINE_IMPORT(cuStreamIsCapturing);
   FUSELINE_IMPORT(cuStreamSynchronize);
   FUSELINE_IMPORT(cuTensorMapEncodeTiled);
   FUSELINE_IMPORT(cuThreadExchangeStreamCaptureMode);
+  FUSELINE_IMPORT(cuUserObjectCreate);
+  FUSELINE_IMPORT(cuUserObjectRelease);
 };
 
 // Throws kUnavailable if there is no driver.
@@ -85,11 +90,14 @@ struct Gpu {
   std::int64_t memory_bytes;
 };
 
-// Throws kUnavailable if there is no usable one.
+// Throws kUnavailable if there is no usable one, as in the child of a process that used it.
 const Gpu& gpu();
 
+// Whether this process was forked from one that had opened the GPU. Its handles are then dead.
+bool is_gpu_lost_to_fork();
+
 // Makes the GPU's context current, and lets this thread allocate and wait although a stream is
-// being captured. Every call into CUDA, but the release of a handle below, is made inside one.
+// being captured. Every call into CUDA, but `release`, is made inside one.
 class GpuScope {
  public:
   GpuScope();
@@ -102,7 +110,14 @@ class GpuScope {
   CUstreamCaptureMode previous_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-// Errors are ignored: a destructor has no one to tell, and at exit the driver may be gone.
+// For destructors. Errors are ignored: there is no one to tell, and at exit the driver may be gone.
+template <class... Arguments>
+void release(CUresult (*destroy)(Arguments...), std::type_identity_t<Arguments>... arguments) {
+  if (is_gpu_lost_to_fork()) return;
+  const GpuScope scope;
+  destroy(arguments...);
+}
+
 struct Release {
   void operator()(CUevent event) const;
   void operator()(CUgraph graph) const;

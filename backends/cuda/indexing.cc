@@ -8,6 +8,8 @@
 namespace fuseline::cuda {
 namespace {
 
+constexpr const char* kIndexOutOfRange = "an index is out of range";
+
 std::string declare_indexed_elements(const Node& node) {
   return declare_type("Element", node.operand(0)->element()) +
          declare_type("Index", node.operand(1)->element()) +
@@ -40,7 +42,7 @@ class GatherLowering final : public OneKernelLowering {
         launch_of_threads(kernel(), element_count(result),
                           {planner.operand(0), planner.operand(1), planner.result(0),
                            pack_indexed_elements(planner, planner.node.as<Gather>()->axis, result),
-                           IndexAlarm{&planner.node}}));
+                           Alarm(planner.node, kIndexOutOfRange)}));
   }
 };
 
@@ -54,10 +56,11 @@ class ScatterLowering final : public OneKernelLowering {
                            node.result()->type().bytes().evaluate(planner.sizes)});
     const Extents updates = extents_of(node.operand(2), planner.sizes);
     if (element_count(updates) == 0) return;
-    planner.add(launch_of_threads(
-        kernel(), element_count(updates),
-        {planner.operand(2), planner.operand(1), planner.result(0),
-         pack_indexed_elements(planner, node.as<Scatter>()->axis, updates), IndexAlarm{&node}}));
+    planner.add(
+        launch_of_threads(kernel(), element_count(updates),
+                          {planner.operand(2), planner.operand(1), planner.result(0),
+                           pack_indexed_elements(planner, node.as<Scatter>()->axis, updates),
+                           Alarm(node, kIndexOutOfRange)}));
   }
 };
 

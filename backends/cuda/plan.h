@@ -1,4 +1,4 @@
-// What runs on the GPU for one set of sizes, as plain data. Direct launch and graph capture both
+// What runs on the GPU for one set of sizes, as plain data. Direct launches and graphs both
 // read it, and nothing here needs a GPU or CUDA's headers.
 #pragma once
 
@@ -34,19 +34,28 @@ struct TensorMap {
   int swizzle_bytes = 0;  // 0, 32, 64 or 128.
 };
 
-// Lets a kernel report an index of `node` that is out of range, which fails a call that waits for
-// its results. It arrives as the IndexAlarm of kernels/indexed_elements.cuh.
-struct IndexAlarm {
-  const Node* node;
+// Lets a kernel fail its call for bad data. It arrives as the Alarm of kernels/alarm.cuh. The
+// kernel need only raise it and stay in bounds: the call then poisons every output, and reports
+// `message`.
+struct Alarm {
+  Alarm(const Node& node, const char* fault) : message("node '" + node.name() + "': " + fault) {}
+
+  std::string message;
 };
+
+// Arrives as the AlarmRelay of kernels/alarm.cuh, for the kernel that ends such a call.
+struct AlarmRelay {};
 
 // Arrives as a pointer to an unsigned that is zero, and that the kernel must leave at zero. Blocks
 // can share out work with it, and no step has to clear it first.
 struct TicketCounter {};
 
-// One kernel parameter. A Location arrives as a pointer, and Extents as a struct of int64s.
-using Argument = std::variant<Location, std::int32_t, std::int64_t, float, double, Extents,
-                              TensorMap, IndexAlarm, TicketCounter>;
+using Locations = std::vector<Location>;
+
+// One kernel parameter. A Location arrives as a pointer, Locations as a struct of pointers, and
+// Extents as a struct of int64s.
+using Argument = std::variant<Location, Locations, std::int32_t, std::int64_t, float, double,
+                              Extents, TensorMap, Alarm, AlarmRelay, TicketCounter>;
 
 struct KernelLaunch {
   std::shared_ptr<const Kernel> kernel;

@@ -1,4 +1,4 @@
-// Gather: a thread for each result. An index out of range reads zero.
+// Gather: a thread for each result.
 //
 // Left open: Element, and what indexed_elements.cuh leaves open.
 #pragma once
@@ -8,8 +8,7 @@
 namespace fuseline::cuda {
 
 extern "C" __global__ void gather(const Element* data, const Index* indices, Element* result,
-                                  const __grid_constant__ IndexedElements elements,
-                                  IndexAlarm alarm) {
+                                  const __grid_constant__ IndexedElements elements, Alarm alarm) {
   const int64_t element = thread_in_grid();
   take_turn();
   if (element >= elements.count) return;

@@ -1,17 +1,9 @@
 // Left open: Index, kAxisCapacity.
 #pragma once
 
+#include "backends/cuda/kernels/alarm.cuh"
+
 namespace fuseline::cuda {
-
-// See plan.h.
-struct IndexAlarm {
-  uint64_t* target;  // May be null.
-  uint64_t node;
-
-  __device__ __forceinline__ void raise() const {
-    if (target != nullptr) *target = node;
-  }
-};
 
 // The elements that are gathered or scattered. `places` leads to the data, less the indexed axis,
 // and to the indices.

@@ -1,4 +1,4 @@
-// Scatter: a thread for each update. An index out of range drops its update.
+// Scatter: a thread for each update.
 //
 // Left open: Element, kReplaces, `combine`, and what indexed_elements.cuh leaves open.
 #pragma once
@@ -26,8 +26,7 @@ __device__ void combine_atomically(Element* target, Element update) {
 
 // `result` already holds the data.
 extern "C" __global__ void scatter(const Element* updates, const Index* indices, Element* result,
-                                   const __grid_constant__ IndexedElements elements,
-                                   IndexAlarm alarm) {
+                                   const __grid_constant__ IndexedElements elements, Alarm alarm) {
   const int64_t element = thread_in_grid();
   take_turn();
   if (element >= elements.count) return;

@@ -6,12 +6,14 @@
 #include <vector>
 
 #include "backends/cuda/driver.h"
+#include "backends/deferred_error.h"
 #include "passes/memory_plan.h"
 
 namespace fuseline::cuda {
 
 // An executable's constants. Each is uploaded when its address is first asked for, so a weight that
-// a lowering has repacked takes no room on the device. Thread-safe.
+// a lowering has repacked takes no room on the device. Equal data is held once in the process, so
+// no kernel may write to it. Thread-safe.
 class DeviceConstants {
  public:
   // `tensors` outlives this.
@@ -24,18 +26,22 @@ class DeviceConstants {
   const std::vector<Tensor>& tensors_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<void>> uploaded_;
-  Owned<CUstream> stream_;
 };
+
+// A call's ticket counter and alarm flag, which are zero before it and after it.
+constexpr std::int64_t kSignalBytes = 16;
 
 struct Addresses {
   DeviceConstants* constants = nullptr;
+  DeferredError* deferred_error = nullptr;    // Keeps the messages of alarms.
+  DeferredError::Word* error_word = nullptr;  // Where a raised alarm goes.
+  CUdeviceptr signals = 0;
   CUdeviceptr arena = 0;
-  CUdeviceptr ticket_counter = 0;
   std::vector<CUdeviceptr> inputs;
   std::vector<CUdeviceptr> outputs;
-  // Where an IndexAlarm leaves its node: in page-locked memory, or null if no one will look.
-  const Node** alarm = nullptr;
 
+  [[nodiscard]] CUdeviceptr ticket_counter() const { return signals; }
+  [[nodiscard]] CUdeviceptr alarm_flag() const { return signals + kSignalBytes / 2; }
   [[nodiscard]] CUdeviceptr of(const Location& location) const;
   [[nodiscard]] void* pointer(const Location& location) const { return pointer_to(of(location)); }
 };

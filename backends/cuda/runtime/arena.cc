@@ -45,13 +45,12 @@ Arena::Arena(std::int64_t capacity)
 }
 
 Arena::~Arena() {
-  const GpuScope scope;
   CUdeviceptr at = base_;
   for (const std::int64_t bytes : chunks_) {
-    driver().cuMemUnmap(at, bytes);
+    release(driver().cuMemUnmap, at, bytes);
     at += bytes;
   }
-  driver().cuMemAddressFree(base_, capacity_);
+  release(driver().cuMemAddressFree, base_, capacity_);
 }
 
 bool Arena::grow_to(std::int64_t bytes) {

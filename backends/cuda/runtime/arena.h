@@ -8,7 +8,7 @@
 namespace fuseline::cuda {
 
 // Device memory that grows in place: a reserved range of addresses, with memory mapped into it as
-// it is needed. Growing therefore waits for no work in flight and makes no captured graph stale.
+// it is needed. Growing therefore waits for no work in flight and makes no graph stale.
 class Arena {
  public:
   explicit Arena(std::int64_t capacity);
@@ -19,6 +19,7 @@ class Arena {
 
   [[nodiscard]] CUdeviceptr base() const { return base_; }
   [[nodiscard]] std::int64_t capacity() const { return capacity_; }
+  [[nodiscard]] std::int64_t mapped() const { return mapped_; }
 
   // Makes the first `bytes` usable. False, with nothing changed, if the GPU has no room.
   [[nodiscard]] bool grow_to(std::int64_t bytes);

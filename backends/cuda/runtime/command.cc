@@ -39,7 +39,7 @@ CUtensorMap encode_tensor_map(const TensorMap& map, void* base) {
 class PackedArguments {
  public:
   PackedArguments(std::span<const Argument> arguments, const Addresses& addresses) {
-    addresses_.reserve(2 * arguments.size());  // Pointers into it must stay valid.
+    addresses_.reserve(arguments.size());  // Pointers into it must stay valid.
     pointers_.reserve(arguments.size());
     for (const Argument& argument : arguments) {
       const void* packed =
@@ -61,18 +61,29 @@ class PackedArguments {
   const void* pack(const Location& location, const Addresses& addresses) {
     return &addresses_.emplace_back(addresses.of(location));
   }
-  const void* pack(const IndexAlarm& alarm, const Addresses& addresses) {
-    return &*addresses_.insert(addresses_.end(),
-                               {address_of(addresses.alarm), address_of(alarm.node)});
+  const void* pack(const Locations& locations, const Addresses& addresses) {
+    std::vector<CUdeviceptr>& packed = structs_.emplace_back();
+    for (const Location& location : locations) packed.push_back(addresses.of(location));
+    return packed.data();
   }
-  static const void* pack(TicketCounter /*counter*/, const Addresses& addresses) {
-    return &addresses.ticket_counter;
+  const void* pack(const Alarm& alarm, const Addresses& addresses) {
+    return pack_pair(addresses.alarm_flag(), addresses.deferred_error->keep(alarm.message));
+  }
+  const void* pack(AlarmRelay /*relay*/, const Addresses& addresses) {
+    return pack_pair(addresses.alarm_flag(), addresses.error_word);
+  }
+  const void* pack(TicketCounter /*counter*/, const Addresses& addresses) {
+    return &addresses_.emplace_back(addresses.ticket_counter());
   }
   const void* pack(const TensorMap& map, const Addresses& addresses) {
     return &maps_.emplace_back(encode_tensor_map(map, addresses.pointer(map.base)));
   }
+  const void* pack_pair(CUdeviceptr first, const void* second) {
+    return structs_.emplace_back(std::vector{first, address_of(second)}).data();
+  }
 
   std::vector<CUdeviceptr> addresses_;
+  std::list<std::vector<CUdeviceptr>> structs_;
   std::list<CUtensorMap> maps_;
   std::vector<void*> pointers_;
 };
@@ -104,6 +115,10 @@ void launch_kernel(const KernelLaunch& launch, CUfunction function, bool starts_
                                  .attrs = attributes.data(),
                                  .numAttrs = count};
   PackedArguments arguments(launch.arguments, queue.addresses);
+  if (queue.recorder != nullptr) {
+    queue.recorder->add_kernel(config, function, arguments.pointers());
+    return;
+  }
   const CUresult result =
       driver().cuLaunchKernelEx(&config, function, arguments.pointers(), nullptr);
   if (result != CUDA_SUCCESS) check(result, ("launching " + launch.kernel->entry).c_str());
@@ -120,14 +135,13 @@ Command prepare(const KernelLaunch& launch, const Preparation& preparation) {
 
 Command prepare(const MemoryFill& fill, const Preparation& /*preparation*/) {
   return [&fill](const Queue& queue) {
-    enqueue_fill(queue.addresses.of(fill.to), fill.value, fill.bytes, queue.stream);
+    queue.fill(queue.addresses.of(fill.to), fill.value, fill.bytes);
   };
 }
 
 Command prepare(const MemoryCopy& copy, const Preparation& /*preparation*/) {
   return [&copy](const Queue& queue) {
-    enqueue_copy(queue.addresses.of(copy.from), queue.addresses.of(copy.to), copy.bytes,
-                 queue.stream);
+    queue.copy(queue.addresses.of(copy.from), queue.addresses.of(copy.to), copy.bytes);
   };
 }
 

@@ -5,19 +5,12 @@
 #include <functional>
 
 #include "backends/cuda/plan.h"
-#include "backends/cuda/runtime/graph_cache.h"
 #include "backends/cuda/runtime/modules.h"
+#include "backends/cuda/runtime/queue.h"
 
 namespace fuseline::cuda {
 
-// Where a command puts its work.
-struct Queue {
-  const Addresses& addresses;
-  CUstream stream;
-  GraphCache* graphs = nullptr;  // Null inside a capture.
-};
-
-// Enqueues one step. Threads share it. It may be captured, unless its action waits on the host.
+// Enqueues one step. Threads share it. A caller may capture it, unless it waits on the host.
 using Command = std::function<void(const Queue&)>;
 
 struct Preparation {

@@ -3,26 +3,32 @@
 #include <mutex>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/plan_queries.h"
+#include "backends/cuda/poison.h"
 #include "backends/cuda/program.h"
 #include "backends/cuda/runtime/invocation.h"
+#include "backends/cuda/runtime/residence.h"
 #include "backends/cuda/summary.h"
 #include "backends/lru_cache.h"
 
 namespace fuseline::cuda {
 namespace {
 
-constexpr std::size_t kCachedPlans = 256;
+constexpr std::size_t kCachedPlanBytes = 16 << 20;
 
 // A plan, and what has been learnt about it.
 class CachedPlan {
  public:
-  CachedPlan(const Program& program, const Call& call, const Modules& modules)
+  CachedPlan(const Program& program, Plan plan, const Call& call, const Modules& modules)
       : program_(program),
-        prepared_(program.plan(call.sizes), modules),
+        prepared_(std::move(plan), modules),
         outputs_(call.outputs.size()),
         sharing_(call.inputs.size() * outputs_) {}
 
   [[nodiscard]] const PreparedPlan& prepared() const { return prepared_; }
+  [[nodiscard]] std::size_t bytes() const {
+    return sizeof(*this) + footprint_bytes(prepared_.plan) + sharing_.size();
+  }
 
   bool may_share_buffer(const Sizes& sizes, int input, int output) {
     std::atomic<Sharing>& known = sharing_[input * outputs_ + output];
@@ -44,20 +50,11 @@ class CachedPlan {
 
 std::string key_of_sizes(const Sizes& sizes) {
   std::string key;
-  for (const auto& [symbol, size] : sizes) absl::StrAppend(&key, symbol, "=", size, ",");
-  return key;
-}
-
-// A kernel that touched such a pointer would leave the whole process without its GPU.
-void require_device_memory(std::span<const Tensor> tensors, const std::vector<std::string>& names) {
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].device() != Device::kCuda || tensors[i].size() == 0) continue;
-    CUdeviceptr reachable = 0;
-    if (driver().cuPointerGetAttribute(&reachable, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-                                       address_of(tensors[i].data())) != CUDA_SUCCESS) {
-      invalid("tensor '", names[i], "' is marked as on the GPU, but the GPU cannot reach its data");
-    }
+  for (const auto& [symbol, size] : sizes) {
+    key.append(symbol.c_str(), symbol.size() + 1);
+    key.append(reinterpret_cast<const char*>(&size), sizeof size);
   }
+  return key;
 }
 
 class GpuExecutable final : public Executable {
@@ -66,7 +63,7 @@ class GpuExecutable final : public Executable {
       : graph_(std::move(graph)),
         options_(std::move(options)),
         program_(*graph_, {options_.passes, constants_}),
-        device_constants_(constants_) {}
+        resources_{options_, DeviceConstants(constants_), GraphCache()} {}
 
   [[nodiscard]] PlanSummary describe(const Sizes& sizes) const override {
     return summarize(program_.plan(sizes));
@@ -74,8 +71,8 @@ class GpuExecutable final : public Executable {
 
   void run(const Call& call) override {
     const GpuScope scope;
-    require_device_memory(call.inputs, graph_->input_names());
-    require_device_memory(call.outputs, graph_->output_names());
+    options_.deferred_error->report();
+    require_tensors_on(gpu().device, *graph_, call);
     const std::shared_ptr<CachedPlan> cached = plan_for(call);
     const PreparedPlan& prepared = cached->prepared();
     require_within_limit(prepared.plan);
@@ -85,16 +82,14 @@ class GpuExecutable final : public Executable {
 
     // The thread's own stream runs beside those of other threads, yet after the default stream.
     const Lane lane = Lane::of(call.stream ? call.stream->handle() : CU_STREAM_PER_THREAD);
-    if (lane.is_captured) {
+    if (lane.is_captured()) {
       if (staging.uses_host) invalid("a call in a stream capture needs every tensor on the GPU");
       if (prepared.routine.waits_on_host()) {
         unsupported("a model that branches on its data cannot be part of a stream capture");
       }
       is_pinned_ = true;
     }
-    Invocation(call, prepared, std::move(staging), lane, workspaces_, device_constants_,
-               options_.checked_memory)
-        .run();
+    Invocation(call, prepared, std::move(staging), lane, resources_).run();
   }
 
   [[nodiscard]] bool is_pinned() const override { return is_pinned_; }
@@ -115,7 +110,9 @@ class GpuExecutable final : public Executable {
         const GpuScope scope;
         program_.load_libraries();
       });
-      auto loaded = std::make_unique<Modules>(program_.kernels());
+      std::vector<std::shared_ptr<const Kernel>> kernels = program_.kernels();
+      kernels.push_back(poison_kernel());
+      auto loaded = std::make_unique<Modules>(std::move(kernels));
       libraries.wait();  // A library that is missing is reported by the plan that calls it.
       modules_ = std::move(loaded);
     }
@@ -127,24 +124,25 @@ class GpuExecutable final : public Executable {
     std::unique_lock lock(plans_mutex_);
     if (const auto* found = plans_.find(key)) return *found;
     lock.unlock();
-    auto plan = std::make_shared<CachedPlan>(program_, call, modules());
+    Plan plan = program_.plan(call.sizes);
+    if (takes<Alarm>(plan.steps)) add_poison_steps(*graph_, call.sizes, plan);
+    auto cached = std::make_shared<CachedPlan>(program_, std::move(plan), call, modules());
     lock.lock();
     if (const auto* found = plans_.find(key)) return *found;
-    plans_.insert(std::move(key), plan);
-    return plan;
+    plans_.insert(std::move(key), cached, cached->bytes());
+    return cached;
   }
 
   const std::shared_ptr<const Graph> graph_;
   const BackendOptions options_;
   std::vector<Tensor> constants_;
   const Program program_;
-  DeviceConstants device_constants_;
   std::mutex modules_mutex_;
   std::unique_ptr<Modules> modules_;
   std::mutex plans_mutex_;
-  LruCache<std::shared_ptr<CachedPlan>> plans_{kCachedPlans};
+  LruCache<std::shared_ptr<CachedPlan>> plans_{kCachedPlanBytes};
   std::atomic<bool> is_pinned_ = false;
-  WorkspacePool workspaces_;  // Last, so that it waits for work in flight before the rest goes.
+  CallResources resources_;  // Last, so that it waits for work in flight before the rest goes.
 };
 
 }  // namespace

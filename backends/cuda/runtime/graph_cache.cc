@@ -1,76 +1,42 @@
 #include "backends/cuda/runtime/graph_cache.h"
 
-#include <array>
-
 namespace fuseline::cuda {
-namespace {
 
-// Null if the capture was broken.
-Owned<CUgraph> end_capture(CUstream stream) {
-  CUgraph graph = nullptr;
-  return Owned<CUgraph>(driver().cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS ? graph
-                                                                                    : nullptr);
+GraphKey::GraphKey(std::initializer_list<std::int64_t> work, const Addresses& addresses) {
+  bytes_.reserve(256);
+  for (const std::int64_t word : work) add(word);
+  add(addresses.signals);
+  add(addresses.arena);
+  add(address_of(addresses.error_word));
 }
 
-template <class Words>
-void append_words(std::string& key, const Words& words) {
-  key.append(reinterpret_cast<const char*>(std::data(words)),
-             words.size() * sizeof(*words.begin()));
+std::shared_ptr<LaunchGraph> GraphCache::graph_for(const GraphKey& key, std::int64_t steps) {
+  constexpr std::size_t kEntryBytes = 160;
+  const std::scoped_lock lock(mutex_);
+  ++now_;
+  if (Kept* kept = graphs_.find(key.bytes())) {
+    kept->last_use = now_;
+    return kept->graph;
+  }
+  Candidate* candidate = candidates_.find(key.bytes());
+  if (candidate == nullptr) {
+    candidates_.insert(key.bytes(), {now_}, kEntryBytes + key.bytes().size());
+    return nullptr;
+  }
+  const std::size_t bytes = kGraphBytes + steps * kStepBytes;
+  if (!admits(*candidate, bytes)) return nullptr;
+  candidates_.erase(key.bytes());
+  auto graph = std::make_shared<LaunchGraph>();
+  graphs_.insert(key.bytes(), {graph, now_}, bytes);
+  return graph;
 }
 
-}  // namespace
-
-GraphCache::Key GraphCache::key(std::initializer_list<std::int64_t> work,
-                                const Addresses& addresses) {
-  Key key;
-  key.reserve(sizeof(CUdeviceptr) *
-              (1 + work.size() + addresses.inputs.size() + addresses.outputs.size()));
-  append_words(key, work);
-  append_words(key, std::array{address_of(addresses.alarm)});
-  append_words(key, addresses.inputs);
-  append_words(key, addresses.outputs);
-  return key;
-}
-
-void GraphCache::launch(const Key& key, CUstream stream, const Enqueue& enqueue) {
-  const auto* found = entries_.find(key);
-  if (found == nullptr) {
-    enqueue(stream);
-    entries_.insert(key, std::make_unique<Entry>());
-    return;
-  }
-  Entry& entry = **found;
-  if (entry.copied.refresh()) {
-    entry.graph = nullptr;
-  } else if (entry.graph == nullptr) {
-    entry = capture(enqueue);
-  }
-  if (entry.graph == nullptr) {
-    enqueue(stream);
-  } else {
-    check(driver().cuGraphLaunch(entry.graph.get(), stream), "launching a graph");
-  }
-}
-
-// Empty if there is no room for the graph, or if another thread broke the capture by waiting for
-// the whole device. The direct launch that follows reports any fault of the work itself.
-GraphCache::Entry GraphCache::capture(const Enqueue& enqueue) {
-  if (capture_stream_ == nullptr) capture_stream_ = create_stream();
-  CUstream stream = capture_stream_.get();
-  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "capturing a graph");
-  try {
-    enqueue(stream);
-  } catch (const std::exception&) {
-    end_capture(stream);
-    return {};
-  }
-  const Owned<CUgraph> graph = end_capture(stream);
-  if (graph == nullptr) return {};
-  CUgraphExec executable = nullptr;
-  const CUresult result = driver().cuGraphInstantiateWithFlags(&executable, graph.get(), 0);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) return {};
-  check(result, "instantiating a graph");
-  return {Owned<CUgraphExec>(executable), CopiedMemory(graph.get())};
+bool GraphCache::admits(Candidate& candidate, std::size_t bytes) {
+  const Kept* oldest = graphs_.oldest();
+  if (oldest == nullptr || graphs_.has_room_for(bytes)) return true;
+  if (oldest->last_use < candidate.since) return ++candidate.count >= LaunchGraph::kWorthABuild;
+  candidate = {now_};
+  return false;
 }
 
 }  // namespace fuseline::cuda

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/cuda/backend.h"
+#include "backends/cuda/plan_queries.h"
+
 namespace fuseline::cuda {
 namespace {
 
@@ -12,40 +15,72 @@ constexpr std::uint8_t kNanInEveryType = 0xFF;
 
 }  // namespace
 
+PreparedPlan::PreparedPlan(Plan from, const Modules& modules)
+    : plan(std::move(from)),
+      routine(plan.steps, modules),
+      may_raise_alarm(takes<Alarm>(plan.steps)),
+      takes_tickets(takes<TicketCounter>(plan.steps)) {}
+
 Invocation::Invocation(const Call& call, const PreparedPlan& prepared, Staging staging,
-                       const Lane& lane, WorkspacePool& pool, DeviceConstants& constants,
-                       bool checked_memory)
+                       const Lane& lane, CallResources& resources)
     : call_(call),
       prepared_(prepared),
       staging_(std::move(staging)),
       lane_(lane),
-      guard_bytes_(checked_memory && !lane.is_captured ? kGuardBytes : 0),
-      workspace_(pool, lane, staging_offset() + staging_.copied_bytes),
-      addresses_{&constants, workspace_->arena() + guard_bytes_, workspace_->ticket_counter(),
-                 placed_addresses(call.inputs, staging_.inputs),
-                 placed_addresses(call.outputs, staging_.outputs)} {}
+      resources_(resources),
+      guard_bytes_(resources.options.checked_memory && !lane.is_captured() ? kGuardBytes : 0),
+      addresses_{&resources.constants, resources.options.deferred_error.get()} {
+  take_memory();
+  addresses_.error_word = error_word();
+  addresses_.arena = memory_ + guard_bytes_;
+  addresses_.inputs = placed_addresses(call.inputs, staging_.inputs);
+  addresses_.outputs = placed_addresses(call.outputs, staging_.outputs);
+}
 
 std::int64_t Invocation::staging_offset() const {
   return round_up(prepared_.plan.memory.arena_bytes + 2 * guard_bytes_, kStagingAlignment);
 }
 
+std::int64_t Invocation::memory_bytes() const { return staging_offset() + staging_.copied_bytes; }
+
+// Beside the caller's memory, a call takes only the head of a workspace, whose signals need no
+// clearing. A capture would hold even that for good, so it clears signals of its own.
+void Invocation::take_memory() {
+  const std::int64_t bytes = memory_bytes();
+  if (call_.allocate && lane_.is_captured()) {
+    memory_ = address_of(call_.allocate(bytes + kSignalBytes));
+    addresses_.signals = memory_ + bytes;
+    if (prepared_.may_raise_alarm || prepared_.takes_tickets) {
+      enqueue_fill(addresses_.signals, 0, kSignalBytes, lane_.stream);
+    }
+    return;
+  }
+  const bool borrows = call_.allocate && bytes > 0;
+  lease_.emplace(resources_.user, lane_, borrows ? 0 : bytes);
+  memory_ = borrows ? address_of(call_.allocate(bytes)) : workspace().arena();
+  addresses_.signals = workspace().signals();
+}
+
+DeferredError::Word* Invocation::error_word() {
+  if (!prepared_.may_raise_alarm) return nullptr;
+  if (!waits()) return addresses_.deferred_error->word(allocate_page_locked);
+  workspace().pinned().error_word = nullptr;
+  return &workspace().pinned().error_word;
+}
+
 std::vector<CUdeviceptr> Invocation::placed_addresses(std::span<const Tensor> tensors,
                                                       const std::vector<Placement>& placements) {
-  const CUdeviceptr staging_area = workspace_->arena() + staging_offset();
+  const CUdeviceptr staging_area = memory_ + staging_offset();
   std::vector<CUdeviceptr> addresses(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const auto [route, offset] = placements[i];
-    const CUdeviceptr area = route == Route::kPinned ? workspace_->pinned_mirror() : staging_area;
+    const CUdeviceptr area = route == Route::kPinned ? workspace().pinned_mirror() : staging_area;
     addresses[i] = route == Route::kDirect ? address_of(tensors[i].data()) : area + offset;
   }
   return addresses;
 }
 
 void Invocation::run() {
-  if (waits()) {
-    addresses_.alarm = &workspace_->pinned().alarm;
-    *addresses_.alarm = nullptr;
-  }
   if (guard_bytes_ > 0) poison_workspace();
   send_inputs();
   enqueue_plan();
@@ -68,27 +103,32 @@ void Invocation::send_inputs() {
 
 void Invocation::enqueue_plan() {
   const Routine& routine = prepared_.routine;
-  GraphCache& graphs = workspace_->graphs();
+  const bool is_direct = lane_.is_captured() || call_.observer != nullptr;
+  const Queue queue = {addresses_, lane_.stream, is_direct ? nullptr : &resources_.graphs,
+                       call_.observer};
   const std::int64_t inputs_end = staging_.pinned_inputs_end;
   const std::int64_t outputs_end = staging_.pinned_outputs_end;
   if (outputs_end == 0) {
-    routine.enqueue({addresses_, lane_.stream, lane_.is_captured ? nullptr : &graphs});
+    routine.enqueue(queue);
     return;
   }
 
   const CUdeviceptr pinned = address_of(pinned_tensors());
-  const CUdeviceptr mirror = workspace_->pinned_mirror();
-  const auto enqueue_with_transfers = [&](CUstream stream, GraphCache* segment_graphs) {
-    enqueue_copy(pinned, mirror, inputs_end, stream);
-    routine.enqueue({addresses_, stream, segment_graphs});
-    enqueue_copy(mirror + inputs_end, pinned + inputs_end, outputs_end - inputs_end, stream);
+  const CUdeviceptr mirror = workspace().pinned_mirror();
+  const auto enqueue_with_transfers = [&](const Queue& into) {
+    into.copy(pinned, mirror, inputs_end);
+    routine.enqueue(into);
+    into.copy(mirror + inputs_end, pinned + inputs_end, outputs_end - inputs_end);
   };
-  if (routine.waits_on_host()) {
-    enqueue_with_transfers(lane_.stream, &graphs);
-  } else {
-    graphs.launch(GraphCache::key({prepared_.id, inputs_end, outputs_end}, addresses_),
-                  lane_.stream, [&](CUstream stream) { enqueue_with_transfers(stream, nullptr); });
+  if (is_direct || !routine.is_recordable()) {
+    enqueue_with_transfers(queue);
+    return;
   }
+  GraphKey key({prepared_.id, inputs_end, outputs_end}, addresses_);
+  key.add(pinned);
+  for (const CUdeviceptr address : addresses_.inputs) key.add(address);
+  for (const CUdeviceptr address : addresses_.outputs) key.add(address);
+  queue.replay(key, std::ssize(prepared_.plan.steps) + 2, enqueue_with_transfers);
 }
 
 void Invocation::receive_outputs() {
@@ -99,10 +139,11 @@ void Invocation::receive_outputs() {
                  lane_.stream);
   }
   if (!waits()) return;
-  workspace_->finish();
-  if (const Node* node = *addresses_.alarm) {
-    invalid("node '", node->name(), "': an index is out of range");
+  workspace().finish();
+  if (prepared_.may_raise_alarm) {
+    if (const char* message = *addresses_.error_word) invalid(message);
   }
+  addresses_.deferred_error->report();
   for (std::size_t i = 0; i < call_.outputs.size(); ++i) {
     if (staging_.outputs[i].route != Route::kPinned) continue;
     const Tensor& output = call_.outputs[i];
@@ -112,20 +153,18 @@ void Invocation::receive_outputs() {
 
 void Invocation::poison_workspace() {
   const std::int64_t arena_bytes = prepared_.plan.memory.arena_bytes;
-  enqueue_fill(workspace_->arena(), kNanInEveryType, staging_offset() + staging_.copied_bytes,
+  enqueue_fill(memory_, kNanInEveryType, memory_bytes(), lane_.stream);
+  enqueue_fill(workspace().pinned_mirror(), kNanInEveryType, staging_.pinned_outputs_end,
                lane_.stream);
-  enqueue_fill(workspace_->pinned_mirror(), kNanInEveryType, staging_.pinned_outputs_end,
-               lane_.stream);
-  enqueue_fill(workspace_->arena(), kGuardValue, guard_bytes_, lane_.stream);
+  enqueue_fill(memory_, kGuardValue, guard_bytes_, lane_.stream);
   enqueue_fill(addresses_.arena + arena_bytes, kGuardValue, guard_bytes_, lane_.stream);
 }
 
 void Invocation::check_guards() {
   std::vector<std::uint8_t> guard(guard_bytes_);
-  for (const CUdeviceptr at :
-       {workspace_->arena(), addresses_.arena + prepared_.plan.memory.arena_bytes}) {
+  for (const CUdeviceptr at : {memory_, addresses_.arena + prepared_.plan.memory.arena_bytes}) {
     enqueue_copy(at, address_of(guard.data()), guard_bytes_, lane_.stream);
-    workspace_->finish();
+    workspace().finish();
     if (std::ranges::count(guard, kGuardValue) != guard_bytes_) {
       internal_error("a step wrote ", at < addresses_.arena ? "before" : "past", " the arena");
     }

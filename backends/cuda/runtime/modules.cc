@@ -1,6 +1,7 @@
 #include "backends/cuda/runtime/modules.h"
 
 #include "backends/cuda/runtime/kernel_cache.h"
+#include "backends/cuda/runtime/shared_by_key.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -22,26 +23,41 @@ void lift_launch_limits(CUfunction function, const Target& target) {
 
 }  // namespace
 
+struct Modules::Loaded {
+  Loaded(const Kernel& kernel, const std::string& cubin) {
+    CUmodule handle = nullptr;
+    check(driver().cuModuleLoadData(&handle, cubin.data()), "loading a kernel");
+    module.reset(handle);
+    check(driver().cuModuleGetFunction(&function, handle, kernel.entry.c_str()),
+          "finding a kernel's entry point");
+    lift_launch_limits(function, gpu().target);
+  }
+
+  Owned<CUmodule> module;
+  CUfunction function = nullptr;
+};
+
 Modules::Modules(std::vector<std::shared_ptr<const Kernel>> kernels)
     : kernels_(std::move(kernels)) {
-  const Target& target = gpu().target;
-  const std::vector<std::string> cubins = cached_cubins(kernels_, target, kernel_cache_folder());
-  for (std::size_t i = 0; i < kernels_.size(); ++i) {
-    CUmodule module = nullptr;
-    check(driver().cuModuleLoadData(&module, cubins[i].data()), "loading a kernel");
-    modules_.emplace_back(module);
-    CUfunction function = nullptr;
-    check(driver().cuModuleGetFunction(&function, module, kernels_[i]->entry.c_str()),
-          "finding a kernel's entry point");
-    lift_launch_limits(function, target);
-    by_source_[kernels_[i]->source] = function;
+  static auto* const in_process = new SharedByKey<std::string, const Loaded>;
+  std::vector<std::shared_ptr<const Kernel>> missing;
+  for (const std::shared_ptr<const Kernel>& kernel : kernels_) {
+    by_source_[kernel->source] = in_process->find(kernel->source);
+    if (by_source_[kernel->source] == nullptr) missing.push_back(kernel);
+  }
+  const std::vector<std::string> cubins =
+      cached_cubins(missing, gpu().target, kernel_cache_folder());
+  for (std::size_t i = 0; i < missing.size(); ++i) {
+    const auto loaded = std::make_shared<const Loaded>(*missing[i], cubins[i]);
+    by_source_[missing[i]->source] = loaded;
+    in_process->offer(missing[i]->source, loaded);
   }
 }
 
 CUfunction Modules::function(const Kernel& kernel) const {
   const auto found = by_source_.find(kernel.source);
   if (found == by_source_.end()) internal_error("kernel ", kernel.entry, " was not declared");
-  return found->second;
+  return found->second->function;
 }
 
 }  // namespace fuseline::cuda

@@ -10,7 +10,7 @@
 
 namespace fuseline::cuda {
 
-// Kernels, compiled for the GPU and loaded onto it.
+// Kernels, compiled for the GPU and loaded onto it, each once in the process.
 class Modules {
  public:
   explicit Modules(std::vector<std::shared_ptr<const Kernel>> kernels);
@@ -19,9 +19,10 @@ class Modules {
   [[nodiscard]] CUfunction function(const Kernel& kernel) const;
 
  private:
+  struct Loaded;
+
   std::vector<std::shared_ptr<const Kernel>> kernels_;
-  std::vector<Owned<CUmodule>> modules_;
-  std::unordered_map<std::string_view, CUfunction> by_source_;
+  std::unordered_map<std::string_view, std::shared_ptr<const Loaded>> by_source_;
 };
 
 }  // namespace fuseline::cuda

@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <atomic>
 
+#include "absl/cleanup/cleanup.h"
+#include "backends/cuda/plan_queries.h"
+
 namespace fuseline::cuda {
 namespace {
 
@@ -22,29 +25,27 @@ class NvtxRange {
   ~NvtxRange() { nvtxRangePop(); }
 };
 
-Command in_nvtx_range(const Node* node, Command command) {
-  std::string label = node != nullptr ? absl::StrCat(node->op().name(), " ", node->name()) : "copy";
-  return [label = std::move(label), command = std::move(command)](const Queue& queue) {
-    const NvtxRange range(label.c_str());
-    command(queue);
-  };
-}
+// A graph's launch costs about as much as two kernels', and neither overlaps its neighbours'
+// starts.
+constexpr std::size_t kLeastStepsOfWholeGraph = 2;
+constexpr std::size_t kLeastStepsOfPartialGraph = 4;
 
 template <class T>
-T read_from_device(const Location& location, const Queue& queue) {
+T read_from_device(CUdeviceptr address, const Queue& queue) {
   T value = {};
-  enqueue_copy(queue.addresses.of(location), address_of(&value), sizeof(T), queue.stream);
+  enqueue_copy(address, address_of(&value), sizeof(T), queue.stream);
   wait_for(queue.stream);
   return value;
 }
 
 bool read_condition(const Location& location, const Queue& queue) {
-  return read_from_device<std::uint8_t>(location, queue) != 0;
+  return read_from_device<std::uint8_t>(queue.addresses.of(location), queue) != 0;
 }
 
 void run_host_loop(const HostLoop& loop, const Routine& body, const Queue& queue) {
+  constexpr std::int64_t kTripsBetweenChecks = 256;
   const Addresses& at = queue.addresses;
-  const auto limit = read_from_device<std::int64_t>(loop.limit, queue);
+  const auto limit = read_from_device<std::int64_t>(at.of(loop.limit), queue);
   bool go = read_condition(loop.go, queue);
   for (std::int64_t trip = 0; go && trip < limit; ++trip) {
     if (!loop.rows.empty() && trip >= loop.row_count) {
@@ -57,6 +58,11 @@ void run_host_loop(const HostLoop& loop, const Routine& body, const Queue& queue
       enqueue_copy(at.of(row.from), at.of(row.to + trip * row.bytes), row.bytes, queue.stream);
     }
     if (loop.body_may_stop) go = read_condition(loop.go, queue);
+    // What follows from bad data is meaningless, and might never end the loop.
+    if (trip % kTripsBetweenChecks == kTripsBetweenChecks - 1 &&
+        read_from_device<std::uint64_t>(at.alarm_flag(), queue) != 0) {
+      return;
+    }
   }
 }
 
@@ -70,36 +76,51 @@ std::int64_t new_work_id() {
 Routine::Routine(std::span<const Step> steps, const Modules& modules) {
   bool follows_kernel = false;
   for (const Step& step : steps) {
-    const bool waits = is_any_of<HostBranch, HostLoop>(step.action);
-    if (segments_.empty() || waits != segments_.back().waits_on_host) {
-      segments_.push_back({.waits_on_host = waits});
+    const bool is_recordable = is_any_of<KernelLaunch, MemoryFill, MemoryCopy>(step.action);
+    if (segments_.empty() || is_recordable != segments_.back().is_recordable) {
+      segments_.push_back({.is_recordable = is_recordable});
     }
-    Segment& segment = segments_.back();
+    const Node* node = step.node;
     const Preparation preparation = {modules, follows_kernel};
-    segment.commands.push_back(in_nvtx_range(
-        step.node,
-        std::visit([&](const auto& action) { return prepare(action, preparation); }, step.action)));
-    const bool is_one_kernel = segment.commands.size() == 1 && is_any_of<KernelLaunch>(step.action);
-    segment.gains_from_graph = !waits && !is_one_kernel;
+    segments_.back().tasks.push_back(
+        {node, node != nullptr ? absl::StrCat(node->op().name(), " ", node->name()) : "outputs",
+         std::visit([&](const auto& action) { return prepare(action, preparation); },
+                    step.action)});
+    if (is_recordable) add_buffers_of(step.action, segments_.back().buffers);
+    waits_on_host_ |= is_any_of<HostBranch, HostLoop>(step.action);
     follows_kernel = is_any_of<KernelLaunch, MatrixProduct>(step.action);
   }
 }
 
-bool Routine::waits_on_host() const {
-  return std::ranges::any_of(segments_, &Segment::waits_on_host);
+bool Routine::is_recordable() const {
+  return std::ranges::all_of(segments_, &Segment::is_recordable);
 }
 
 void Routine::enqueue(const Queue& queue) const {
+  const std::size_t least =
+      segments_.size() == 1 ? kLeastStepsOfWholeGraph : kLeastStepsOfPartialGraph;
   for (const Segment& segment : segments_) {
-    if (queue.graphs == nullptr || !segment.gains_from_graph) {
-      for (const Command& command : segment.commands) command(queue);
+    if (queue.graphs == nullptr || !segment.is_recordable || segment.tasks.size() < least) {
+      segment.enqueue(queue);
       continue;
     }
-    queue.graphs->launch(GraphCache::key({segment.id}, queue.addresses), queue.stream,
-                         [&](CUstream stream) {
-                           const Queue inner = {queue.addresses, stream};
-                           for (const Command& command : segment.commands) command(inner);
-                         });
+    GraphKey key({segment.id}, queue.addresses);
+    for (const Location& buffer : segment.buffers) key.add(queue.addresses.of(buffer));
+    queue.replay(key, std::ssize(segment.tasks),
+                 [&](const Queue& inner) { segment.enqueue(inner); });
+  }
+}
+
+void Routine::Segment::enqueue(const Queue& queue) const {
+  Queue unobserved = queue;  // A branch or a loop is one step.
+  unobserved.observer = nullptr;
+  for (const Task& task : tasks) {
+    const NvtxRange range(task.label.c_str());
+    if (queue.observer != nullptr) queue.observer->begin(task.node);
+    const absl::Cleanup end = [&] {
+      if (queue.observer != nullptr) queue.observer->end();
+    };
+    task.command(unobserved);
   }
 }
 

@@ -6,24 +6,27 @@
 namespace fuseline::cuda {
 namespace {
 
-std::uintptr_t start_of(const Tensor& tensor) {
-  return reinterpret_cast<std::uintptr_t>(tensor.data());
+// The bytes of a tensor that the plan can use where it lies; empty for any other.
+struct UsableBytes {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+
+  // An empty tensor's address may be null, which libraries and tensor maps refuse.
+  [[nodiscard]] bool empty() const { return begin == end; }
+};
+
+UsableBytes usable_bytes(const Tensor& tensor) {
+  const auto begin = reinterpret_cast<std::uintptr_t>(tensor.data());
+  if (tensor.device() != Device::kCuda || begin % kValueAlignment != 0) return {};
+  return {begin, begin + tensor.size_bytes()};
 }
 
-// An empty tensor's address may be null, which libraries and tensor maps refuse.
-bool is_usable_as_given(const Tensor& tensor) {
-  return tensor.device() == Device::kCuda && start_of(tensor) % kValueAlignment == 0 &&
-         tensor.size() > 0;
-}
-
-bool is_overwritten_too_soon(const Call& call, int input, const MayShare& may_share) {
-  const Tensor& read = call.inputs[input];
-  for (int output = 0; output < std::ssize(call.outputs); ++output) {
-    const Tensor& written = call.outputs[output];
-    const bool overlap = is_usable_as_given(written) &&
-                         start_of(read) < start_of(written) + written.size_bytes() &&
-                         start_of(written) < start_of(read) + read.size_bytes();
-    if (overlap && (read.data() != written.data() || !may_share(input, output))) return true;
+bool is_overwritten_too_soon(int input, UsableBytes read, std::span<const UsableBytes> outputs,
+                             const MayShare& may_share) {
+  for (int output = 0; output < std::ssize(outputs); ++output) {
+    const UsableBytes written = outputs[output];
+    const bool overlap = std::max(read.begin, written.begin) < std::min(read.end, written.end);
+    if (overlap && (read.begin != written.begin || !may_share(input, output))) return true;
   }
   return false;
 }
@@ -58,14 +61,17 @@ Staging plan_staging(const Call& call, const MayShare& may_share) {
   staging.pinned_outputs_end = staging.pinned_inputs_end;
   staging.outputs = pin_small_tensors(call.outputs, staging.pinned_outputs_end);
 
+  std::vector<UsableBytes> written(call.outputs.size());
+  std::ranges::transform(call.outputs, written.begin(), usable_bytes);
   for (int i = 0; i < std::ssize(call.inputs); ++i) {
     if (staging.inputs[i].route == Route::kPinned) continue;
-    if (!is_usable_as_given(call.inputs[i]) || is_overwritten_too_soon(call, i, may_share)) {
+    const UsableBytes read = usable_bytes(call.inputs[i]);
+    if (read.empty() || is_overwritten_too_soon(i, read, written, may_share)) {
       staging.inputs[i] = append_at(staging.copied_bytes, Route::kCopied, call.inputs[i]);
     }
   }
   for (int i = 0; i < std::ssize(call.outputs); ++i) {
-    if (staging.outputs[i].route != Route::kPinned && !is_usable_as_given(call.outputs[i])) {
+    if (staging.outputs[i].route != Route::kPinned && written[i].empty()) {
       staging.outputs[i] = append_at(staging.copied_bytes, Route::kCopied, call.outputs[i]);
     }
   }

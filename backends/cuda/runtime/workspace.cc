@@ -1,52 +1,22 @@
 #include "backends/cuda/runtime/workspace.h"
 
 #include <algorithm>
-#include <utility>
+#include <mutex>
+#include <vector>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/runtime/addresses.h"
 
 namespace fuseline::cuda {
-namespace {
-
-// A large workspace reserves addresses for the whole device. A process has room for only about a
-// thousand of those, so small calls make do with less.
-constexpr std::int64_t kSmallArenaCapacity = std::int64_t{64} << 20;
-
-}  // namespace
-
-Lane Lane::of(CUstream stream) {
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  cuuint64_t capture = 0;
-#if CUDA_VERSION >= 13000
-  const CUresult result = driver().cuStreamGetCaptureInfo(stream, &status, &capture, nullptr,
-                                                          nullptr, nullptr, nullptr);
-#else
-  const CUresult result =
-      driver().cuStreamGetCaptureInfo(stream, &status, &capture, nullptr, nullptr, nullptr);
-#endif
-  check(result, "examining the stream");
-  if (status != CU_STREAM_CAPTURE_STATUS_NONE) return {stream, capture, true};
-  unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
-  check(driver().cuStreamGetId(stream, &id), "examining the stream");
-  return {stream, id, false};
-}
-
-Workspace::~Workspace() {
-  const GpuScope scope;
-  driver().cuEventSynchronize(last_call_.get());
-}
 
 PinnedMemory& Workspace::pinned() {
   if (pinned_ == nullptr) {
-    void* memory = nullptr;
-    check(driver().cuMemHostAlloc(&memory, sizeof(PinnedMemory), 0),
-          "allocating page-locked memory");
-    pinned_ = std::shared_ptr<PinnedMemory>(new (memory) PinnedMemory, [](void* pinned) {
-      const GpuScope scope;
-      driver().cuMemFreeHost(pinned);
-    });
+    pinned_ = allocate_page_locked(sizeof(PinnedMemory));
+    new (pinned_.get()) PinnedMemory;
     // Outputs come back in one copy, with the gaps between them, which nothing else writes.
     enqueue_fill(pinned_mirror(), 0, kPinnedBytes, lane_.stream);
   }
-  return *pinned_;
+  return *static_cast<PinnedMemory*>(pinned_.get());
 }
 
 void Workspace::finish() {
@@ -55,64 +25,159 @@ void Workspace::finish() {
 }
 
 bool Workspace::is_idle() const {
-  return !lane_.is_captured &&
+  return caller_graph_.expired() &&
          (is_finished_ || driver().cuEventQuery(last_call_.get()) == CUDA_SUCCESS);
 }
 
-WorkspacePool::Lease::Lease(WorkspacePool& pool, const Lane& lane, std::int64_t bytes)
-    : pool_(pool), held_(pool.take(lane, Workspace::kHeadBytes + bytes)) {}
+void Workspace::wait_for_last_call() const {
+  release(driver().cuEventSynchronize, last_call_.get());
+}
 
-WorkspacePool::Workspaces WorkspacePool::take(const Lane& lane, std::int64_t bytes) {
-  Workspaces held = take_reusable(lane, bytes);
-  if (held.empty()) {
-    held.emplace_back(bytes <= kSmallArenaCapacity ? kSmallArenaCapacity : gpu().memory_bytes);
+void Workspace::enter(const Lane& lane) {
+  if (lane != lane_) {
+    if (lane_.is_captured()) are_signals_clear_ = false;  // That graph may never have run.
+    if (lane.is_captured()) caller_graph_ = lane.watch_graph();
+    lane_ = lane;
   }
-  Workspace& workspace = held.front();
-  if (!workspace.arena_.grow_to(bytes)) {
-    if (!lane.is_captured) free_unpinned();
+  is_finished_ = false;
+  if (!are_signals_clear_) enqueue_fill(signals(), 0, kSignalBytes, lane.stream);
+  are_signals_clear_ = true;
+}
+
+void Workspace::leave(bool has_failed) {
+  if (has_failed) are_signals_clear_ = false;
+  if (!is_finished_ && !lane_.is_captured()) driver().cuEventRecord(last_call_.get(), lane_.stream);
+}
+
+// Thread-safe. A workspace is destroyed outside the lock, since that waits for its work.
+class WorkspacePool {
+ public:
+  static WorkspacePool& of_process() {
+    static auto* const pool = new WorkspacePool;  // Static sessions may outlive it.
+    return *pool;
+  }
+
+  std::shared_ptr<Workspace> take(const WorkspaceUser& user, const Lane& lane, std::int64_t bytes) {
+    bytes += Workspace::kHeadBytes;
+    std::shared_ptr<Workspace> workspace = take_reusable(user, lane, bytes);
+    if (workspace == nullptr) workspace = take_new(user, bytes);
+    try {
+      if (bytes > workspace->arena_.mapped()) grow(*workspace, user, lane, bytes);
+      workspace->enter(lane);
+    } catch (...) {
+      let_go(*workspace);
+      throw;
+    }
+    return workspace;
+  }
+
+  void give_back(Workspace& workspace, bool has_failed) {
+    workspace.leave(has_failed);
+    let_go(workspace);
+  }
+
+  void forget(const WorkspaceUser& user) {
+    Workspaces used;
+    {
+      const std::scoped_lock lock(mutex_);
+      std::ranges::copy_if(all_, std::back_inserter(used), [&](const auto& workspace) {
+        return workspace->users_.erase(&user) > 0;
+      });
+    }
+    for (const auto& workspace : used) workspace->wait_for_last_call();
+    drop([&](const Workspace& workspace) { return workspace.owner_ == &user; });
+  }
+
+  std::int64_t mapped_bytes() {
+    const std::scoped_lock lock(mutex_);
+    std::int64_t bytes = 0;
+    for (const auto& workspace : all_) bytes += workspace->arena_.mapped();
+    return bytes;
+  }
+
+ private:
+  using Workspaces = std::vector<std::shared_ptr<Workspace>>;
+
+  // A large workspace reserves addresses for the whole device. A process has room for only about a
+  // thousand of those, so small calls make do with less.
+  static constexpr std::int64_t kSmallCapacity = std::int64_t{64} << 20;
+
+  std::shared_ptr<Workspace> take_reusable(const WorkspaceUser& user, const Lane& lane,
+                                           std::int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const auto first_where = [&](auto is_free) {
+      return std::ranges::find_if(all_, [&](const std::shared_ptr<Workspace>& workspace) {
+        return !workspace->is_held_ && workspace->arena_.capacity() >= bytes && is_free(*workspace);
+      });
+    };
+    auto found = first_where([&](const Workspace& workspace) { return workspace.lane_ == lane; });
+    if (found == all_.end()) {
+      // A caller's graph must not depend on an executable that is no part of it.
+      found = first_where([&](const Workspace& workspace) {
+        return (!lane.is_captured() || workspace.owner_ == &user) && workspace.is_idle();
+      });
+    }
+    if (found == all_.end()) return nullptr;
+    std::rotate(all_.begin(), found, found + 1);
+    all_.front()->is_held_ = true;
+    all_.front()->users_.insert(&user);
+    return all_.front();
+  }
+
+  std::shared_ptr<Workspace> take_new(const WorkspaceUser& user, std::int64_t bytes) {
+    auto workspace =
+        std::make_shared<Workspace>(bytes <= kSmallCapacity ? kSmallCapacity : gpu().memory_bytes);
+    workspace->is_held_ = true;
+    workspace->owner_ = &user;
+    workspace->users_.insert(&user);
+    const std::scoped_lock lock(mutex_);
+    return *all_.insert(all_.begin(), workspace);
+  }
+
+  void grow(Workspace& workspace, const WorkspaceUser& user, const Lane& lane, std::int64_t bytes) {
+    if (!workspace.arena_.grow_to(bytes) && !lane.is_captured()) {
+      drop([](const Workspace& other) { return !other.is_held_ && other.caller_graph_.expired(); });
+    }
     if (!workspace.arena_.grow_to(bytes)) {
       std::size_t free = 0;
       std::size_t total = 0;
       driver().cuMemGetInfo(&free, &total);
-      const std::scoped_lock lock(mutex_);
-      returned_.splice(returned_.end(), held);
       exhausted("the call needs ", bytes, " bytes of workspace, and the GPU has ", free, " free");
     }
+    const std::scoped_lock lock(mutex_);
+    workspace.owner_ = &user;
   }
-  if (!std::exchange(workspace.is_counter_cleared_, true)) {
-    enqueue_fill(workspace.ticket_counter(), 0, sizeof(unsigned), lane.stream);
+
+  void let_go(Workspace& workspace) {
+    const std::scoped_lock lock(mutex_);
+    workspace.is_held_ = false;
   }
-  workspace.lane_ = lane;
-  workspace.is_finished_ = false;
-  return held;
+
+  template <class Predicate>
+  void drop(Predicate is_unwanted) {
+    Workspaces dropped;
+    const std::scoped_lock lock(mutex_);
+    const auto rest = std::ranges::stable_partition(
+        all_, [&](const auto& workspace) { return !is_unwanted(*workspace); });
+    std::ranges::move(rest, std::back_inserter(dropped));
+    all_.erase(rest.begin(), rest.end());
+  }
+
+  std::mutex mutex_;
+  Workspaces all_;  // The most recently taken first.
+};
+
+WorkspaceUser::~WorkspaceUser() {
+  if (!is_gpu_lost_to_fork()) WorkspacePool::of_process().forget(*this);
 }
 
-WorkspacePool::Workspaces WorkspacePool::take_reusable(const Lane& lane, std::int64_t bytes) {
-  const std::scoped_lock lock(mutex_);
-  const auto first_where = [&](auto is_free) {
-    return std::ranges::find_if(returned_, [&](const Workspace& workspace) {
-      return workspace.arena_.capacity() >= bytes && is_free(workspace);
-    });
-  };
-  auto found = first_where([&](const Workspace& workspace) { return workspace.lane_ == lane; });
-  if (found == returned_.end()) found = first_where(std::mem_fn(&Workspace::is_idle));
-  Workspaces held;
-  if (found != returned_.end()) held.splice(held.begin(), returned_, found);
-  return held;
+WorkspaceLease::WorkspaceLease(const WorkspaceUser& user, const Lane& lane, std::int64_t bytes)
+    : workspace_(WorkspacePool::of_process().take(user, lane, bytes)) {}
+
+WorkspaceLease::~WorkspaceLease() {
+  WorkspacePool::of_process().give_back(*workspace_, std::uncaught_exceptions() > exceptions_);
 }
 
-void WorkspacePool::give_back(Workspaces& held) {
-  const Workspace& workspace = held.front();
-  if (!workspace.is_finished_ && !workspace.lane_.is_captured) {
-    driver().cuEventRecord(workspace.last_call_.get(), workspace.lane_.stream);
-  }
-  const std::scoped_lock lock(mutex_);
-  returned_.splice(returned_.begin(), held);
-}
-
-void WorkspacePool::free_unpinned() {
-  const std::scoped_lock lock(mutex_);
-  returned_.remove_if([](const Workspace& workspace) { return !workspace.lane_.is_captured; });
-}
+std::int64_t workspace_bytes_in_process() { return WorkspacePool::of_process().mapped_bytes(); }
 
 }  // namespace fuseline::cuda

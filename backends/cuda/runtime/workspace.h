@@ -1,48 +1,45 @@
-// The memory of calls in flight.
+// The memory of calls in flight, which all executables of the process share.
 #pragma once
 
 #include <array>
-#include <cstdint>
-#include <list>
+#include <exception>
 #include <memory>
-#include <mutex>
 
+#include "absl/container/flat_hash_set.h"
 #include "backends/cuda/runtime/arena.h"
-#include "backends/cuda/runtime/graph_cache.h"
+#include "backends/cuda/runtime/lane.h"
 #include "backends/cuda/runtime/staging.h"
 
 namespace fuseline::cuda {
 
-// A sequence of work that CUDA runs in order: a stream, or a stream's part in a caller's capture.
-struct Lane {
-  CUstream stream = nullptr;
-  std::uint64_t id = 0;  // Of the stream, or of the capture. Handles are reused; these are not.
-  bool is_captured = false;
-
-  static Lane of(CUstream stream);
-  bool operator==(const Lane&) const = default;
-};
-
 // Page-locked host memory, which the GPU reaches at the same address.
 struct PinnedMemory {
   std::array<std::byte, kPinnedBytes> tensors;
-  const Node* alarm;
+  DeferredError::Word error_word;  // Of a call that waits.
 };
 
-// What one call has to itself. Graphs belong here because they hold the arena's addresses.
+// An executable's standing with the pool. As it ends it waits for the executable's calls, and frees
+// the workspaces that took their size from them.
+class WorkspaceUser {
+ public:
+  WorkspaceUser() = default;
+  WorkspaceUser(const WorkspaceUser&) = delete;
+  WorkspaceUser& operator=(const WorkspaceUser&) = delete;
+  ~WorkspaceUser();
+};
+
+// What one call has to itself.
 class Workspace {
  public:
   explicit Workspace(std::int64_t capacity) : arena_(capacity) {}
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
-  // Waits for its last call.
-  ~Workspace();
+  ~Workspace() { wait_for_last_call(); }
 
-  [[nodiscard]] CUdeviceptr ticket_counter() const { return arena_.base(); }
+  [[nodiscard]] CUdeviceptr signals() const { return arena_.base(); }
   [[nodiscard]] CUdeviceptr arena() const { return arena_.base() + kHeadBytes; }
   // Where the device keeps the tensors of `pinned`.
-  [[nodiscard]] CUdeviceptr pinned_mirror() const { return arena_.base() + kCounterBytes; }
-  GraphCache& graphs() { return graphs_; }
+  [[nodiscard]] CUdeviceptr pinned_mirror() const { return arena_.base() + kSignalPageBytes; }
   PinnedMemory& pinned();
 
   // Waits for the call that holds the workspace.
@@ -51,50 +48,46 @@ class Workspace {
  private:
   friend class WorkspacePool;
 
-  static constexpr std::int64_t kCounterBytes = 4096;  // Keeps what follows it aligned.
-  static constexpr std::int64_t kHeadBytes = kCounterBytes + kPinnedBytes;
+  static constexpr std::int64_t kSignalPageBytes = 4096;  // Keeps what follows it aligned.
+  static constexpr std::int64_t kHeadBytes = kSignalPageBytes + kPinnedBytes;
 
   [[nodiscard]] bool is_idle() const;
+  void wait_for_last_call() const;
+  void enter(const Lane& lane);
+  void leave(bool has_failed);
 
   Arena arena_;
-  GraphCache graphs_;
-  std::shared_ptr<PinnedMemory> pinned_;
-  Lane lane_;  // Of the last call.
+  std::shared_ptr<void> pinned_;
+  Lane lane_;                         // Of the last call.
+  std::weak_ptr<void> caller_graph_;  // That holds its addresses.
   bool is_finished_ = true;
-  bool is_counter_cleared_ = false;
+  bool are_signals_clear_ = false;
   Owned<CUevent> last_call_ = create_event(CU_EVENT_DISABLE_TIMING);  // Unless it is finished.
+
+  // The pool's mutex guards these.
+  bool is_held_ = false;
+  const WorkspaceUser* owner_ = nullptr;  // The last to have made it grow.
+  absl::flat_hash_set<const WorkspaceUser*> users_;
 };
 
-// A workspace is reused by the next call in its lane, or by any call once its work is complete. One
-// that a caller's capture has used is kept for that graph as long as the pool lives. Thread-safe.
-class WorkspacePool {
+// A workspace, held while one call enqueues its work. It is reused by the next call in the lane, or
+// by any call once its work is complete. One that a caller has captured is kept for that graph.
+class WorkspaceLease {
  public:
-  // A workspace, held while one call enqueues its work.
-  class Lease {
-   public:
-    Lease(WorkspacePool& pool, const Lane& lane, std::int64_t bytes);
-    Lease(const Lease&) = delete;
-    Lease& operator=(const Lease&) = delete;
-    ~Lease() { pool_.give_back(held_); }
+  // Throws kResourceExhausted.
+  WorkspaceLease(const WorkspaceUser& user, const Lane& lane, std::int64_t bytes);
+  WorkspaceLease(const WorkspaceLease&) = delete;
+  WorkspaceLease& operator=(const WorkspaceLease&) = delete;
+  ~WorkspaceLease();
 
-    Workspace* operator->() { return &held_.front(); }
-
-   private:
-    WorkspacePool& pool_;
-    std::list<Workspace> held_;
-  };
+  Workspace& operator*() const { return *workspace_; }
 
  private:
-  using Workspaces = std::list<Workspace>;
-
-  // Throws kResourceExhausted.
-  Workspaces take(const Lane& lane, std::int64_t bytes);
-  Workspaces take_reusable(const Lane& lane, std::int64_t bytes);
-  void give_back(Workspaces& held);
-  void free_unpinned();
-
-  std::mutex mutex_;
-  Workspaces returned_;  // Most recent first.
+  std::shared_ptr<Workspace> workspace_;
+  int exceptions_ = std::uncaught_exceptions();
 };
+
+// The device memory that all workspaces have now.
+std::int64_t workspace_bytes_in_process();
 
 }  // namespace fuseline::cuda

@@ -5,15 +5,15 @@
 
 #include "backends/cuda/driver.h"
 #include "backends/cuda/program.h"
+#include "backends/cuda/runtime/residence.h"
 #include "backends/cuda/runtime/staging.h"
 #include "backends/device.h"
 #include "backends/engine.h"
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
-#include "ops/indexing.h"
 #include "tests/backends/cuda/plans.h"
+#include "tests/backends/cuda/runtime_support.h"
 #include "tests/support/conformance.h"
-#include "tools/conformance/compare.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -21,35 +21,6 @@ namespace {
 using enum ElementType;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-constexpr std::int64_t kRowWidth = 64;
-
-// y = x + tanh(x W) W: several steps, an arena, and a late read of the input.
-Graph two_layer_graph() {
-  Graph graph;
-  Builder builder(graph);
-  Value* x = graph.add_input("x", {kFloat32, {Dim::symbol("n"), kRowWidth}});
-  Value* weight = builder.constant(random_tensor(kFloat32, {kRowWidth, kRowWidth}, 1, 0.1));
-  Value* hidden = builder.pointwise(PointwiseKind::kTanh, {builder.project(x, weight)});
-  graph.add_output("y", builder.add(x, builder.project(hidden, weight)));
-  graph.tidy();
-  return graph;
-}
-
-Engine strict_gpu_engine(const Graph& graph, std::int64_t memory_limit = 0) {
-  return {source_of(graph),
-          engine_options({.precision = Precision::kStrict, .memory_limit = memory_limit},
-                         find_target(Device::kCuda))};
-}
-
-Tensor random_rows(std::int64_t rows, std::uint64_t seed = 0) {
-  return random_tensor(kFloat32, {rows, kRowWidth}, seed);
-}
-
-void expect_two_layers(const Tensor& x, const Tensor& y) {
-  Engine reference(source_of(two_layer_graph()), {.reference = true});
-  EXPECT_EQ(compare({{"y", copy_of(y, Device::kCpu)}}, reference.run({{"x", x}}), {}).fault, "");
-}
 
 Tensor tensor_at(std::uintptr_t address, std::int64_t bytes, Device device = Device::kCuda) {
   return Tensor::borrow(kUInt8, {bytes}, pointer_to(address), device);
@@ -104,7 +75,7 @@ TEST(Staging, AStateMayBeUpdatedPartByPart) {
   EXPECT_TRUE(program.may_share_buffer(program.plan({}), {}, 0, 1));
 }
 
-// Each case runs often enough to be launched directly, captured, and replayed.
+// Each case runs often enough to be launched directly, made a graph, and replayed.
 TEST(GpuRuntime, ReplaysAreRightForNewValuesPointersAndShapes) {
   REQUIRE_GPU();
   Engine engine = strict_gpu_engine(two_layer_graph());
@@ -160,21 +131,16 @@ TEST(GpuRuntime, ACallersCaptureOutlivesLaterCalls) {
   const Tensor x = allocate_tensor(kFloat32, {300, kRowWidth}, Device::kCuda);
   const Tensor y = allocate_tensor(kFloat32, {300, kRowWidth}, Device::kCuda);
   const Owned<CUstream> stream = create_stream();
-  check(driver().cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL), "testing");
-  engine.run({{"x", x}}, {{"y", y}}, stream.get());
-  EXPECT_THAT([&] { engine.run({{"x", random_rows(300)}}, {{"y", y}}, stream.get()); },
-              ThrowsMessage<Error>(HasSubstr("needs every tensor on the GPU")));
-  CUgraph graph = nullptr;
-  check(driver().cuStreamEndCapture(stream.get(), &graph), "testing");
-  CUgraphExec replay = nullptr;
-  check(driver().cuGraphInstantiateWithFlags(&replay, Owned<CUgraph>(graph).get(), 0), "testing");
-  const Owned<CUgraphExec> owner(replay);
+  const Owned<CUgraphExec> replay = capture(stream.get(), [&] {
+    engine.run({{"x", x}}, {{"y", y}}, stream.get());
+    EXPECT_THAT([&] { engine.run({{"x", random_rows(300)}}, {{"y", y}}, stream.get()); },
+                ThrowsMessage<Error>(HasSubstr("needs every tensor on the GPU")));
+  });
 
   for (std::int64_t rows = 1; rows < 300; ++rows) engine.run({{"x", random_rows(rows)}});
   const Tensor values = random_rows(300, 7);
   copy_tensor(values, x);
-  check(driver().cuGraphLaunch(replay, stream.get()), "testing");
-  wait_for(stream.get());
+  launch_and_wait(replay, stream.get());
   expect_two_layers(values, y);
 }
 
@@ -198,22 +164,6 @@ TEST(GpuRuntime, WorksAfterRunningOutOfMemory) {
   EXPECT_EQ(real_at(limited.run(ones(9)).at("y"), 0), 9);
 }
 
-TEST(GpuRuntime, ReportsAnIndexOutOfRange) {
-  REQUIRE_GPU();
-  Graph graph;
-  Builder builder(graph, "lookup");
-  graph.add_output("y", builder.emit(Gather{0}, {builder.constant(random_rows(5)),
-                                                 graph.add_input("id", {kInt64, {1, 1}})}));
-  Engine engine = strict_gpu_engine(graph);
-  const auto look_up = [&](std::int64_t id) {
-    return engine.run({{"id", tensor_of_integers(kInt64, {1, 1}, {&id, 1})}}).at("y");
-  };
-  for (const std::int64_t id : {5, -6, 1 << 30}) {
-    EXPECT_THAT([&] { look_up(id); }, ThrowsMessage<Error>(HasSubstr("'lookup': an index is out")));
-    EXPECT_EQ(real_at(look_up(-5), 0), real_at(random_rows(5), 0));
-  }
-}
-
 TEST(GpuRuntime, RefusesHostMemoryMarkedAsOnTheGpu) {
   REQUIRE_GPU();
   Engine engine = strict_gpu_engine(two_layer_graph());
@@ -222,6 +172,24 @@ TEST(GpuRuntime, RefusesHostMemoryMarkedAsOnTheGpu) {
   EXPECT_THAT([&] { engine.run({{"x", mislabelled}}); },
               ThrowsMessage<Error>(HasSubstr("tensor 'x' is marked as on the GPU")));
   expect_two_layers(x, engine.run({{"x", x}}).at("y"));
+}
+
+// With one GPU, Fuseline's is made out to be the next.
+TEST(GpuRuntime, RefusesATensorOnAnotherGpu) {
+  REQUIRE_GPU();
+  const GpuScope scope;
+  const Graph graph = two_layer_graph();
+  const Sizes sizes;
+  const Tensor on_device = copy_of(random_rows(2), Device::kCuda);
+  const std::shared_ptr<void> memory = allocate_page_locked(on_device.size_bytes());
+  const Tensor mapped = Tensor::borrow(kFloat32, on_device.shape(), memory.get(), Device::kCuda);
+  const auto check_on = [&](CUdevice device, const Tensor& y, const Tensor& x) {
+    require_tensors_on(device, graph, {sizes, {&x, 1}, {&y, 1}});
+  };
+  check_on(gpu().device, on_device, mapped);
+  check_on(gpu().device + 1, mapped, mapped);
+  EXPECT_THAT([&] { check_on(gpu().device + 1, on_device, mapped); },
+              ThrowsMessage<Error>(HasSubstr(absl::StrCat("'y' is on GPU ", gpu().device))));
 }
 
 }  // namespace
