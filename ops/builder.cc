@@ -6,6 +6,7 @@
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
 #include "ops/contract.h"
+#include "ops/division.h"
 #include "ops/movement.h"
 #include "ops/recurrent.h"
 #include "ops/source.h"
@@ -27,6 +28,10 @@ bool is_foldable(const Op& op, const Values& operands) {
     return false;
   }
   if (!std::ranges::all_of(operands, constant_of)) return false;
+  // It must fail only a call that reaches it.
+  if (op.as<CheckedDivisor>() != nullptr && may_divide_by_zero(PointwiseKind::kDiv, operands[0])) {
+    return false;
+  }
   std::int64_t budget = kMostGrowth;
   std::set<const void*> counted;
   for (const Value* operand : operands) {
@@ -72,6 +77,10 @@ Value* Builder::pointwise(PointwiseKind kind, Values operands) {
   int rank = 0;
   for (const Value* operand : operands) rank = std::max(rank, operand->rank());
   for (Value*& operand : operands) operand = with_rank(operand, rank);
+  if (operands.size() == 2 && may_divide_by_zero(kind, operands[1])) {
+    const Dim quotients = element_count(broadcast_shape(types_of(operands)));
+    operands[1] = emit(CheckedDivisor{quotients}, {operands[1]});
+  }
   return emit(Pointwise{kind}, std::move(operands));
 }
 

@@ -114,11 +114,17 @@ void Scatter::evaluate(const Evaluation& evaluation) const {
   const Tensor& result = evaluation.results[0];
   const auto offsets = indexed_offsets(result, evaluation.operands[1], axis);
   copy_tensors(evaluation.operands.first(1), evaluation.results);
+  if (is_real(result.type())) {
+    std::vector<double> wide = reals_of(result);
+    for (std::int64_t i = 0; i < std::ssize(offsets); ++i) {
+      wide[offsets[i]] = scatter_combined(kind, wide[offsets[i]], real_at(updates, i));
+    }
+    for (const std::int64_t at : offsets) set_real(result, at, wide[at]);
+    return;
+  }
   for (std::int64_t i = 0; i < std::ssize(offsets); ++i) {
     const std::int64_t at = offsets[i];
-    if (is_real(result.type())) {
-      set_real(result, at, scatter_combined(kind, real_at(result, at), real_at(updates, i)));
-    } else if (is_signed_integer(result.type())) {
+    if (is_signed_integer(result.type())) {
       set_integer(result, at,
                   scatter_combined(kind, integer_at(result, at), integer_at(updates, i)));
     } else {

@@ -1,7 +1,6 @@
 // Ops that read or write at indices, or find them.
 //
 // Indices are int32 or int64, and a negative one counts from the end. One out of range is an error.
-// A back end that cannot report it still stays in bounds: it reads zero, or drops the write.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +26,8 @@ enum class ScatterKind : std::uint8_t { kReplace, kAdd, kMul, kMin, kMax };
 
 // Operands: data, indices and updates, which have the type that Gather gives for the first two. The
 // result is the data, with each update combined into the element that Gather would have read.
-// Updates of one element apply in any order.
+// Updates of one element apply in any order. Reals are added or multiplied in a wider type, if
+// there is one, and rounded once.
 struct Scatter {
   int axis;
   ScatterKind kind = ScatterKind::kReplace;

@@ -11,7 +11,7 @@
 #endif
 
 // X(Kind, function, operand count, domain, signature, expression of a, b and c of type T).
-// The domain is the operands' element types. Integers wrap, and dividing one by zero gives zero.
+// The domain is the operands' element types. Integers wrap. For a divisor of zero, see division.h.
 // clang-format off
 #define FUSELINE_POINTWISE_TABLE(X)                                                               \
   X(Add,         add,          2, Number,  Same,    wrapping(a) + wrapping(b))                    \

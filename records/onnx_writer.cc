@@ -134,7 +134,13 @@ class ModelWriter {
     constexpr std::array kOps = {"Add", "Sub", "Mul",        "Div",       "Mod",
                                  "",    "",    "BitwiseAnd", "BitwiseOr", "BitwiseXor",
                                  "Min", "Max", "Equal",      "Less",      "LessOrEqual"};
-    const std::vector<Value> values = {as(operands[0], type), as(operands[1], type)};
+    std::vector<Value> values = {as(operands[0], type), as(operands[1], type)};
+    const Interval right = terms_[operands[1]].interval;
+    if ((operation == kDiv || operation == kRem) && !right.is_point()) {
+      // The ranges rule out zero. Saying so spares a check, which would split the kernel.
+      values[1] = right.low > 0 ? graph_.node("Max", {values[1], number(1, type)})
+                                : graph_.node("Min", {values[1], number(-1, type)});
+    }
     if (operation == kRem && is_signed_integer(type)) {
       return {graph_.node("Mod", values, {{"fmod", 1}}), type};
     }

@@ -7,6 +7,7 @@
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
 #include "ops/builder.h"
+#include "ops/division.h"
 #include "ops/indexing.h"
 #include "ops/movement.h"
 #include "ops/source.h"
@@ -44,6 +45,7 @@ std::optional<Dim> size_of_truth(std::optional<bool> truth) {
 
 // ONNX's division truncates, which is the floor where neither side is negative.
 std::optional<Dim> size_quotient(Graph& graph, const Dim& a, const Dim& b) {
+  if (b == 0) return std::nullopt;
   if (a.is_constant() && b.is_constant()) return scalar::div(a.constant(), b.constant());
   if (decide_less(a, 0) == true || decide_less(b, 1) == true) return std::nullopt;
   graph.assume_nonnegative(a);
@@ -175,6 +177,7 @@ std::optional<Shape> SizeTracker::compute(const Node& node) {
     operands.push_back(*std::move(contents));
   }
   if (node.as<Pointwise>() != nullptr) return pointwise_sizes(graph_, node, operands);
+  if (node.as<CheckedDivisor>() != nullptr) return operands[0];
   if (const auto* cast = node.as<Cast>()) return cast_sizes(graph_, operands[0], cast->to);
   if (const auto* reduce = node.as<Reduce>();
       reduce != nullptr && element_count(node.result()->shape()) == 1) {

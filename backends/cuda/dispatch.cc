@@ -1,6 +1,7 @@
 #include "backends/cuda/dispatch.h"
 
 #include "backends/cuda/control_flow.h"
+#include "backends/cuda/division.h"
 #include "backends/cuda/generated/lower.h"
 #include "backends/cuda/indexing.h"
 #include "backends/cuda/product/contract.h"
@@ -9,6 +10,7 @@
 #include "backends/cuda/window/window.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
+#include "ops/division.h"
 #include "ops/fusion.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
@@ -43,6 +45,7 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (node.as<Scatter>() != nullptr) return lower_scatter(node);
   if (node.as<TopK>() != nullptr) return lower_top_k(node);
   if (node.as<CumSum>() != nullptr) return lower_cumulative_sum(node);
+  if (node.as<CheckedDivisor>() != nullptr) return lower_checked_divisor(node);
   if (node.as<If>() != nullptr) return lower_if(node, context);
   if (node.as<Loop>() != nullptr) return lower_host_loop(node, context);
   unsupported(node.op().name(), " cannot run on the GPU");

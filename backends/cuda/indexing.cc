@@ -46,33 +46,79 @@ class GatherLowering final : public OneKernelLowering {
   }
 };
 
-class ScatterLowering final : public OneKernelLowering {
- public:
-  using OneKernelLowering::OneKernelLowering;
-
-  void plan(const NodePlanner& planner) const override {
-    const Node& node = planner.node;
-    planner.add(MemoryCopy{planner.operand(0), planner.result(0),
-                           node.result()->type().bytes().evaluate(planner.sizes)});
-    const Extents updates = extents_of(node.operand(2), planner.sizes);
-    if (element_count(updates) == 0) return;
-    planner.add(
-        launch_of_threads(kernel(), element_count(updates),
-                          {planner.operand(2), planner.operand(1), planner.result(0),
-                           pack_indexed_elements(planner, node.as<Scatter>()->axis, updates),
-                           Alarm(node, kIndexOutOfRange)}));
-  }
-};
-
 std::string declare_combine(ScatterKind kind) {
   const PointwiseKind function = kind == ScatterKind::kMul   ? PointwiseKind::kMul
                                  : kind == ScatterKind::kMin ? PointwiseKind::kMin
                                  : kind == ScatterKind::kMax ? PointwiseKind::kMax
                                                              : PointwiseKind::kAdd;
   return absl::StrCat(declare_flag("kReplaces", kind == ScatterKind::kReplace),
+                      declare_flag("kAdds", kind == ScatterKind::kAdd),
                       "template <class T> T combine(T a, T b) { return scalar::",
                       scalar_function_name(function), "(a, b); }\n");
 }
+
+// Updates meet one at a time, so in their own type a sum stalls: in float16, at 2048 ones.
+ElementType scatter_accumulator(const Node& node) {
+  const ScatterKind kind = node.as<Scatter>()->kind;
+  const ElementType type = node.result()->element();
+  if (!is_real(type) || (kind != ScatterKind::kAdd && kind != ScatterKind::kMul)) return type;
+  return is_half(type) ? ElementType::kFloat32 : ElementType::kFloat64;
+}
+
+std::shared_ptr<const Kernel> conversion_kernel(ElementType from, ElementType to) {
+  return configured_kernel("convert", declare_type("From", from) + declare_type("To", to));
+}
+
+class ScatterLowering final : public Lowering {
+ public:
+  explicit ScatterLowering(const Node& node)
+      : node_(node),
+        accumulator_(scatter_accumulator(node)),
+        scatter_(configured_kernel("scatter", declare_indexed_elements(node) +
+                                                  declare_type("Accumulator", accumulator_) +
+                                                  declare_combine(node.as<Scatter>()->kind))),
+        widen_(conversion_kernel(node.result()->element(), accumulator_)),
+        narrow_(conversion_kernel(accumulator_, node.result()->element())) {}
+
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
+    return widens() ? std::vector{widen_, scatter_, narrow_} : std::vector{scatter_};
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
+    return widens() ? Type{accumulator_, node_.result()->shape()}.bytes().evaluate(sizes) : 0;
+  }
+
+  void plan(const NodePlanner& planner) const override {
+    const std::int64_t count = element_count(extents_of(node_.result(), planner.sizes));
+    if (widens()) {
+      planner.add(launch_of_threads(widen_, count, {planner.operand(0), planner.scratch(), count}));
+      plan_updates(planner, planner.scratch());
+      planner.add(launch_of_threads(narrow_, count, {planner.scratch(), planner.result(0), count}));
+    } else {
+      planner.add(MemoryCopy{planner.operand(0), planner.result(0), count * size_of(accumulator_)});
+      plan_updates(planner, planner.result(0));
+    }
+  }
+
+ private:
+  [[nodiscard]] bool widens() const { return accumulator_ != node_.result()->element(); }
+
+  void plan_updates(const NodePlanner& planner, const Location& into) const {
+    const Extents updates = extents_of(node_.operand(2), planner.sizes);
+    if (element_count(updates) == 0) return;
+    planner.add(
+        launch_of_threads(scatter_, element_count(updates),
+                          {planner.operand(2), planner.operand(1), into,
+                           pack_indexed_elements(planner, node_.as<Scatter>()->axis, updates),
+                           Alarm(node_, kIndexOutOfRange)}));
+  }
+
+  const Node& node_;
+  ElementType accumulator_;
+  std::shared_ptr<const Kernel> scatter_;
+  std::shared_ptr<const Kernel> widen_;
+  std::shared_ptr<const Kernel> narrow_;
+};
 
 struct RowExtents {
   std::int64_t count;
@@ -133,8 +179,7 @@ std::unique_ptr<Lowering> lower_gather(const Node& node) {
 }
 
 std::unique_ptr<Lowering> lower_scatter(const Node& node) {
-  return std::make_unique<ScatterLowering>(configured_kernel(
-      "scatter", declare_indexed_elements(node) + declare_combine(node.as<Scatter>()->kind)));
+  return std::make_unique<ScatterLowering>(node);
 }
 
 std::unique_ptr<Lowering> lower_top_k(const Node& node) {

@@ -109,9 +109,9 @@ Value* padded_places(Conversion& node, const std::string& mode, const Dim& exten
   Value* place = node.sub(node.iota(before + extent + after), node.size(before));
   Value* last = node.size(extent - 1);
   if (mode == "edge") return node.pointwise(kMin, {node.unary(kRelu, place), last});
-  if (mode == "wrap") return node.pointwise(kMod, {place, node.size(extent)});
+  if (mode == "wrap") return node.pointwise(kMod, {place, node.size(max(extent, 1))});
   if (mode != "reflect") unsupported("unsupported mode '", mode, "'");
-  Value* phase = node.pointwise(kMod, {place, node.size(2 * (extent - 1))});
+  Value* phase = node.pointwise(kMod, {place, node.size(max(2 * (extent - 1), 1))});
   return node.sub(last, node.unary(kAbs, node.sub(phase, last)));
 }
 

@@ -4,6 +4,7 @@
 
 #include "ops/contract.h"
 #include "ops/control_flow.h"
+#include "ops/division.h"
 #include "ops/fusion.h"
 #include "ops/indexing.h"
 #include "ops/movement.h"
@@ -38,6 +39,7 @@ ValueName write_transpose(BodyWriter& out, const ValueName& x, const std::vector
 
 ValueNames write_op(const Constant& op, const Outgoing& n) { return {n.out.constant(op.value)}; }
 ValueNames write_op(const SizeValue& op, const Outgoing& n) { return {n.out.size(op.size)}; }
+ValueNames write_op(const CheckedDivisor& /*op*/, const Outgoing& n) { return {n.x[0]}; }
 ValueNames write_op(const Cast& op, const Outgoing& n) { return {n.out.cast(n.x[0], op.to)}; }
 ValueNames write_op(const Reshape& op, const Outgoing& n) {
   return {n.out.reshape(n.x[0], op.shape)};
@@ -317,8 +319,8 @@ ValueNames write_one_of(const Outgoing& n) {
 // Few runtimes have every op for 16-bit reals, so those that compute do it in float32.
 ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& operands) {
   Outgoing outgoing = {writer, node, operands};
-  ValueNames results = write_one_of<Constant, SizeValue, Iota, Cast, Reshape, Transpose, Slice,
-                                    Concat, Fusion, If, Loop>(outgoing);
+  ValueNames results = write_one_of<Constant, SizeValue, Iota, CheckedDivisor, Cast, Reshape,
+                                    Transpose, Slice, Concat, Fusion, If, Loop>(outgoing);
   if (!results.empty()) return results;
 
   for (int i = 0; i < std::ssize(operands); ++i) {

@@ -1,6 +1,7 @@
-// Scatter: a thread for each update.
+// Scatter: a thread for each update. The result may be of a wider type than the updates.
 //
-// Left open: Element, kReplaces, `combine`, and what indexed_elements.cuh leaves open.
+// Left open: Element, Accumulator, kReplaces, kAdds, `combine`, and what indexed_elements.cuh
+// leaves open.
 #pragma once
 
 #include "backends/cuda/kernels/indexed_elements.cuh"
@@ -8,24 +9,40 @@
 namespace fuseline::cuda {
 
 // Combines `update` into `*target`, by compare-and-swap on the aligned `Word` that holds it.
-template <class Word>
-__device__ void combine_atomically(Element* target, Element update) {
+template <class Word, class S>
+__device__ void combine_by_swapping(S* target, Compute<S> update) {
   const uint64_t byte = reinterpret_cast<uint64_t>(target) % sizeof(Word);
   auto* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(target) - byte);
   for (Word seen = *word;;) {
     Word wanted = seen;
-    Element value;
+    S value;
     memcpy(&value, reinterpret_cast<char*>(&wanted) + byte, sizeof(value));
-    value = narrow<Element>(combine(widen(value), widen(update)));
+    value = narrow<S>(combine(widen(value), update));
     memcpy(reinterpret_cast<char*>(&wanted) + byte, &value, sizeof(value));
+    if (wanted == seen) return;
     const Word found = atomicCAS(word, seen, wanted);
     if (found == seen) return;
     seen = found;
   }
 }
 
+// Swaps take time quadratic in the threads that meet, so sums use the hardware's addition.
+template <class S>
+__device__ void combine_atomically(S* target, Compute<S> update) {
+  if constexpr (kAdds && sizeof(S) >= 4) {
+    atomicAdd(reinterpret_cast<SumOf<S>*>(target), static_cast<SumOf<S>>(update));
+  } else if constexpr (sizeof(S) == 8) {
+    combine_by_swapping<uint64_t>(target, update);
+  } else if constexpr (sizeof(S) == 4) {
+    combine_by_swapping<uint32_t>(target, update);
+  } else {
+    combine_by_swapping<uint16_t>(target, update);
+  }
+}
+
 // `result` already holds the data.
-extern "C" __global__ void scatter(const Element* updates, const Index* indices, Element* result,
+extern "C" __global__ void scatter(const Element* updates, const Index* indices,
+                                   Accumulator* result,
                                    const __grid_constant__ IndexedElements elements, Alarm alarm) {
   const int64_t element = thread_in_grid();
   take_turn();
@@ -34,13 +51,9 @@ extern "C" __global__ void scatter(const Element* updates, const Index* indices,
   if (offset < 0) {
     alarm.raise();
   } else if constexpr (kReplaces) {
-    result[offset] = updates[element];
-  } else if constexpr (sizeof(Element) == 8) {
-    combine_atomically<uint64_t>(result + offset, updates[element]);
-  } else if constexpr (sizeof(Element) == 4) {
-    combine_atomically<uint32_t>(result + offset, updates[element]);
+    reinterpret_cast<Element*>(result)[offset] = updates[element];
   } else {
-    combine_atomically<uint16_t>(result + offset, updates[element]);
+    combine_atomically(result + offset, widen(updates[element]));
   }
 }
 

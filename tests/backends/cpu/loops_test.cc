@@ -31,7 +31,7 @@ void add_every_op(TestGraph& graph, Value* condition, Value* a, Value* b) {
   for (int i = 0; i <= static_cast<int>(PointwiseKind::kSelect); ++i) {
     for (const Values& operands : {Values{a}, Values{a, b}, Values{condition, a, b}}) {
       try {
-        graph.output({graph.pointwise(static_cast<PointwiseKind>(i), operands)});
+        graph.output({graph.emit(Pointwise{static_cast<PointwiseKind>(i)}, operands)});
       } catch (const Error&) {
         continue;  // The op takes another type or another count.
       }

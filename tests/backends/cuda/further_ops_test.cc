@@ -5,6 +5,7 @@
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
 #include "ops/control_flow.h"
+#include "ops/division.h"
 #include "ops/indexing.h"
 #include "ops/window.h"
 #include "tests/backends/cuda/plans.h"
@@ -102,6 +103,12 @@ TEST(FurtherOpsPlan, IndexingKernelsCompile) {
   expect_kernels_compile(one_op_graph(Gather{0}, {data, {kInt32, {3, 1}}}));
   expect_kernels_compile(
       one_op_graph(Scatter{0, ScatterKind::kMax}, {data, {kInt64, {4, 5}}, data}));
+  for (const ElementType type : {kBFloat16, kFloat32, kInt8, kInt64}) {
+    const Type sums = {type, {4, 5}};
+    expect_kernels_compile(
+        one_op_graph(Scatter{0, ScatterKind::kAdd}, {sums, {kInt64, {4, 5}}, sums}));
+  }
+  expect_kernels_compile(one_op_graph(CheckedDivisor{20}, {{kInt32, {4, 5}}}));
   expect_kernels_compile(one_op_graph(TopK{2}, {data}));
   expect_kernels_compile(one_op_graph(CumSum{}, {{kInt8, {4, 5}}}));
 }
