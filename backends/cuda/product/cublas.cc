@@ -14,6 +14,7 @@ struct CublasLt {
   SharedLibrary library{absl::StrCat("libcublasLt.so.", CUBLAS_VER_MAJOR)};
   FUSELINE_IMPORT(cublasLtCreate);
   FUSELINE_IMPORT(cublasLtGetStatusString);
+  FUSELINE_IMPORT(cublasLtGetVersion);
   FUSELINE_IMPORT(cublasLtMatmul);
   FUSELINE_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
   FUSELINE_IMPORT(cublasLtMatmulAlgoGetHeuristic);
@@ -168,19 +169,24 @@ std::int32_t setting_of(const cublasLtMatmulAlgo_t& algorithm,
   return value;
 }
 
-// The library does not say which algorithms turn NaN into zero. In 204,000 trials of random
-// products on an H100 with version 13.1, these never did. No other card or version was tried.
-bool relu_passes_nan(const cublasLtMatmulAlgo_t& algorithm) {
-  constexpr std::array kAlways = {11, 12, 13, 14, 16, 22, 41, 42, 43, 55, 56, 63, 66};
-  constexpr std::array kWithASplitSum = {20, 21, 23, 24};
-  if (CUBLAS_VER_MAJOR != 13 || gpu().target.compute_capability != 90) return false;
-  const std::int32_t id = setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID);
-  return std::ranges::count(kAlways, id) > 0 ||
-         (std::ranges::count(kWithASplitSum, id) > 0 &&
-          setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1);
+CublasAlgorithm identity_of(const cublasLtMatmulAlgo_t& algorithm) {
+  return {.library_version = cublas().cublasLtGetVersion(),
+          .compute_capability = gpu().target.compute_capability,
+          .id = setting_of(algorithm, CUBLASLT_ALGO_CONFIG_ID),
+          .splits_sum = setting_of(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) > 1};
 }
 
 }  // namespace
+
+// In 204,000 trials of random products on an H100 with version 13.1.0, these never lost a NaN. No
+// other card or version was tried, and another release may put other kernels behind the numbers.
+bool relu_passes_nan(const CublasAlgorithm& algorithm) {
+  constexpr std::array kAlways = {11, 12, 13, 14, 16, 22, 41, 42, 43, 55, 56, 63, 66};
+  constexpr std::array kWithASplitSum = {20, 21, 23, 24};
+  if (algorithm.library_version != 13'01'00 || algorithm.compute_capability != 90) return false;
+  return std::ranges::count(kAlways, algorithm.id) > 0 ||
+         (algorithm.splits_sum && std::ranges::count(kWithASplitSum, algorithm.id) > 0);
+}
 
 // The first search for an algorithm takes hundreds of times as long as the rest.
 void load_cublas(ElementType type) {
@@ -193,7 +199,7 @@ void load_cublas(ElementType type) {
 // The descriptors hold the bias's address, so each call makes its own.
 Command prepare(const MatrixProduct& product, const Preparation& preparation) {
   const cublasLtMatmulAlgo_t best = CublasProduct(product).choose_algorithm();
-  if (!product.epilogue.relu || relu_passes_nan(best)) {
+  if (!product.epilogue.relu || relu_passes_nan(identity_of(best))) {
     return [&product, best](const Queue& queue) { CublasProduct(product).enqueue(best, queue); };
   }
   MatrixProduct sums = product;

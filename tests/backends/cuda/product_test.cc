@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/product/cublas.h"
 #include "backends/cuda/product/matrix_layout.h"
 #include "backends/cuda/program.h"
 #include "graph/host_tensor.h"
@@ -192,6 +193,14 @@ TEST(GpuProduct, TypesAndScales) {
 TEST(GpuProduct, LargeEnoughForTf32) {
   expect_conforms(contraction_graph({"ik", "kj", "ij"}),
                   {{.sizes = {{"i", 260}, {"j", 256}, {"k", 257}}}});
+}
+
+TEST(LibraryRelu, IsTrustedOnlyWhereItWasTried) {
+  EXPECT_TRUE(cuda::relu_passes_nan({13'01'00, 90, 66}));
+  for (const std::size_t version : {13'00'00, 13'01'01, 13'02'00}) {
+    EXPECT_FALSE(cuda::relu_passes_nan({version, 90, 66}));
+  }
+  EXPECT_FALSE(cuda::relu_passes_nan({13'01'00, 100, 66}));
 }
 
 CONFORMANCE_TEST(ProductEpilogue, BiasAndRelu) {
