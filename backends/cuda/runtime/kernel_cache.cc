@@ -11,7 +11,9 @@
 #include <random>
 #include <sstream>
 #include <thread>
+#include <tuple>
 
+#include "absl/strings/ascii.h"
 #include "backends/cuda/compiler.h"
 
 namespace fuseline::cuda {
@@ -20,6 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::size_t kDigestLength = 32;
+constexpr std::string_view kEntryExtension = ".kernel";
 
 std::string digest_of(const std::string& bytes) {
   const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
@@ -53,6 +56,41 @@ void write_cache_entry(const fs::path& file, const std::string& cubin) {
   fs::remove(temporary, error);
 }
 
+// An entry's time of writing stands for its last use. It is renewed seldom, to spare the disk.
+void note_use(const fs::path& file) {
+  std::error_code error;
+  const fs::file_time_type now = fs::file_time_type::clock::now();
+  const fs::file_time_type written = fs::last_write_time(file, error);
+  if (!error && written < now - std::chrono::days(1)) fs::last_write_time(file, now, error);
+}
+
+// An entry, or one that a process died while writing. The folder may hold others' files too.
+bool is_cache_file(std::string_view name) {
+  if (name.size() <= kDigestLength) return false;
+  const std::string_view rest = name.substr(kDigestLength);
+  return std::ranges::all_of(name.substr(0, kDigestLength), absl::ascii_isxdigit) &&
+         rest.starts_with(kEntryExtension) &&
+         rest.find_first_not_of(".0123456789", kEntryExtension.size()) == std::string_view::npos;
+}
+
+// Deletes the entries used least recently, until the rest fit.
+void trim_cache(const fs::path& folder, std::uintmax_t most_bytes) {
+  std::vector<std::tuple<fs::file_time_type, std::uintmax_t, fs::path>> files;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error); !error && at != end(at); at.increment(error)) {
+    if (!is_cache_file(at->path().filename().native())) continue;
+    std::error_code gone;
+    const std::uintmax_t bytes = at->file_size(gone);
+    if (!gone) files.emplace_back(at->last_write_time(gone), bytes, at->path());
+  }
+  std::ranges::sort(files, std::greater());
+  std::uintmax_t total = 0;
+  for (const auto& [time, bytes, path] : files) {
+    total += bytes;
+    if (total > most_bytes) fs::remove(path, error);
+  }
+}
+
 // Calls `work` with each index below `count`, on up to one thread for each core.
 template <class Work>
 void spread_over_cores(std::size_t count, const Work& work) {
@@ -84,20 +122,26 @@ fs::path kernel_cache_folder() {
 }
 
 std::vector<std::string> cached_cubins(std::span<const std::shared_ptr<const Kernel>> kernels,
-                                       const Target& target, const fs::path& folder) {
+                                       const Target& target, const fs::path& folder,
+                                       std::uintmax_t most_bytes) {
   if (kernels.empty()) return {};
   const std::string compiler = digest_of(compiler_identity(target));
   std::vector<std::string> cubins(kernels.size());
+  std::atomic<bool> has_grown = false;
   spread_over_cores(kernels.size(), [&](std::size_t index) {
     const Kernel& kernel = *kernels[index];
-    const fs::path file = folder / (digest_of(compiler + kernel.source) + ".kernel");
+    const fs::path file = folder / digest_of(compiler + kernel.source).append(kEntryExtension);
     if (auto stored = folder.empty() ? std::nullopt : read_cache_entry(file)) {
       cubins[index] = *std::move(stored);
+      note_use(file);
       return;
     }
     cubins[index] = compile(kernel, target).cubin;
-    if (!folder.empty()) write_cache_entry(file, cubins[index]);
+    if (folder.empty()) return;
+    write_cache_entry(file, cubins[index]);
+    has_grown = true;
   });
+  if (has_grown) trim_cache(folder, most_bytes);
   return cubins;
 }
 

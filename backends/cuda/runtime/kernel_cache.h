@@ -2,6 +2,7 @@
 // process costs time only. Needs no GPU.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
@@ -18,7 +19,9 @@ namespace fuseline::cuda {
 std::filesystem::path kernel_cache_folder();
 
 // The cubin of each kernel. Those that `folder` lacks are compiled, in parallel, and stored there.
+// The entries used least recently then make way, so that the cache takes at most `most_bytes`.
 std::vector<std::string> cached_cubins(std::span<const std::shared_ptr<const Kernel>> kernels,
-                                       const Target& target, const std::filesystem::path& folder);
+                                       const Target& target, const std::filesystem::path& folder,
+                                       std::uintmax_t most_bytes = 256 << 20);
 
 }  // namespace fuseline::cuda

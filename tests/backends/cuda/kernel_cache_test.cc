@@ -22,7 +22,7 @@ class KernelCache : public testing::Test {
   [[nodiscard]] std::string cubin(int value = 1, const Target& target = Target::h100()) const {
     const auto kernel = std::make_shared<const Kernel>(Kernel{
         "store", absl::StrCat("extern \"C\" __global__ void store(int* x) { *x = ", value, "; }")});
-    return cached_cubins({&kernel, 1}, target, folder).at(0);
+    return cached_cubins({&kernel, 1}, target, folder, most_bytes).at(0);
   }
 
   [[nodiscard]] std::vector<fs::path> entries() const {
@@ -30,6 +30,7 @@ class KernelCache : public testing::Test {
   }
 
   fs::path folder = fs::path(testing::TempDir()) / absl::StrCat("kernel_cache_", getpid());
+  std::uintmax_t most_bytes = 1 << 20;
 };
 
 TEST_F(KernelCache, CompilesOnceForEachSourceAndArchitecture) {
@@ -43,6 +44,29 @@ TEST_F(KernelCache, CompilesOnceForEachSourceAndArchitecture) {
   EXPECT_NE(cubin(2), first);
   EXPECT_NE(cubin(1, Target::a100()), first);
   EXPECT_EQ(entries().size(), 3);
+}
+
+TEST_F(KernelCache, ForgetsWhatWasUsedLeastRecentlyAndTouchesNoOtherFile) {
+  const auto add_entry = [&](int value, int age_in_days) {
+    std::ignore = cubin(value);
+    const fs::path added = std::ranges::max(
+        entries(), {}, [](const fs::path& file) { return fs::last_write_time(file); });
+    fs::last_write_time(added, fs::last_write_time(added) - std::chrono::days(age_in_days));
+    return added;
+  };
+  const fs::path used_again = add_entry(1, 9);
+  const fs::path unused = add_entry(2, 5);
+  const fs::path abandoned = unused.string() + ".12345";
+  const fs::path foreign = folder / "notes.kernel";
+  for (const fs::path& file : {abandoned, foreign}) {
+    fs::copy_file(unused, file);
+    fs::last_write_time(file, fs::last_write_time(unused));
+  }
+  most_bytes = fs::file_size(unused) * 5 / 2;
+  std::ignore = cubin(1);
+  std::ignore = cubin(3);
+  EXPECT_THAT(entries(), testing::UnorderedElementsAre(used_again, foreign, testing::_));
+  EXPECT_FALSE(fs::exists(unused) || fs::exists(abandoned));
 }
 
 TEST_F(KernelCache, ReplacesADamagedEntry) {
