@@ -56,8 +56,7 @@ void copy_tensor(const Tensor& from, const Tensor& to, Stream stream) {
   if (from.device() == Device::kCpu && to.device() == Device::kCpu) {
     copy_tensors({&from, 1}, {&to, 1});
   } else if (to.size() > 0) {
-    cuda::synchronize(stream);
-    cuda::copy(from.data(), to.data(), to.size_bytes());
+    cuda::copy(from.data(), to.data(), to.size_bytes(), stream);
   }
 }
 

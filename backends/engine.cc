@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "backends/cuda/backend.h"
 #include "backends/device.h"
 
 namespace fuseline {
@@ -120,6 +121,12 @@ void Engine::run(const Tensors& inputs, const Tensors& outputs, Stream stream) {
   const std::vector<Tensor> ordered = ordered_inputs(inputs);
   const std::shared_ptr<const Binding> binding = binding_for(ordered, stream);
   execute(*binding, ordered, ordered_outputs(outputs, *binding), stream);
+}
+
+void Engine::wait(Stream stream) const {
+  if (device_ == Device::kCpu) return;
+  cuda::synchronize(stream);
+  specializer_.options().backend.deferred_error->report();
 }
 
 std::shared_ptr<const Binding> Engine::bind(const Tensors& inputs, Stream stream) {

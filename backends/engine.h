@@ -23,6 +23,8 @@ class Engine {
   // These two have the contracts of Session::run.
   Tensors run(const Tensors& inputs);
   void run(const Tensors& inputs, const Tensors& outputs, Stream stream = {});
+  // And this that of Session::wait.
+  void wait(Stream stream) const;
 
   // What a call with these inputs would run. Only the data of decisive inputs is read, after the
   // work on `stream`.

@@ -35,6 +35,13 @@ absl::Status Session::run(const Tensors& inputs, const Tensors& outputs, Stream 
   });
 }
 
+absl::Status Session::wait(Stream stream) const {
+  return guarded([&] {
+    state_->wait(stream);
+    return absl::OkStatus();
+  });
+}
+
 Device Session::device() const { return state_->device(); }
 
 }  // namespace fuseline

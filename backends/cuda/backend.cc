@@ -4,6 +4,21 @@
 #include "backends/cuda/program.h"
 
 namespace fuseline::cuda {
+namespace {
+
+// Any use of the default stream breaks the capture of a blocking stream, in whichever thread. The
+// thread's own stream then stands in, which also follows the default stream's work.
+CUstream usable_stream(Stream stream) {
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const bool is_barred =
+      driver().cuStreamIsCapturing(stream.handle(), &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  if (status != CU_STREAM_CAPTURE_STATUS_NONE && !is_barred) {
+    invalid("the host cannot wait for a stream that is being captured, or read its data");
+  }
+  return is_barred ? CU_STREAM_PER_THREAD : stream.handle();
+}
+
+}  // namespace
 
 absl::StatusOr<Target> probe() {
   return guarded([]() -> absl::StatusOr<Target> { return gpu().target; });
@@ -28,15 +43,16 @@ std::shared_ptr<void> allocate_page_locked(std::int64_t bytes) {
   return {address, [](void* memory) { release(driver().cuMemFreeHost, memory); }};
 }
 
-void copy(const void* from, void* to, std::int64_t bytes) {
+void copy(const void* from, void* to, std::int64_t bytes, Stream stream) {
   const GpuScope scope;
-  enqueue_copy(address_of(from), address_of(to), bytes, nullptr);
-  wait_for(nullptr);
+  CUstream usable = usable_stream(stream);
+  enqueue_copy(address_of(from), address_of(to), bytes, usable);
+  wait_for(usable);
 }
 
 void synchronize(Stream stream) {
   const GpuScope scope;
-  wait_for(stream.handle());
+  wait_for(usable_stream(stream));
 }
 
 double time_between_events(const std::function<void()>& work, Stream stream) {

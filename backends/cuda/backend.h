@@ -29,8 +29,8 @@ std::shared_ptr<void> allocate(std::int64_t bytes);
 // Uninitialised host memory that the GPU transfers at full speed. Throws kResourceExhausted.
 std::shared_ptr<void> allocate_page_locked(std::int64_t bytes);
 
-// Copies between host or device addresses, after the work on the default stream, and waits.
-void copy(const void* from, void* to, std::int64_t bytes);
+// Copies between host or device addresses, after the work on `stream`, and waits.
+void copy(const void* from, void* to, std::int64_t bytes, Stream stream = {});
 
 // Waits for the work on `stream`.
 void synchronize(Stream stream = {});

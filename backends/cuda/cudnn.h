@@ -44,7 +44,7 @@ cudnnDataType_t cudnn_type(ElementType type);
 // The process's handle, set to `stream`. One thread has it at a time.
 class CudnnHandle {
  public:
-  explicit CudnnHandle(CUstream stream = nullptr);
+  explicit CudnnHandle(CUstream stream = CU_STREAM_PER_THREAD);
 
   [[nodiscard]] cudnnHandle_t get() const { return handle_; }
 

@@ -5,22 +5,36 @@
 namespace fuseline::cuda {
 namespace {
 
-// It names every kind of argument, so that a new one with a location cannot be overlooked.
-struct BufferCollector {
-  Locations& buffers;
+// It names every kind of action and argument, so that a new one cannot be overlooked.
+struct LocationWalk {
+  absl::FunctionRef<void(const Location&)> visit;
 
-  void operator()(const Location& location) const {
-    if (location.space != Space::kInput && location.space != Space::kOutput) return;
-    const Location start = {location.space, location.index};
-    if (std::ranges::find(buffers, start) == buffers.end()) buffers.push_back(start);
-  }
-  void operator()(const Locations& locations) const { std::ranges::for_each(locations, *this); }
-  void operator()(const TensorMap& map) const { (*this)(map.base); }
+  void operator()(const Location& location) const { visit(location); }
+  void operator()(const Locations& locations) const { std::ranges::for_each(locations, visit); }
+  void operator()(const TensorMap& map) const { visit(map.base); }
   void operator()(const Extents& /*values*/) const {}
   void operator()(const Alarm& /*alarm*/) const {}
   template <class Plain>
     requires std::is_arithmetic_v<Plain> || std::is_empty_v<Plain>
   void operator()(Plain /*value*/) const {}
+
+  void operator()(const KernelLaunch& launch) const {
+    for (const Argument& argument : launch.arguments) std::visit(*this, argument);
+  }
+  void operator()(const MemoryFill& fill) const { visit(fill.to); }
+  void operator()(const MemoryCopy& copy) const { (*this)(Locations{copy.from, copy.to}); }
+  void operator()(const MatrixProduct& p) const {
+    (*this)(Locations{p.lhs.data, p.rhs.data, p.result.data, p.workspace});
+    if (p.epilogue.bias) visit(*p.epilogue.bias);
+  }
+  void operator()(const LibraryConvolution& c) const {
+    (*this)(Locations{c.input, c.weights, c.result, c.workspace});
+  }
+  void operator()(const HostBranch& branch) const { visit(branch.condition); }
+  void operator()(const HostLoop& loop) const {
+    (*this)(Locations{loop.limit, loop.go, loop.trip});
+    std::ranges::for_each(loop.rows, *this);
+  }
 };
 
 std::size_t argument_bytes(const Argument& argument) {
@@ -45,16 +59,8 @@ void for_each_step(std::span<const Step> steps, absl::FunctionRef<void(const Ste
   }
 }
 
-void add_buffers_of(const Action& action, Locations& buffers) {
-  const BufferCollector collect = {buffers};
-  if (const auto* launch = std::get_if<KernelLaunch>(&action)) {
-    for (const Argument& argument : launch->arguments) std::visit(collect, argument);
-  } else if (const auto* copy = std::get_if<MemoryCopy>(&action)) {
-    collect(copy->from);
-    collect(copy->to);
-  } else {
-    collect(std::get<MemoryFill>(action).to);
-  }
+void for_each_location(const Action& action, absl::FunctionRef<void(const Location&)> visit) {
+  std::visit(LocationWalk{visit}, action);
 }
 
 std::size_t footprint_bytes(const Plan& plan) {

@@ -26,8 +26,8 @@ bool takes(std::span<const Step> steps) {
   return found;
 }
 
-// Adds the start of each input and output that a kernel, a copy or a fill touches, if it is absent.
-void add_buffers_of(const Action& action, Locations& buffers);
+// All that the action itself reads or writes; not what the steps inside it do.
+void for_each_location(const Action& action, absl::FunctionRef<void(const Location&)> visit);
 
 // About the host memory that the plan takes, together with its commands.
 std::size_t footprint_bytes(const Plan& plan);

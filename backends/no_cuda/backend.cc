@@ -18,7 +18,9 @@ std::shared_ptr<void> allocate(std::int64_t /*bytes*/) { refuse(); }
 
 std::shared_ptr<void> allocate_page_locked(std::int64_t /*bytes*/) { refuse(); }
 
-void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/) { refuse(); }
+void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/, Stream /*stream*/) {
+  refuse();
+}
 
 void synchronize(Stream /*stream*/) { refuse(); }
 

@@ -31,6 +31,10 @@ class Session {
   [[nodiscard]] absl::Status run(const Tensors& inputs, const Tensors& outputs,
                                  Stream stream = {}) const;
 
+  /// Waits for the work on `stream`. Bad data in a call that only enqueued, such as an index out
+  /// of range, poisons its outputs; this reports the error, unless a later `run` already has.
+  [[nodiscard]] absl::Status wait(Stream stream = {}) const;
+
   /// Where the session runs.
   [[nodiscard]] Device device() const;
 

@@ -36,9 +36,13 @@ std::shared_ptr<void> shared_upload(const Tensor& tensor) {
 
 }  // namespace
 
-CUdeviceptr DeviceConstants::address(int index) {
+void DeviceConstants::upload(int index) {
   const std::scoped_lock lock(mutex_);
   if (uploaded_.at(index) == nullptr) uploaded_[index] = shared_upload(tensors_[index]);
+}
+
+CUdeviceptr DeviceConstants::address(int index) const {
+  if (uploaded_.at(index) == nullptr) internal_error("constant ", index, " is not on the GPU");
   return address_of(uploaded_[index].get());
 }
 

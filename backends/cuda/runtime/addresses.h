@@ -11,16 +11,18 @@
 
 namespace fuseline::cuda {
 
-// An executable's constants. Each is uploaded when its address is first asked for, so a weight that
-// a lowering has repacked takes no room on the device. Equal data is held once in the process, so
-// no kernel may write to it. Thread-safe.
+// An executable's constants. Only those that a plan uses are uploaded, so a weight that a lowering
+// has repacked takes no room on the device. Equal data is held once in the process, so no kernel
+// may write to it. Thread-safe.
 class DeviceConstants {
  public:
   // `tensors` outlives this.
   explicit DeviceConstants(const std::vector<Tensor>& tensors)
       : tensors_(tensors), uploaded_(tensors.size()) {}
 
-  CUdeviceptr address(int index);
+  void upload(int index);
+  // Of one that has been uploaded.
+  [[nodiscard]] CUdeviceptr address(int index) const;
 
  private:
   const std::vector<Tensor>& tensors_;
@@ -32,7 +34,7 @@ class DeviceConstants {
 constexpr std::int64_t kSignalBytes = 16;
 
 struct Addresses {
-  DeviceConstants* constants = nullptr;
+  const DeviceConstants* constants = nullptr;
   DeferredError* deferred_error = nullptr;    // Keeps the messages of alarms.
   DeferredError::Word* error_word = nullptr;  // Where a raised alarm goes.
   CUdeviceptr signals = 0;

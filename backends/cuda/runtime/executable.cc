@@ -6,6 +6,7 @@
 #include "backends/cuda/plan_queries.h"
 #include "backends/cuda/poison.h"
 #include "backends/cuda/program.h"
+#include "backends/cuda/runtime/callers_graphs.h"
 #include "backends/cuda/runtime/invocation.h"
 #include "backends/cuda/runtime/residence.h"
 #include "backends/cuda/summary.h"
@@ -57,25 +58,25 @@ std::string key_of_sizes(const Sizes& sizes) {
   return key;
 }
 
-class GpuExecutable final : public Executable {
+// All of an executable. A caller's graph shares it, since that holds its kernels and its memory.
+class Runner : public std::enable_shared_from_this<Runner> {
  public:
-  GpuExecutable(std::shared_ptr<const Graph> graph, BackendOptions options)
+  Runner(std::shared_ptr<const Graph> graph, BackendOptions options)
       : graph_(std::move(graph)),
         options_(std::move(options)),
         program_(*graph_, {options_.passes, constants_}),
         resources_{options_, DeviceConstants(constants_), GraphCache()} {}
 
-  [[nodiscard]] PlanSummary describe(const Sizes& sizes) const override {
+  [[nodiscard]] PlanSummary describe(const Sizes& sizes) const {
     return summarize(program_.plan(sizes));
   }
 
-  void run(const Call& call) override {
+  void run(const Call& call) {
     const GpuScope scope;
     options_.deferred_error->report();
     require_tensors_on(gpu().device, *graph_, call);
     const std::shared_ptr<CachedPlan> cached = plan_for(call);
     const PreparedPlan& prepared = cached->prepared();
-    require_within_limit(prepared.plan);
     Staging staging = plan_staging(call, [&](int input, int output) {
       return cached->may_share_buffer(call.sizes, input, output);
     });
@@ -87,12 +88,14 @@ class GpuExecutable final : public Executable {
       if (prepared.routine.waits_on_host()) {
         unsupported("a model that branches on its data cannot be part of a stream capture");
       }
+      release_for_dead_graphs();
+      keep_for_graph(lane, shared_from_this());
       is_pinned_ = true;
     }
     Invocation(call, prepared, std::move(staging), lane, resources_).run();
   }
 
-  [[nodiscard]] bool is_pinned() const override { return is_pinned_; }
+  [[nodiscard]] bool is_pinned() const { return is_pinned_; }
 
  private:
   void require_within_limit(const Plan& plan) const {
@@ -100,6 +103,15 @@ class GpuExecutable final : public Executable {
       exhausted("the call needs ", plan.memory.arena_bytes,
                 " bytes of workspace, and the memory limit is ", options_.memory_limit);
     }
+  }
+
+  // Before the first launch, so that running out of memory leaves the outputs as they were.
+  void upload_constants(const Plan& plan) {
+    for_each_step(plan.steps, [&](const Step& step) {
+      for_each_location(step.action, [&](const Location& location) {
+        if (location.space == Space::kConstant) resources_.constants.upload(location.index);
+      });
+    });
   }
 
   // Compiles the kernels, while the libraries load on another thread.
@@ -124,7 +136,10 @@ class GpuExecutable final : public Executable {
     std::unique_lock lock(plans_mutex_);
     if (const auto* found = plans_.find(key)) return *found;
     lock.unlock();
+    release_for_dead_graphs();
     Plan plan = program_.plan(call.sizes);
+    require_within_limit(plan);
+    upload_constants(plan);
     if (takes<Alarm>(plan.steps)) add_poison_steps(*graph_, call.sizes, plan);
     auto cached = std::make_shared<CachedPlan>(program_, std::move(plan), call, modules());
     lock.lock();
@@ -145,11 +160,28 @@ class GpuExecutable final : public Executable {
   CallResources resources_;  // Last, so that it waits for work in flight before the rest goes.
 };
 
+class GpuExecutable final : public Executable {
+ public:
+  explicit GpuExecutable(std::shared_ptr<Runner> runner) : runner_(std::move(runner)) {}
+  GpuExecutable(const GpuExecutable&) = delete;
+  GpuExecutable& operator=(const GpuExecutable&) = delete;
+  ~GpuExecutable() override { release_for_dead_graphs(); }
+
+  [[nodiscard]] PlanSummary describe(const Sizes& sizes) const override {
+    return runner_->describe(sizes);
+  }
+  void run(const Call& call) override { runner_->run(call); }
+  [[nodiscard]] bool is_pinned() const override { return runner_->is_pinned(); }
+
+ private:
+  std::shared_ptr<Runner> runner_;
+};
+
 }  // namespace
 
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options) {
-  return std::make_unique<GpuExecutable>(std::move(graph), options);
+  return std::make_unique<GpuExecutable>(std::make_shared<Runner>(std::move(graph), options));
 }
 
 }  // namespace fuseline::cuda

@@ -18,20 +18,4 @@ Lane Lane::of(CUstream stream) {
   return {stream, id};
 }
 
-std::weak_ptr<void> Lane::watch_graph() const {
-  using Token = std::shared_ptr<void>;
-  const Token token = std::make_shared<bool>();
-  auto held = std::make_unique<Token>(token);
-  CUuserObject object = nullptr;
-  check(driver().cuUserObjectCreate(
-            &object, held.get(), [](void* dropped) { delete static_cast<Token*>(dropped); }, 1,
-            CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-        "watching a graph");
-  std::ignore = held.release();
-  const CUresult result = driver().cuGraphRetainUserObject(graph, object, 1, 0);
-  driver().cuUserObjectRelease(object, 1);
-  check(result, "watching a graph");
-  return token;
-}
-
 }  // namespace fuseline::cuda

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 
 #include "backends/cuda/driver.h"
 
@@ -16,8 +15,6 @@ struct Lane {
   static Lane of(CUstream stream);
 
   [[nodiscard]] bool is_captured() const { return graph != nullptr; }
-  // Expires once the captured graph and all of its instances are destroyed and have finished.
-  [[nodiscard]] std::weak_ptr<void> watch_graph() const;
 
   bool operator==(const Lane&) const = default;
 };

@@ -30,6 +30,15 @@ class NvtxRange {
 constexpr std::size_t kLeastStepsOfWholeGraph = 2;
 constexpr std::size_t kLeastStepsOfPartialGraph = 4;
 
+// Adds the start of each input and output that the action touches, if it is absent.
+void add_buffers_of(const Action& action, Locations& buffers) {
+  for_each_location(action, [&](const Location& location) {
+    if (location.space != Space::kInput && location.space != Space::kOutput) return;
+    const Location start = {location.space, location.index};
+    if (std::ranges::find(buffers, start) == buffers.end()) buffers.push_back(start);
+  });
+}
+
 template <class T>
 T read_from_device(CUdeviceptr address, const Queue& queue) {
   T value = {};

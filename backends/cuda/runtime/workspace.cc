@@ -6,6 +6,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/runtime/addresses.h"
+#include "backends/cuda/runtime/callers_graphs.h"
 
 namespace fuseline::cuda {
 
@@ -36,7 +37,7 @@ void Workspace::wait_for_last_call() const {
 void Workspace::enter(const Lane& lane) {
   if (lane != lane_) {
     if (lane_.is_captured()) are_signals_clear_ = false;  // That graph may never have run.
-    if (lane.is_captured()) caller_graph_ = lane.watch_graph();
+    if (lane.is_captured()) caller_graph_ = life_of_graph(lane);
     lane_ = lane;
   }
   is_finished_ = false;

@@ -1,9 +1,7 @@
 // Bad data, in calls that wait, that only enqueue, and that a caller has captured.
-#include <cmath>
-#include <limits>
-
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/poison.h"
+#include "ops/control_flow.h"
 #include "ops/indexing.h"
 #include "tests/backends/cuda/runtime_support.h"
 
@@ -93,6 +91,18 @@ TEST_F(GpuAlarm, PoisonsAnEnqueuedCallAndFailsTheNext) {
   }
 }
 
+TEST_F(GpuAlarm, IsReportedByAWaitOrByACallThatWaits) {
+  const Tensors good = {{"id", random_tensor(kInt64, {1, 1}, 0)}};
+  set_id(5);
+  enqueue();
+  EXPECT_THAT([&] { engine->wait(stream.get()); }, ThrowsMessage<Error>(HasSubstr("'lookup'")));
+  engine->wait(stream.get());
+  enqueue();
+  EXPECT_THAT([&] { engine->run(good, outputs, stream.get()); },
+              ThrowsMessage<Error>(HasSubstr("an earlier call")));
+  engine->run(good, outputs, stream.get());
+}
+
 TEST_F(GpuAlarm, IsRaisedByEachReplayOfACallersGraph) {
   const Owned<CUgraphExec> replay = capture(stream.get(), [&] { enqueue(); });
   for (int round = 0; round < 2; ++round) {
@@ -104,6 +114,27 @@ TEST_F(GpuAlarm, IsRaisedByEachReplayOfACallersGraph) {
     expect_poison();
     expect_one_report_and_recovery();
   }
+}
+
+// The loop goes on for as long as 1 / x is zero, which is what the kernel makes of x = 0.
+TEST(GpuAlarmInALoop, EndsIt) {
+  REQUIRE_GPU();
+  const Type number = {kInt64, {}};
+  auto body = std::make_shared<Graph>();
+  Builder inner(*body);
+  body->add_input("trip", number);
+  Value* x = body->add_input("x", number);
+  Value* quotient = inner.div(inner.scalar(kInt64, 1), x);
+  body->add_output("go", inner.pointwise(PointwiseKind::kEqual, {quotient, x}));
+  body->add_output("next", quotient);
+  Graph graph;
+  Builder outer(graph);
+  graph.add_output("y",
+                   outer.emit(Loop{body, 1, 0}, {outer.scalar(kInt64, 1e18), outer.scalar(kBool, 1),
+                                                 graph.add_input("x", number)}));
+  const Tensor zero = tensor_of_reals(kInt64, {}, std::vector{0.0});
+  EXPECT_THAT([&] { strict_gpu_engine(graph).run({{"x", zero}}); },
+              ThrowsMessage<Error>(HasSubstr("divided by zero")));
 }
 
 }  // namespace

@@ -144,6 +144,20 @@ TEST(GpuRuntime, ACallersCaptureOutlivesLaterCalls) {
   expect_two_layers(values, y);
 }
 
+TEST(GpuRuntime, ACallersGraphOutlivesItsSession) {
+  REQUIRE_GPU();
+  const Tensor x = on_gpu(random_rows(300));
+  const Tensor y = on_gpu(x);
+  const Owned<CUstream> stream = create_stream();
+  Owned<CUgraphExec> replay;
+  {
+    Engine engine = strict_gpu_engine(two_layer_graph());
+    replay = capture(stream.get(), [&] { engine.run({{"x", x}}, {{"y", y}}, stream.get()); });
+  }
+  launch_and_wait(replay, stream.get());
+  expect_two_layers(random_rows(300), y);
+}
+
 TEST(GpuRuntime, WorksAfterRunningOutOfMemory) {
   REQUIRE_GPU();
   Graph graph;  // y = (x x') x, whose workspace is quadratic in n.
