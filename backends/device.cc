@@ -6,6 +6,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
+#include "graph/fork.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
 
@@ -28,6 +29,7 @@ Target find_target(std::optional<Device> wanted, int threads) {
     invalid("the number of threads must be from 0 to ", kMostThreads, ", not ", threads);
   }
   if (wanted != Device::kCpu) {
+    const ForkGuard guard;  // The first probe opens the driver, under a lock.
     if (absl::StatusOr<Target> gpu = cuda::probe(); gpu.ok()) {
       if (general_path_is_forced()) gpu->hopper_kernels = false;
       return *std::move(gpu);

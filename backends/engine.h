@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <span>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "backends/specializer.h"
+#include "graph/fork.h"
 
 namespace fuseline {
 
@@ -43,10 +43,10 @@ class Engine {
   const Device device_;
 
   // Held while importing and compiling, which calls with known inputs never wait for.
-  std::mutex specializer_mutex_;
+  ForkSafeMutex specializer_mutex_;
   Specializer specializer_;
 
-  std::mutex cache_mutex_;  // Guards the rest. Taken after `specializer_mutex_`.
+  ForkSafeMutex cache_mutex_;  // Guards the rest. Taken after `specializer_mutex_`.
   std::shared_ptr<const std::set<std::size_t>> decisive_;
   LruCache<std::shared_ptr<const Binding>> bindings_;
   std::set<std::shared_ptr<const Variant>> pinned_;

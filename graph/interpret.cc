@@ -5,11 +5,13 @@
 #include <unordered_map>
 
 #include "graph/host_tensor.h"
+#include "graph/interrupt.h"
 
 namespace fuseline {
 
 std::vector<Tensor> interpret(const Op& op, std::span<const Tensor> operands, const Types& results,
                               const Sizes& sizes) {
+  poll_interrupt();
   std::vector<Tensor> tensors;
   tensors.reserve(results.size());
   for (const Type& type : results) {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "graph/host_tensor.h"
+#include "graph/interrupt.h"
 
 namespace fuseline {
 namespace {
@@ -60,6 +61,7 @@ void contract_as(const Contract& op, const Evaluation& evaluation, Read read, Wr
   const auto offsets =
       offsets_in_order(result, op.result, op.batch() + op.lhs_free() + op.rhs_free());
   for (std::int64_t i = 0; i < std::ssize(offsets); ++i) {
+    if (i % columns == 0) poll_interrupt();
     const T* row = lhs.data() + i / columns * depth;
     const T* column = rhs.data() + (i / (rows * columns) * columns + i % columns) * depth;
     write(offsets[i], std::transform_reduce(row, row + depth, column, T(0)));

@@ -5,6 +5,7 @@
 
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
+#include "graph/interrupt.h"
 
 namespace fuseline {
 namespace {
@@ -57,6 +58,7 @@ void Loop::evaluate(const Evaluation& evaluation) const {
   bool go = integer_at(evaluation.operands[1], 0) != 0;
   std::vector<Tensor> inputs(evaluation.operands.begin() + 1, evaluation.operands.end());
   for (std::int64_t trip = 0; go && trip < limit; ++trip) {
+    poll_interrupt();
     inputs[0] = tensor_of_integers(ElementType::kInt64, {}, {&trip, 1});
     const std::vector<Tensor> outputs = interpret(*body, inputs, evaluation.sizes);
     go = integer_at(outputs[0], 0) != 0;

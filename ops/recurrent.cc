@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "graph/host_tensor.h"
+#include "graph/interrupt.h"
 #include "ops/scalar_functions.h"
 
 namespace fuseline {
@@ -259,6 +260,7 @@ void Recurrent::evaluate(const Evaluation& evaluation) const {
         states[i] = read_slice(operands[kHidden + i], side * batch + row, units);
       }
       for (std::int64_t step = 0; step < steps; ++step) {
+        poll_interrupt();
         const bool is_live = step < length;
         const std::int64_t time = is_live && is_reversed(side) ? length - 1 - step : step;
         const std::int64_t frame = time * batch + row;

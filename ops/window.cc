@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "graph/host_tensor.h"
+#include "graph/interrupt.h"
 #include "ops/pointwise.h"
 
 namespace fuseline {
@@ -124,6 +125,7 @@ void Convolution::evaluate(const Evaluation& evaluation) const {
   std::vector<double> y(result.size());
   for (std::int64_t plane = 0; plane < input.shape()[0] * filters; ++plane) {
     for (std::int64_t channel = 0; channel < depth; ++channel) {
+      poll_interrupt();
       const std::int64_t group = plane / (filters / groups);  // Counted over the whole batch.
       const std::int64_t at_window = plane * spatial_size(counted);
       const std::int64_t at_place = (group * depth + channel) * spatial_size(covered);
@@ -173,6 +175,7 @@ void Pool::evaluate(const Evaluation& evaluation) const {
   const std::int64_t places = spatial_size(input);
   std::vector<double> y(result.size(), is_max ? -std::numeric_limits<double>::infinity() : 0);
   for (std::int64_t plane = 0; plane < input.shape()[0] * input.shape()[1]; ++plane) {
+    poll_interrupt();
     for (const WindowTap& tap : taps) {
       const double x = real_at(input, plane * places + tap.place);
       double& out = y[plane * divisors.size() + tap.window];

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/device.h"
+#include "graph/fork.h"
 #include "graph/host_tensor.h"
 #include "records/verify.h"
 
@@ -66,7 +67,7 @@ struct Runner::State {
   Session session;
   std::int64_t chunk_records;
 
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::vector<ChunkMemory> idle;  // Each call in flight has taken one.
 
   ChunkMemory take_memory(std::int64_t count) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "python/native/dlpack.h"
+#include "python/native/interruptible.h"
 
 namespace fuseline::python {
 
@@ -107,7 +108,7 @@ std::optional<nb::dict> Exchange::run(Engine& engine, const nb::dict& inputs) co
     outputs[nb::cast(name)] = array;
   }
   {
-    const nb::gil_scoped_release release;
+    const Interruptible interruptible;
     engine.run(sources, targets, stream);
   }
   return outputs;

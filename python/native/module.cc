@@ -14,6 +14,7 @@
 #include "backends/engine.h"
 #include "python/native/dlpack.h"
 #include "python/native/exchange.h"
+#include "python/native/interruptible.h"
 #include "python/native/open_sizes.h"
 #include "serialization/model_source.h"
 #include "tools/cli/command_line.h"
@@ -126,7 +127,7 @@ void define_engine(nb::module_& module) {
           [](Engine& engine, const Tensors& inputs, const Tensors& outputs, std::uintptr_t stream) {
             engine.run(inputs, outputs, stream_at(stream));
           },
-          WithoutGil());
+          nb::call_guard<Interruptible>());
 }
 
 // Arguments come as bytes, because a file's name need not be UTF-8.

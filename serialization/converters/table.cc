@@ -1,8 +1,10 @@
+#include "graph/fork.h"
 #include "serialization/converters/converters.h"
 
 namespace fuseline {
 
 const std::map<std::string, OpSupport>& supported_ops() {
+  const ForkGuard guard;
   static const auto kOps = [] {
     std::map<std::string, OpSupport> ops;
     for (const OpFamily& family : {

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include "graph/interrupt.h"
+
+namespace fuseline::python {
+
+// Releases the GIL for work that may be long. Python's signal handlers still run during it, and
+// what they raise, such as KeyboardInterrupt, ends it.
+class Interruptible {
+  static void run_signal_handlers() {
+    if (gettid() != getpid()) return;  // Python runs them on the main thread only.
+    const nanobind::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) nanobind::raise_python_error();
+  }
+
+  nanobind::gil_scoped_release release_;
+  InterruptScope scope_{run_signal_handlers};
+};
+
+}  // namespace fuseline::python
