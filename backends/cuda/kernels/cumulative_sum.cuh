@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   const unsigned warp = threadIdx.x / 32;
   take_turn();
   for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) {
-    Sum carry = 0;
+    CompensatedSum<Sum> carry;
     for (int64_t start = 0; start < length; start += blockDim.x) {
       const bool inside = start + threadIdx.x < length;
       const int64_t at = row * length + start + threadIdx.x;
@@ -33,9 +33,9 @@ extern "C" __global__ void __launch_bounds__(1024)
       __syncthreads();
       const Sum through_warp = scan_warp(lane < blockDim.x / 32 ? warp_totals[lane] : Sum{0});
       const Sum before_warp = __shfl_sync(kWholeWarp, through_warp, (warp + 31) % 32);
-      const Sum total = carry + (warp > 0 ? before_warp : Sum{0}) + in_warp;
+      const Sum total = carry.value + ((warp > 0 ? before_warp : Sum{0}) + in_warp);
       if (inside) result[at] = narrow<Element>(static_cast<Compute<Element>>(total));
-      carry += __shfl_sync(kWholeWarp, through_warp, 31);
+      carry.add(__shfl_sync(kWholeWarp, through_warp, 31));
     }
   }
 }

@@ -30,17 +30,15 @@ extern "C" __global__ void direct_convolution(const Element* input, const Elemen
   const unsigned terms = index < count ? group_inputs * kTaps : 0;
   take_turn();
 
-  Compute<Element> sum = 0;
-#pragma unroll 8
-  for (unsigned term = lane; term < terms; term += lanes) {
+  auto sum = sum_terms<Compute<Element>, 8>(lane, lanes, terms, [&](unsigned term) {
     const unsigned source = term / unsigned{kTaps};
     const unsigned tap = term % unsigned{kTaps};
     const int64_t offset = tap_offset<kTransposed>(place, tap, input_size);
     // Selecting, rather than branching, keeps the loads of all unrolled terms in flight together.
     const auto value = offset >= 0 ? widen(input[source * area + offset]) : 0;
     const auto weight = offset >= 0 ? widen(weights[source * weight_stride + tap]) : 0;
-    sum += value * weight;
-  }
+    return value * weight;
+  });
   sum = sum_over_lanes(sum, lanes);
   if (index < count && lane == 0) result[index] = finish_sum<kBias, kRelu>(sum, bias, channel);
 }

@@ -30,13 +30,13 @@ extern "C" __global__ void direct_product(
   Sum sum = 0;
   if (index < count && summed.count == 1) {
     const OffsetPair stride = summed.axes[0].stride;
-#pragma unroll 8
-    for (int64_t k = lane; k < depth; k += lanes) sum += term(k * stride.first, k * stride.second);
+    sum = sum_terms<Sum, 8>(lane, lanes, depth,
+                            [&](int64_t k) { return term(k * stride.first, k * stride.second); });
   } else if (index < count) {
-    for (int64_t k = lane; k < depth; k += lanes) {
+    sum = sum_terms<Sum, 1>(lane, lanes, depth, [&](int64_t k) {
       const OffsetPair offset = summed.at(k);
-      sum += term(offset.first, offset.second);
-    }
+      return term(offset.first, offset.second);
+    });
   }
   sum = sum_over_lanes(sum, lanes);
   if (index < count && lane == 0) {

@@ -19,12 +19,20 @@ extern "C" __global__ void pool(const Element* input, Element* result, int64_t c
 
   const Real neutral = kMaximum ? -__int_as_float(0x7f800000) : 0;  // Minus infinity, or zero.
   Real total = neutral;
+  CompensatedSum<Real> long_sum;
   int64_t inside = 0;
 #pragma unroll 9
   for (unsigned tap = 0; tap < kTaps; ++tap) {
     const int64_t offset = tap_offset<false>(place, tap, input_size);
     const Real value = offset >= 0 ? widen(input[offset]) : neutral;
-    total = kMaximum ? scalar::maximum(total, value) : total + value;
+    if constexpr (kMaximum) {
+      total = scalar::maximum(total, value);
+    } else if constexpr (kTaps <= kPlainTerms) {
+      total += value;
+    } else {
+      long_sum.add(value);
+      total = long_sum.value;
+    }
     inside += offset >= 0;
   }
   result[index] = narrow<Element>(kMaximum ? total : total / (kCountsPadding ? kTaps : inside));

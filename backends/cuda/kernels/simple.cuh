@@ -27,6 +27,38 @@ __device__ __forceinline__ int64_t thread_in_grid() {
 template <class S>
 using SumOf = decltype(scalar::wrapping(Compute<S>{}));
 
+// Kahan's sum, whose error does not grow with the number of terms.
+template <class T>
+struct CompensatedSum {
+  T value = 0;
+  T lost = 0;
+
+  __device__ __forceinline__ void add(T term) {
+    const T before = value;
+    term += lost;
+    value += term;
+    if constexpr (kIsFloating<T>) lost = isfinite(value) ? term - (value - before) : 0;
+  }
+};
+
+// So many terms may be added up plainly.
+constexpr int kPlainTerms = 1024;
+
+// term(first) + term(first + step) + ..., for the indices below `count`.
+template <class Sum, int kUnroll, class Index, class Term>
+__device__ __forceinline__ Sum sum_terms(int first, int step, Index count, Term term) {
+  CompensatedSum<Sum> total;
+#pragma unroll 1
+  for (Index k = first; k < count;) {
+    const Index end = k + min(count - k, static_cast<Index>(kPlainTerms * step));
+    Sum run = 0;
+#pragma unroll kUnroll
+    for (; k < end; k += step) run += term(k);
+    total.add(run);
+  }
+  return total.value;
+}
+
 // The sum over each run of `lanes` threads, a power of two. The whole warp calls it.
 template <class T>
 __device__ __forceinline__ T sum_over_lanes(T value, int lanes) {
