@@ -67,10 +67,12 @@ std::optional<ChannelChain> match_channel_chain(const Value* root) {
 struct ChannelMap {
   std::vector<double> scale;
   std::vector<double> shift;
+  std::vector<double> early_shift;  // The part of `shift` that was added before a scale.
 };
 
 ChannelMap compose_steps(const ChannelChain& chain, std::int64_t channels) {
-  ChannelMap map = {std::vector(channels, 1.0), std::vector(channels, 0.0)};
+  ChannelMap map = {std::vector(channels, 1.0), std::vector(channels, 0.0),
+                    std::vector(channels, 0.0)};
   for (const Node* step : chain.steps) {
     const Tensor* constant = step_constant(*step);
     for (std::int64_t c = 0; constant != nullptr && c < channels; ++c) {
@@ -78,6 +80,7 @@ ChannelMap compose_steps(const ChannelChain& chain, std::int64_t channels) {
       if (is_pointwise(step->result(), PointwiseKind::kMul)) {
         map.scale[c] *= value;
         map.shift[c] *= value;
+        map.early_shift[c] = map.shift[c];
       } else {
         map.shift[c] += is_pointwise(step->result(), PointwiseKind::kSub) ? -value : value;
       }
@@ -116,6 +119,24 @@ std::optional<Tensor> scaled_weights(const Node& product, const std::vector<doub
   return underflows ? std::nullopt : std::optional(scaled);
 }
 
+// Whether the model takes a mean off that dwarfs the product's spread, and scales what is left.
+// Folded, each scaled weight would be rounded first, and the mean would magnify those errors.
+bool cancels_large_mean(const Node& product, const ChannelMap& map) {
+  constexpr double kMostMagnification = 128;
+  const Tensor& weights = *constant_of(product.operand(1));
+  const auto magnitude = [](double x) { return std::abs(x); };
+  const double mean = magnitude(std::ranges::max(map.early_shift, {}, magnitude));
+  if (mean == 0) return false;
+  const auto* convolution = product.as<Convolution>();
+  std::vector<double> variances(map.scale.size());  // For operands of variance 1.
+  for (std::int64_t i = 0, count = weights.size(); i < count; ++i) {
+    const std::int64_t channel = channel_of_weight(convolution, weights, count, i);
+    const double value = real_at(weights, i) * map.scale[channel];
+    variances[channel] += value * value;
+  }
+  return mean > kMostMagnification * std::sqrt(std::ranges::max(variances));
+}
+
 Value* fold_channel_chain(Value* root, Builder& builder, PassContext& context) {
   const std::optional<ChannelChain> chain = match_channel_chain(root);
   if (!chain || chain->steps.empty() ||
@@ -124,7 +145,12 @@ Value* fold_channel_chain(Value* root, Builder& builder, PassContext& context) {
   }
   Extents shape(root->rank(), 1);
   shape[chain->axis()] = root->shape()[chain->axis()].constant();
+  if (shape[chain->axis()] == 0) return nullptr;
   const ChannelMap map = compose_steps(*chain, shape[chain->axis()]);
+  if (cancels_large_mean(*chain->product, map)) {
+    context.remark(*root->producer(), "not folded: a large mean must cancel before the scale");
+    return nullptr;
+  }
   const Tensor shift = tensor_of_reals(root->element(), shape, map.shift);
   const std::optional<Tensor> weights = scaled_weights(*chain->product, map.scale);
   if (!weights ||

@@ -1,6 +1,7 @@
 #include <array>
 #include <numbers>
 
+#include "ops/logarithm.h"
 #include "ops/source.h"
 #include "passes/match.h"
 #include "passes/simplify/simplify.h"
@@ -80,11 +81,15 @@ Value* raise_gelu(Value* root, Builder& builder, PassContext& /*context*/) {
   return builder.pointwise(kGelu, {x});
 }
 
+Value* raise_log_of_probability(Value* root, Builder& builder, PassContext& /*context*/) {
+  return is_pointwise(root, kLog) ? log_of_probability(builder, root->source()) : nullptr;
+}
+
 }  // namespace
 
 std::span<const Rule> raising_rules() {
-  static constexpr std::array<Rule, 4> kRules = {raise_rms_norm, raise_layer_norm, raise_silu,
-                                                 raise_gelu};
+  static constexpr std::array<Rule, 5> kRules = {raise_rms_norm, raise_layer_norm, raise_silu,
+                                                 raise_gelu, raise_log_of_probability};
   return kRules;
 }
 

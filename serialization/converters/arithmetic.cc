@@ -1,6 +1,7 @@
 // Pointwise arithmetic, comparison, logic and casts.
 #include <limits>
 
+#include "ops/logarithm.h"
 #include "serialization/converters/converters.h"
 #include "serialization/scope.h"
 
@@ -41,6 +42,11 @@ Values convert_mean(Conversion& node) {
 
 Values convert_reciprocal(Conversion& node) {
   return {node.div(node.number(node.input(0), 1), node.input(0))};
+}
+
+Values convert_log(Conversion& node) {
+  Value* from_scores = log_of_probability(node, node.input(0));
+  return {from_scores != nullptr ? from_scores : node.unary(kLog, node.input(0))};
 }
 
 Values convert_mod(Conversion& node) {
@@ -157,7 +163,7 @@ OpFamily arithmetic_ops() {
       {"IsNaN", convert_is_nan},
       {"Less", convert_direct<kLess>, 2},
       {"LessOrEqual", convert_direct<kLessOrEqual>, 2},
-      {"Log", convert_direct<kLog>},
+      {"Log", convert_log},
       {"Max", convert_variadic<kMax>, kAnyCount},
       {"Mean", convert_mean, kAnyCount},
       {"Min", convert_variadic<kMin>, kAnyCount},

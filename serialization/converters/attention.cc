@@ -47,11 +47,15 @@ Value* hide_scores(Conversion& node, Value* scores, Value* is_hidden) {
   return node.select(is_hidden, node.number(scores, kMaskedScore), scores);
 }
 
-// A mask that is too short hides the keys after it.
+// A mask that is too short hides the keys after it. That rule came with opset 24, before which a
+// last axis of size 1 is broadcast like any other.
 Value* apply_attention_mask(Conversion& node, Value* scores, Value* mask) {
   mask = node.with_rank(mask, 4);
   const bool is_bool = mask->element() == ElementType::kBool;
-  if (const Dim missing = scores->shape()[3] - mask->shape()[3]; missing.is_nonnegative()) {
+  const Dim width = mask->shape()[3];
+  const Dim missing = scores->shape()[3] - width;
+  if (width == 1 ? node.opset() >= 24 && missing != -1 : missing.is_nonnegative()) {
+    node.graph().assume_nonnegative(missing);
     mask = lower_constant_pad(node, mask, 3, 0, missing,
                               node.number(mask, is_bool ? 0 : kMaskedScore));
   }

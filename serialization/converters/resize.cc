@@ -91,18 +91,43 @@ std::vector<ResizedAxis> resized_axes(const Conversion& node) {
 }
 
 // Where in an axis of size `in` the element `x` of the `out` resized ones lies.
-double source_position(const std::string& geometry, const ResizedAxis& resized, double in,
-                       double out, double x) {
-  const double centered = (x + 0.5) / resized.scale - 0.5;
-  if (geometry == "half_pixel") return centered;
-  if (geometry == "half_pixel_symmetric") return centered + (in - out / resized.scale) / 2;
-  if (geometry == "pytorch_half_pixel") return out > 1 ? centered : 0;
-  if (geometry == "tf_half_pixel_for_nn") return centered + 0.5;
-  if (geometry == "asymmetric") return x / resized.scale;
+template <class Real>
+Real source_position(const std::string& geometry, const ResizedAxis& resized, Real in, Real out,
+                     Real x) {
+  constexpr Real kHalf = 0.5;
+  const auto scale = static_cast<Real>(resized.scale);
+  const Real center = (x + kHalf) / scale;
+  if (geometry == "half_pixel") return center - kHalf;
+  if (geometry == "half_pixel_symmetric") return center - kHalf + (in - out / scale) / 2;
+  if (geometry == "pytorch_half_pixel") return out > 1 ? center - kHalf : 0;
+  if (geometry == "tf_half_pixel_for_nn") return center;
+  if (geometry == "asymmetric") return x / scale;
   if (geometry == "align_corners") return out > 1 ? x * (in - 1) / (out - 1) : 0;
   if (geometry != "tf_crop_and_resize") unsupported("unsupported transformation '", geometry, "'");
-  const double share = out > 1 ? x / (out - 1) : 0.5;
-  return (resized.crop_start + share * (resized.crop_end - resized.crop_start)) * (in - 1);
+  const auto start = static_cast<Real>(resized.crop_start);
+  const auto end = static_cast<Real>(resized.crop_end);
+  if (out <= 1) return (start + end) / 2 * (in - 1);
+  return start * (in - 1) + x * (end - start) * (in - 1) / (out - 1);
+}
+
+// A scale or a crop that the model states is a float32 that stands for a ratio such as 1/3. Only
+// float32 arithmetic gets that ratio's whole positions back, and a hair's breadth picks another
+// element where the nearest is taken. A ratio of sizes is exact in float64.
+std::vector<double> source_positions(const Conversion& node, const ResizedAxis& resized, double in,
+                                     double out) {
+  const std::string geometry = resize_geometry(node);
+  const bool in_float32 = node.text("mode", "nearest") == "nearest" &&
+                          (!resized.size || geometry == "tf_crop_and_resize");
+  const auto position_in = [&]<class Real>(Real x) {
+    return source_position(geometry, resized, static_cast<Real>(in), static_cast<Real>(out), x);
+  };
+  std::vector<double> positions;
+  for (std::int64_t i = 0; i < static_cast<std::int64_t>(out); ++i) {
+    positions.push_back(in_float32 ? position_in(static_cast<float>(i))
+                                   : position_in(static_cast<double>(i)));
+    if (!std::isfinite(positions.back())) invalid("roi is not finite");
+  }
+  return positions;
 }
 
 std::string nearest_rounding(const Conversion& node, double scale) {
@@ -192,14 +217,9 @@ Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
                                   : std::floor(static_cast<float>(in * resized.scale));
   if (std::max(in, out) > kMostSize) unsupported("an axis has more than ", kMostSize, " elements");
   if (out == 0) return node.slice(x, resized.axis, 0, 0);
-  const std::string geometry = resize_geometry(node);
-  std::vector<double> positions;
-  std::vector<double> outside;
-  for (std::int64_t i = 0; i < static_cast<std::int64_t>(out); ++i) {
-    positions.push_back(source_position(geometry, resized, in, out, static_cast<double>(i)));
-    if (!std::isfinite(positions.back())) invalid("roi is not finite");
-    outside.push_back(positions.back() < 0 || positions.back() > in - 1 ? 1 : 0);
-  }
+  std::vector<double> positions = source_positions(node, resized, in, out);
+  std::vector<double> outside = positions;
+  for (double& position : outside) position = position < 0 || position > in - 1 ? 1 : 0;
   if (node.text("mode", "nearest") == "nearest") {
     const std::string rounding = nearest_rounding(node, resized.scale);
     for (double& position : positions) position = nearest_place(rounding, position);
@@ -208,7 +228,7 @@ Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
   } else {
     x = interpolate(node, x, resized, positions);
   }
-  if (geometry != "tf_crop_and_resize") return x;
+  if (resize_geometry(node) != "tf_crop_and_resize") return x;
   Value* mask = node.constant(tensor_of_reals(ElementType::kBool, {std::ssize(outside)}, outside));
   return node.select(node.along(mask, resized.axis, x->rank()),
                      node.number(x, node.real("extrapolation_value", 0)), x);

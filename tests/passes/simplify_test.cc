@@ -64,6 +64,18 @@ TEST_F(Simplify, RaisesRmsNormWrittenWithAReciprocal) {
   EXPECT_FALSE(graph.outputs()[0]->defined_by<Normalize>()->centered);
 }
 
+TEST_F(Simplify, KeepsTheEpsilonOfAFloat64Norm) {
+  Value* x = b.cast(input({n, 8}), ElementType::kFloat64);
+  Value* square = b.add(row_mean(b.mul(x, x)), b.scalar(ElementType::kFloat64, 1e-60));
+  EXPECT_EQ(simplified({b.div(x, b.pointwise(kSqrt, {square}))}), "Cast Normalize");
+  EXPECT_EQ(graph.outputs()[0]->defined_by<Normalize>()->epsilon, 1e-60);
+}
+
+TEST_F(Simplify, RaisesTheLogarithmOfASoftmax) {
+  Value* probabilities = b.slice(b.emit(Softmax{}, {input({n, 8})}), 1, 2, 3);
+  EXPECT_EQ(simplified({b.pointwise(kLog, {probabilities})}), "LogSoftmax Slice");
+}
+
 TEST_F(Simplify, LeavesTheStatisticsOfAnotherValue) {
   Value* x = input({n, 8});
   Value* other = input({n, 8});
