@@ -11,6 +11,7 @@ namespace fuseline {
 namespace {
 
 constexpr std::size_t kCachedBindings = 1024;
+constexpr std::size_t kCachedFeedingEngines = 8;
 
 bool is_on_gpu(const Tensor& tensor) { return tensor.device() == Device::kCuda; }
 
@@ -96,11 +97,11 @@ Engine::Engine(GraphSource source, EngineOptions options)
     : device_(options.reference ? Device::kCpu : options.backend.passes.target.device),
       specializer_(std::move(source), std::move(options)),
       decisive_(std::make_shared<std::set<std::size_t>>(specializer_.decisive_inputs())),
-      bindings_(kCachedBindings) {}
+      bindings_(kCachedBindings),
+      feeding_engines_(kCachedFeedingEngines) {}
 
 Tensors Engine::run(const Tensors& inputs) {
-  const std::vector<Tensor> ordered = ordered_inputs(inputs);
-  const std::shared_ptr<const Binding> binding = binding_for(ordered, {});
+  const auto [ordered, binding] = bind_call(inputs, {});
   const Graph& graph = *binding->variant->graph;
   const Device home = std::ranges::any_of(ordered, is_on_gpu) ? Device::kCuda : Device::kCpu;
   std::vector<Tensor> outputs;
@@ -118,8 +119,7 @@ Tensors Engine::run(const Tensors& inputs) {
 }
 
 void Engine::run(const Tensors& inputs, const Tensors& outputs, Stream stream) {
-  const std::vector<Tensor> ordered = ordered_inputs(inputs);
-  const std::shared_ptr<const Binding> binding = binding_for(ordered, stream);
+  const auto [ordered, binding] = bind_call(inputs, stream);
   execute(*binding, ordered, ordered_outputs(outputs, *binding), stream);
 }
 
@@ -130,13 +130,36 @@ void Engine::wait(Stream stream) const {
 }
 
 std::shared_ptr<const Binding> Engine::bind(const Tensors& inputs, Stream stream) {
-  return binding_for(ordered_inputs(inputs), stream);
+  return bind_call(inputs, stream).binding;
+}
+
+Engine::BoundCall Engine::bind_call(const Tensors& inputs, Stream stream) {
+  if (inputs.size() > specializer_.source().inputs.size()) {
+    const std::vector<std::string> fed = fed_optional_inputs(specializer_.source(), inputs);
+    if (!fed.empty()) return engine_feeding(fed)->bind_call(inputs, stream);
+  }
+  BoundCall call = {.inputs = ordered_inputs(inputs)};
+  call.binding = binding_for(call.inputs, stream);
+  return call;
+}
+
+std::shared_ptr<Engine> Engine::engine_feeding(const std::vector<std::string>& names) {
+  std::string key;
+  for (const std::string& name : names) absl::StrAppend(&key, name.size(), ":", name);
+  std::unique_lock lock(cache_mutex_);
+  if (const auto* cached = feeding_engines_.find(key)) return *cached;
+  lock.unlock();
+  auto engine =
+      std::make_shared<Engine>(specializer_.source().feeding(names), specializer_.options());
+  lock.lock();
+  if (feeding_engines_.find(key) == nullptr) feeding_engines_.insert(std::move(key), engine);
+  return engine;
 }
 
 std::vector<Tensor> Engine::ordered_inputs(const Tensors& inputs) const {
   const std::vector<DeclaredInput>& declared = specializer_.source().inputs;
   const auto require_known_names = [&] {
-    for (const auto& [name, tensor] : inputs) input_position(declared, name);
+    for (const auto& [name, tensor] : inputs) input_named(specializer_.source(), name);
   };
   if (inputs.size() != declared.size()) require_known_names();
   std::vector<Tensor> ordered;

@@ -34,6 +34,15 @@ class Engine {
   [[nodiscard]] Device device() const { return device_; }
 
  private:
+  // The inputs in the order of the graph that is right for them.
+  struct BoundCall {
+    std::vector<Tensor> inputs;
+    std::shared_ptr<const Binding> binding;
+  };
+
+  BoundCall bind_call(const Tensors& inputs, Stream stream);
+  // The engine for calls that give these optional inputs.
+  std::shared_ptr<Engine> engine_feeding(const std::vector<std::string>& names);
   [[nodiscard]] std::vector<Tensor> ordered_inputs(const Tensors& inputs) const;
   std::shared_ptr<const Binding> binding_for(std::span<const Tensor> inputs, Stream stream);
   std::shared_ptr<const Binding> bind_anew(std::span<const Tensor> inputs, Stream stream);
@@ -49,6 +58,7 @@ class Engine {
   ForkSafeMutex cache_mutex_;  // Guards the rest. Taken after `specializer_mutex_`.
   std::shared_ptr<const std::set<std::size_t>> decisive_;
   LruCache<std::shared_ptr<const Binding>> bindings_;
+  LruCache<std::shared_ptr<Engine>> feeding_engines_;
   std::set<std::shared_ptr<const Variant>> pinned_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -44,6 +45,38 @@ std::optional<Sizes> sizes_if_covered(const Graph& graph, std::span<const Tensor
     return std::nullopt;  // Importing with these shapes gives the better message.
   }
   return sizes;
+}
+
+// Throws if `inputs` give several values to one named size.
+void require_one_size_a_name(std::span<const DeclaredInput> declared,
+                             std::span<const Tensor> inputs) {
+  Sizes sizes;
+  for (std::size_t i = 0; i < inputs.size(); ++i) bind_shape(declared[i], inputs[i].shape(), sizes);
+}
+
+bool names_several_sizes(std::span<const DeclaredInput> declared, std::span<const Tensor> inputs) {
+  try {
+    require_one_size_a_name(declared, inputs);
+  } catch (const Error&) {
+    return true;
+  }
+  return false;
+}
+
+// Whether axes differ that have one name in the model, and that the ops of `graph` match too. That
+// is the caller's mistake, even where one of them is 1 and could be broadcast.
+bool breaks_matched_name(std::span<const DeclaredInput> declared, const Graph& graph,
+                         std::span<const Tensor> inputs) {
+  std::map<std::pair<std::string, std::string>, std::int64_t> extents;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const std::optional<Shape>& named = declared[i].shape;
+    for (std::size_t axis = 0; named && axis < named->size(); ++axis) {
+      const std::pair key((*named)[axis].to_string(), graph.inputs()[i]->shape()[axis].to_string());
+      const std::int64_t extent = inputs[i].shape()[axis];
+      if (extents.try_emplace(key, extent).first->second != extent) return true;
+    }
+  }
+  return false;
 }
 
 std::string describe_known_shapes(const InputFacts& facts) {
@@ -90,9 +123,8 @@ std::shared_ptr<const Variant> Specializer::general_variant() {
 }
 
 Binding Specializer::bind(std::span<const Tensor> inputs, Stream stream) {
-  Sizes declared_sizes;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    bind_shape(source_.inputs[i], inputs[i].shape(), declared_sizes);
+    require_fixed_sizes(source_.inputs[i], inputs[i].shape());
     element_count(inputs[i].shape());
   }
   const std::int64_t limit = options_.backend.memory_limit;
@@ -125,8 +157,8 @@ std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
 
 std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
                                                         int channel_groups) {
-  std::string key =
-      absl::StrCat(channel_groups, ",", facts.shapes.size(), ",", facts.values.size(), ",");
+  std::string key = absl::StrCat(channel_groups, ",", facts.size_names_differ, ",",
+                                 facts.shapes.size(), ",", facts.values.size(), ",");
   for (const auto& [name, shape] : facts.shapes) append_shape_key(key, shape);
   for (const auto& [name, tensor] : facts.values) {
     append_shape_key(key, tensor.shape());
@@ -146,7 +178,7 @@ std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
 Binding Specializer::bind_with_groups(std::span<const Tensor> inputs, Stream stream,
                                       int channel_groups) {
   while (true) {
-    InputFacts facts;
+    InputFacts facts = {.size_names_differ = names_several_sizes(source_.inputs, inputs)};
     for (const std::size_t i : decisive_) {
       const std::string& name = source_.inputs[i].name;
       if (inputs[i].size_bytes() > kMostDecisiveBytes) {
@@ -169,6 +201,9 @@ Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts 
     if (std::optional<Sizes> sizes = sizes_if_covered(*general->graph, inputs)) {
       return binding_of(std::move(general), *std::move(sizes));
     }
+    if (breaks_matched_name(source_.inputs, *general->graph, inputs)) {
+      require_one_size_a_name(source_.inputs, inputs);
+    }
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     facts.shapes[source_.inputs[i].name] = inputs[i].shape();
@@ -189,7 +224,7 @@ Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts 
 bool Specializer::note_decisive(const UnknownValues& need) {
   const std::size_t before = decisive_.size();
   for (const std::string& name : need.inputs) {
-    decisive_.insert(input_position(source_.inputs, name));
+    decisive_.insert(&input_named(source_, name) - source_.inputs.data());
   }
   return decisive_.size() > before;
 }

@@ -24,10 +24,13 @@ bool is_npz(std::string_view contents) {
   return contents.starts_with("PK\5\6") || recognize_file(contents) == "a ZIP archive";
 }
 
-Tensors parse_npz(std::string_view contents) {
+Tensors parse_npz(std::string_view contents,
+                  const std::function<bool(const std::string&)>& is_wanted = nullptr) {
   Tensors tensors;
   for (auto& entry : unzip(contents)) {
-    tensors[std::string(absl::StripSuffix(entry.first, ".npy"))] =
+    const std::string name(absl::StripSuffix(entry.first, ".npy"));
+    if (is_wanted && !is_wanted(name)) continue;
+    tensors[name] =
         naming_file(entry.first, [&] { return parse_npy(std::exchange(entry.second, {})); });
   }
   return tensors;
@@ -73,15 +76,21 @@ Tensor read_array(const std::filesystem::path& path) {
     }
     const auto tensor = parse_tensor(contents, path);
     if (!tensor) fail_expecting("a whole .npy, .npz or .pb array", contents);
-    return *tensor;
+    return tensor->tensor;
   });
 }
 
-Tensors read_arrays(const std::filesystem::path& path) {
+std::string stored_array_name(const std::filesystem::path& path) {
+  return naming_file(
+      path, [&] { return parse_tensor(read_file(path), path).value_or(NamedTensor()).name; });
+}
+
+Tensors read_arrays(const std::filesystem::path& path,
+                    const std::function<bool(const std::string&)>& is_wanted) {
   return naming_file(path, [&] {
     const std::string contents = read_file(path);
     if (!is_npz(contents)) fail_expecting("a .npz archive", contents);
-    return parse_npz(contents);
+    return parse_npz(contents, is_wanted);
   });
 }
 

@@ -5,6 +5,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <string>
 
 #include "fuseline/tensor.h"
 
@@ -12,8 +14,11 @@ namespace fuseline {
 
 // A .npy or .pb file, or a .npz that holds one array.
 Tensor read_array(const std::filesystem::path& path);
-// The arrays of a .npz, by name.
-Tensors read_arrays(const std::filesystem::path& path);
+// The name that a .pb file gives its tensor. Empty for any other file.
+std::string stored_array_name(const std::filesystem::path& path);
+// The arrays of a .npz, by name. Those that `is_wanted` turns down may hold anything.
+Tensors read_arrays(const std::filesystem::path& path,
+                    const std::function<bool(const std::string& name)>& is_wanted = nullptr);
 
 // NumPy has no bfloat16, so such a tensor is written as float32, which holds it exactly.
 void write_npy(const std::filesystem::path& path, const Tensor& tensor);

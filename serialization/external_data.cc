@@ -37,6 +37,13 @@ fs::path ExternalData::find(const fs::path& location) const {
   return file;
 }
 
+std::vector<fs::path> ExternalData::files() const {
+  std::vector<fs::path> files;
+  files.reserve(bytes_read_.size());
+  for (const auto& [file, bytes] : bytes_read_) files.push_back(file);
+  return files;
+}
+
 Tensor ExternalData::read(const std::map<std::string, std::string>& fields, ElementType type,
                           const Extents& shape) {
   if (!owner_) invalid("it has external data, so the model must be loaded from its file");

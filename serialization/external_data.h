@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "graph/type.h"
 
@@ -22,6 +23,8 @@ class ExternalData {
   // `fields` are the location, the offset and the length.
   Tensor read(const std::map<std::string, std::string>& fields, ElementType type,
               const Extents& shape);
+  // The files that have been read.
+  [[nodiscard]] std::vector<std::filesystem::path> files() const;
 
  private:
   [[nodiscard]] std::filesystem::path find(const std::filesystem::path& location) const;

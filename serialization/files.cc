@@ -1,13 +1,14 @@
 #include "serialization/files.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
-#include <random>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "serialization/draft_file.h"
 
 namespace fuseline {
 namespace {
@@ -77,9 +78,34 @@ std::string read_file_start(const std::filesystem::path& path, std::size_t bytes
   return start;
 }
 
+void require_replaceable(const std::filesystem::path& path) {
+  namespace fs = std::filesystem;
+  const auto refuse = [&](const auto&... why) {
+    invalid("cannot write ", path.string(), ": ", why...);
+  };
+  std::error_code absent;
+  const fs::file_status old = fs::status(path, absent);
+  if (fs::is_directory(old)) refuse("it is a folder");
+  // A rename would pass over the file's permissions, and so does the superuser.
+  constexpr fs::perms kWritable =
+      fs::perms::owner_write | fs::perms::group_write | fs::perms::others_write;
+  if (fs::is_regular_file(old) &&
+      ((old.permissions() & kWritable) == fs::perms::none || access(path.c_str(), W_OK) != 0)) {
+    refuse("it is read-only");
+  }
+}
+
+void require_other_file(const std::filesystem::path& path, const std::filesystem::path& other,
+                        std::string_view what) {
+  if (std::error_code absent; std::filesystem::equivalent(path, other, absent)) {
+    invalid("cannot write ", path.string(), ": it is ", std::string(what));
+  }
+}
+
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(std::ostream&)>& write) {
   namespace fs = std::filesystem;
+  require_replaceable(path);
   naming_file(path, [&] {
     std::error_code error;
     const fs::file_status old = fs::status(path, error);
@@ -88,13 +114,9 @@ void replace_file(const std::filesystem::path& path,
       return;
     }
     // A link stays a link to the file that it names.
-    const fs::path target = fs::exists(old) ? fs::canonical(path) : path;
-    const fs::path draft =
-        target.parent_path() / absl::StrCat(".fuseline-", absl::Hex(std::random_device()()));
-    const absl::Cleanup remove_draft = [&] { fs::remove(draft, error); };
-    write_in_place(draft, write);
-    if (fs::exists(old)) fs::permissions(draft, old.permissions(), error);
-    fs::rename(draft, target, error);
+    DraftFile draft(fs::exists(old) ? fs::canonical(path) : path);
+    write_in_place(draft.path(), write);
+    error = draft.replace_target();
     if (error) fail_on_file("write the file", error);
   });
 }

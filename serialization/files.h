@@ -24,8 +24,14 @@ std::string read_file(const std::filesystem::path& path, std::size_t most_bytes 
 // Up to `bytes` from the start of a regular file; nothing for any other.
 std::string read_file_start(const std::filesystem::path& path, std::size_t bytes);
 
-// Has `write` fill a new file beside `path`, which then takes its place in one step. If anything
-// fails, `path` is as it was. A device or a pipe is written in place.
+// These two throw, naming `path`, if it should not be written: it is a folder or is read-only, or
+// it is the file `other` under any name, which the message calls `what`.
+void require_replaceable(const std::filesystem::path& path);
+void require_other_file(const std::filesystem::path& path, const std::filesystem::path& other,
+                        std::string_view what);
+
+// Has `write` fill a new file, which then takes the place of `path` in one step. If anything fails,
+// `path` is as it was. A device or a pipe is written in place.
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(std::ostream&)>& write);
 void replace_file(const std::filesystem::path& path, std::string_view contents);

@@ -1,5 +1,7 @@
 #include "serialization/import.h"
 
+#include <algorithm>
+
 #include "ops/builder.h"
 #include "serialization/arrays.h"
 #include "serialization/model_source.h"
@@ -16,7 +18,11 @@ Type input_type(const DeclaredInput& input, const InputFacts& facts) {
     return {input.element, shape_of(shape->second)};
   }
   if (!input.shape) throw UnknownSize(absl::StrCat("input '", input.name, "' has no stated rank"));
-  return {input.element, *input.shape};
+  Shape shape = *input.shape;
+  for (std::size_t axis = 0; facts.size_names_differ && axis < shape.size(); ++axis) {
+    if (!shape[axis].is_constant()) shape[axis] = unnamed_size(input.name, axis);
+  }
+  return {input.element, std::move(shape)};
 }
 
 // Puts `size` for `symbol` in the inputs' shapes, if it is one and they can hold that size.
@@ -58,13 +64,29 @@ const std::vector<DeclaredInput>& declared_inputs(const Model& model) {
   return ModelAccess::source(model).inputs;
 }
 
+const std::vector<DeclaredInput>& optional_inputs(const Model& model) {
+  return ModelAccess::source(model).optional_inputs;
+}
+
+Model with_inputs_fed(const Model& model, const std::vector<std::string>& names) {
+  OnnxModel onnx = ModelAccess::source(model).onnx;
+  OnnxGraph& graph = onnx.graph;
+  for (const std::string& name : names) {
+    const auto port = std::ranges::find(graph.optional_inputs, name, &OnnxPort::name);
+    graph.inputs.push_back(std::move(*port));
+    graph.optional_inputs.erase(port);
+    graph.initializers.erase(name);
+  }
+  return ModelAccess::create(std::move(onnx));
+}
+
 Graph import_graph(const Model& model, const InputFacts& facts) {
   Types types;
   for (const DeclaredInput& input : declared_inputs(model)) {
     types.push_back(input_type(input, facts));
   }
   // Each round has one symbol fewer than the last.
-  while (true) {
+  for (bool has_guessed = false;; has_guessed = true) {
     try {
       return import_with_types(ModelAccess::source(model).onnx, types, facts.values);
     } catch (const SizeConflict& conflict) {
@@ -72,6 +94,10 @@ Graph import_graph(const Model& model, const InputFacts& facts) {
           !bind_symbol(conflict.first, conflict.second, types)) {
         throw;
       }
+    } catch (const Error& error) {
+      // Sizes that were taken to be equal may broadcast instead.
+      if (!has_guessed || error.code() != absl::StatusCode::kInvalidArgument) throw;
+      throw UnknownSize(error.what());
     }
   }
 }

@@ -26,6 +26,8 @@ struct DeclaredInput {
 struct InputFacts {
   std::map<std::string, Extents> shapes;
   Tensors values;  // On the host.
+  // The model gives one name to sizes that differ, so that only its ops can say which are equal.
+  bool size_names_differ = false;
 };
 
 // Import needs the data of these inputs among its facts.
@@ -37,7 +39,12 @@ class UnknownValues : public Error {
   std::vector<std::string> inputs;
 };
 
+// The inputs that every call gives.
 const std::vector<DeclaredInput>& declared_inputs(const Model& model);
+// The inputs that have an initializer. Import takes them as constants.
+const std::vector<DeclaredInput>& optional_inputs(const Model& model);
+// `model`, in which these of its optional inputs have no initializer and follow the other inputs.
+Model with_inputs_fed(const Model& model, const std::vector<std::string>& names);
 
 // A tidy graph with all of the model's inputs and outputs, in order. Each axis of an input is a
 // constant or one symbol. Throws UnknownSize if it needs the inputs' shapes, UnknownValues if it

@@ -28,7 +28,7 @@ DeclaredInput declare_input(const OnnxPort& port) {
     // Some exporters write one placeholder for all the sizes that they do not know.
     const auto& name = std::get<std::string>(size);
     const bool is_unnamed = name.empty() || name == "?" || name == "None" || name == "-1";
-    shape.push_back(Dim::symbol(is_unnamed ? absl::StrCat(port.name, ".", shape.size()) : name));
+    shape.push_back(is_unnamed ? unnamed_size(port.name, shape.size()) : Dim::symbol(name));
   }
   return input;
 }
@@ -38,12 +38,6 @@ std::vector<std::string> port_names(const std::vector<OnnxPort>& ports) {
   names.reserve(ports.size());
   for (const OnnxPort& port : ports) names.push_back(port.name);
   return names;
-}
-
-Model parsed_model(std::string_view bytes, const std::optional<std::filesystem::path>& file) {
-  Refusals refusals;
-  OnnxModel onnx = parse_model(bytes, file, refusals);
-  return ModelAccess::create(std::move(onnx), std::move(refusals));
 }
 
 }  // namespace
@@ -58,6 +52,9 @@ Model ModelAccess::create(OnnxModel onnx, Refusals refusals) {
 
   auto source = std::make_shared<Model::Source>();
   for (const OnnxPort& port : onnx.graph.inputs) source->inputs.push_back(declare_input(port));
+  for (const OnnxPort& port : onnx.graph.optional_inputs) {
+    source->optional_inputs.push_back(declare_input(port));
+  }
   source->onnx = std::move(onnx);
   return Model(std::move(source));
 }
@@ -68,19 +65,27 @@ absl::StatusOr<Model> Model::load(const std::filesystem::path& path) {
       // Checkpoints are often too large to be worth reading first.
       const std::string kind = recognize_file(read_file_start(path, 1024));
       if (!kind.empty()) invalid("expected an ONNX model, but this is ", kind);
-      return parsed_model(read_file(path, kMostProtobufBytes), path);
+      Refusals refusals;
+      OnnxModel onnx = read_model(path, refusals);
+      return ModelAccess::create(std::move(onnx), std::move(refusals));
     });
   });
 }
 
 absl::StatusOr<Model> Model::from_bytes(std::span<const std::byte> bytes) {
   return guarded([&]() -> absl::StatusOr<Model> {
-    return parsed_model({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, std::nullopt);
+    Refusals refusals;
+    OnnxModel onnx =
+        parse_model({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, refusals);
+    return ModelAccess::create(std::move(onnx), std::move(refusals));
   });
 }
 
 absl::Status Model::save(const std::filesystem::path& path) const {
   return guarded([&] {
+    for (const std::filesystem::path& weights : source_->onnx.external_files) {
+      require_other_file(path, weights, "the model's external data");
+    }
     replace_file(path, serialize_model(source_->onnx));
     return absl::OkStatus();
   });
@@ -88,6 +93,10 @@ absl::Status Model::save(const std::filesystem::path& path) const {
 
 std::vector<std::string> Model::input_names() const {
   return port_names(source_->onnx.graph.inputs);
+}
+
+std::vector<std::string> Model::optional_input_names() const {
+  return port_names(source_->onnx.graph.optional_inputs);
 }
 
 std::vector<std::string> Model::output_names() const {

@@ -13,7 +13,13 @@ class Model::Source {
  public:
   OnnxModel onnx;  // Supported throughout, with its nodes in order.
   std::vector<DeclaredInput> inputs;
+  std::vector<DeclaredInput> optional_inputs;
 };
+
+// The symbol of an axis that shares it with no other.
+inline Dim unnamed_size(const std::string& input, std::size_t axis) {
+  return Dim::symbol(absl::StrCat(input, ".", axis));
+}
 
 struct ModelAccess {
   // Checks the model. Throws with all that is unsupported in it, beginning with `refusals`.

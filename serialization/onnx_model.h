@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <optional>
@@ -58,6 +59,7 @@ struct OnnxGraph {
   std::vector<OnnxPort> outputs;
   Tensors initializers;
   std::vector<OnnxNode> nodes;
+  std::vector<OnnxPort> optional_inputs;  // Those that have one.
 };
 
 // The version of each domain.
@@ -75,6 +77,7 @@ struct OnnxModel {
   std::map<std::array<std::string, 3>, OnnxFunction> functions;  // By domain, name and overload.
   Opsets opsets;
   std::map<std::string, std::string> metadata;
+  std::vector<std::filesystem::path> external_files;  // That its tensors were read from.
 
   // Null unless the node calls one of the model's own functions.
   [[nodiscard]] const OnnxFunction* function_called_by(const OnnxNode& node) const;

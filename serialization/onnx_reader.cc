@@ -1,5 +1,8 @@
+#include <google/protobuf/io/zero_copy_stream_impl.h>
+
 #include <bit>
 #include <cstring>
+#include <fstream>
 
 #include "graph/host_tensor.h"
 #include "onnx_schema.pb.h"
@@ -7,6 +10,7 @@
 #include "serialization/files.h"
 #include "serialization/import_limits.h"
 #include "serialization/onnx_format.h"
+#include "serialization/split_model.h"
 
 namespace fuseline {
 namespace {
@@ -30,13 +34,23 @@ std::map<std::string, std::string> as_map(const Entries& entries) {
   return map;
 }
 
+void require_data_size(std::int64_t held, ElementType type, const Extents& shape) {
+  if (Dim(element_count(shape)) * size_of(type) != held) {
+    invalid(name_of(type), to_string(shape), " does not match the ", held, " bytes of its data");
+  }
+}
+
+// Where the data lies that a tensor's message does not hold itself.
+struct DataPlaces {
+  ExternalData external;
+  std::vector<Tensor> split;  // As in SplitModel. Empty if `raw_data` is the data.
+};
+
 // Each item of `field` holds `bytes` bytes of the tensor, in its low bytes.
 template <class Field>
 Tensor tensor_from_field(const Field& field, int bytes, ElementType type, const Extents& shape) {
   const std::int64_t held = static_cast<std::int64_t>(field.size()) * bytes;
-  if (Dim(element_count(shape)) * size_of(type) != held) {
-    invalid(name_of(type), to_string(shape), " does not match the ", held, " bytes of its data");
-  }
+  require_data_size(held, type, shape);
   Tensor tensor = host_tensor(type, shape);
   auto* out = static_cast<char*>(tensor.data());
   if (held > 0 && bytes == sizeof(field[0])) {
@@ -49,12 +63,17 @@ Tensor tensor_from_field(const Field& field, int bytes, ElementType type, const 
   return tensor;
 }
 
-Tensor stored_tensor(const proto::TensorProto& message, ExternalData& external) {
+Tensor stored_tensor(const proto::TensorProto& message, DataPlaces& places) {
   const ElementType type = element_type_from_onnx(message.data_type());
   const Extents shape = as_vector(message.dims());
   if (shape.size() > kMostAxes) unsupported(shape.size(), " axes pass the limit of ", kMostAxes);
   if (message.data_location() == proto::TensorProto::EXTERNAL) {
-    return external.read(as_map(message.external_data()), type, shape);
+    return places.external.read(as_map(message.external_data()), type, shape);
+  }
+  if (message.has_raw_data() && !places.split.empty()) {
+    const Tensor& data = places.split.at(std::stoul(message.raw_data()));
+    require_data_size(data.size(), type, shape);
+    return Tensor::borrow(type, shape, data.data(), Device::kCpu, std::make_shared<Tensor>(data));
   }
   if (message.has_raw_data()) return tensor_from_field(message.raw_data(), 1, type, shape);
   const auto from = [&](const auto& field) {
@@ -75,8 +94,8 @@ Tensor stored_tensor(const proto::TensorProto& message, ExternalData& external) 
   }
 }
 
-Tensor read_tensor(const proto::TensorProto& message, ExternalData& external) {
-  Tensor tensor = stored_tensor(message, external);
+Tensor read_tensor(const proto::TensorProto& message, DataPlaces& places) {
+  Tensor tensor = stored_tensor(message, places);
   if (tensor.type() == ElementType::kBool) {
     for (std::int64_t i = 0; i < tensor.size(); ++i) set_integer(tensor, i, integer_at(tensor, i));
   }
@@ -113,10 +132,32 @@ OnnxPort read_port(const proto::ValueInfoProto& message) {
   return port;
 }
 
+void add_input_port(OnnxPort port, OnnxGraph& graph) {
+  const auto initializer = graph.initializers.find(port.name);
+  if (initializer == graph.initializers.end()) {
+    graph.inputs.push_back(std::move(port));
+    return;
+  }
+  OnnxPort& optional =
+      graph.optional_inputs.emplace_back(port_of(port.name, type_of(initializer->second)));
+  if (port.shape) optional.shape = std::move(port.shape);
+}
+
+// Some exporters count a Transpose's axes from the end, which a valid model may not.
+void resolve_negative_perm(OnnxNode& node) {
+  const auto perm = node.attributes.find("perm");
+  if (node.op != "Transpose" || !node.domain.empty() || perm == node.attributes.end()) return;
+  if (auto* axes = std::get_if<Extents>(&perm->second)) {
+    for (std::int64_t& axis : *axes) {
+      if (axis < 0 && axis >= -std::ssize(*axes)) axis += std::ssize(*axes);
+    }
+  }
+}
+
 class ModelReader {
  public:
-  ModelReader(const std::optional<std::filesystem::path>& file, Refusals& refusals)
-      : external_(file), refusals_(refusals) {}
+  ModelReader(DataPlaces places, Refusals& refusals)
+      : places_(std::move(places)), refusals_(refusals) {}
 
   OnnxModel read(const proto::ModelProto& message) {
     OnnxModel model = {.graph = read(message.graph()),
@@ -126,6 +167,7 @@ class ModelReader {
       model.functions[{canonical_domain(function.domain()), function.name(), function.overload()}] =
           read(function);
     }
+    model.external_files = places_.external.files();
     return model;
   }
 
@@ -150,11 +192,10 @@ class ModelReader {
     if (message.sparse_initializer_size() > 0) refusals_.insert("unsupported sparse initializers");
     for (const proto::TensorProto& tensor : message.initializer()) {
       Tensor& value = graph.initializers[tensor.name()];
-      reading("tensor", tensor.name(), [&] { value = read_tensor(tensor, external_); });
+      reading("tensor", tensor.name(), [&] { value = read_tensor(tensor, places_); });
     }
     for (const proto::ValueInfoProto& input : message.input()) {
-      if (graph.initializers.contains(input.name())) continue;
-      reading("input", input.name(), [&] { graph.inputs.push_back(read_port(input)); });
+      reading("input", input.name(), [&] { add_input_port(read_port(input), graph); });
     }
     for (const proto::ValueInfoProto& output : message.output()) {
       reading("output", output.name(), [&] { graph.outputs.push_back(read_port(output)); });
@@ -174,13 +215,15 @@ class ModelReader {
   }
 
   OnnxNode read(const proto::NodeProto& message) {
-    return {.op = message.op_type(),
-            .inputs = as_vector(message.input()),
-            .outputs = as_vector(message.output()),
-            .attributes = read_attributes(message.attribute()),
-            .name = message.name(),
-            .domain = canonical_domain(message.domain()),
-            .overload = message.overload()};
+    OnnxNode node = {.op = message.op_type(),
+                     .inputs = as_vector(message.input()),
+                     .outputs = as_vector(message.output()),
+                     .attributes = read_attributes(message.attribute()),
+                     .name = message.name(),
+                     .domain = canonical_domain(message.domain()),
+                     .overload = message.overload()};
+    resolve_negative_perm(node);
+    return node;
   }
 
   template <class Messages>
@@ -204,7 +247,7 @@ class ModelReader {
       case proto::AttributeProto::STRING:
         return message.s();
       case proto::AttributeProto::TENSOR:
-        return read_tensor(message.t(), external_);
+        return read_tensor(message.t(), places_);
       case proto::AttributeProto::GRAPH:
         return std::make_shared<const OnnxGraph>(read(message.g()));
       case proto::AttributeProto::INTS:
@@ -219,31 +262,60 @@ class ModelReader {
     }
   }
 
-  ExternalData external_;
+  DataPlaces places_;
   Refusals& refusals_;
   // Each is reported once, with the first thing that it is true of.
   std::set<std::string> reasons_;
 };
 
-}  // namespace
-
-OnnxModel parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& file,
-                      Refusals& refusals) {
+// `start` holds the first of the input's bytes.
+OnnxModel decode_model(google::protobuf::io::ZeroCopyInputStream& input, std::size_t bytes,
+                       std::string_view start, ExternalData external, Refusals& refusals) {
+  std::optional<SplitModel> split = split_model(input, static_cast<int>(bytes));
   proto::ModelProto message;
-  if (!parse_message(message, bytes) || !message.has_graph()) {
-    if (bytes.empty()) invalid("expected an ONNX model, but it is empty");
-    const std::string kind = recognize_file(bytes);
+  if (!split || !parse_message(message, std::exchange(split->outline, {})) ||
+      !message.has_graph()) {
+    if (bytes == 0) invalid("expected an ONNX model, but it is empty");
+    const std::string kind = recognize_file(start);
     if (!kind.empty()) invalid("expected an ONNX model, but this is ", kind);
     invalid("expected an ONNX model, but this is something else, or one that is truncated");
   }
-  return ModelReader(file, refusals).read(message);
+  return ModelReader({std::move(external), std::move(split->data)}, refusals).read(message);
 }
 
-std::optional<Tensor> parse_tensor(std::string_view bytes, const std::filesystem::path& file) {
+OnnxModel decode_model(std::string_view bytes, ExternalData external, Refusals& refusals) {
+  if (bytes.size() > kMostProtobufBytes) {
+    invalid("the model is larger than the limit of ", kMostProtobufBytes, " bytes");
+  }
+  google::protobuf::io::ArrayInputStream input(bytes.data(), static_cast<int>(bytes.size()));
+  return decode_model(input, bytes.size(), bytes, std::move(external), refusals);
+}
+
+}  // namespace
+
+OnnxModel read_model(const std::filesystem::path& file, Refusals& refusals) {
+  constexpr int kBlockBytes = 256 << 10;
+  std::error_code no_size;
+  const std::size_t bytes = std::filesystem::file_size(file, no_size);
+  std::ifstream stream;
+  if (!no_size && bytes <= kMostProtobufBytes) stream.open(file, std::ios::binary);
+  if (!stream.is_open()) {
+    // A pipe has to be read first. For anything else, this says what is wrong.
+    return decode_model(read_file(file, kMostProtobufBytes), ExternalData(file), refusals);
+  }
+  google::protobuf::io::IstreamInputStream input(&stream, kBlockBytes);
+  return decode_model(input, bytes, "", ExternalData(file), refusals);
+}
+
+OnnxModel parse_model(std::string_view bytes, Refusals& refusals) {
+  return decode_model(bytes, ExternalData(std::nullopt), refusals);
+}
+
+std::optional<NamedTensor> parse_tensor(std::string_view bytes, const std::filesystem::path& file) {
   proto::TensorProto message;
   if (!parse_message(message, bytes) || !message.has_data_type()) return std::nullopt;
-  ExternalData external(file);
-  return read_tensor(message, external);
+  DataPlaces places = {ExternalData(file), {}};
+  return NamedTensor{message.name(), read_tensor(message, places)};
 }
 
 }  // namespace fuseline

@@ -95,6 +95,7 @@ void write_port(const OnnxPort& port, proto::ValueInfoProto& message) {
 void write_graph(const OnnxGraph& graph, proto::GraphProto& message) {
   message.set_name("graph");
   for (const OnnxPort& port : graph.inputs) write_port(port, *message.add_input());
+  for (const OnnxPort& port : graph.optional_inputs) write_port(port, *message.add_input());
   for (const OnnxPort& port : graph.outputs) write_port(port, *message.add_output());
   for (const OnnxNode& node : graph.nodes) write_node_message(node, *message.add_node());
   for (const auto& [name, tensor] : graph.initializers) {

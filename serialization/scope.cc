@@ -1,5 +1,7 @@
 #include "serialization/scope.h"
 
+#include <algorithm>
+
 #include "serialization/converters/converters.h"
 #include "serialization/import.h"
 #include "serialization/import_limits.h"
@@ -12,8 +14,9 @@ int standard_opset(const Opsets& opsets, int fallback) {
   return found != opsets.end() ? static_cast<int>(found->second) : fallback;
 }
 
-// Throws the exception in flight again, of the same class, with the node named in its message.
-[[noreturn]] void rethrow_naming(const OnnxNode& node) {
+// Throws the exception in flight again, with the node named in its message. Where `graph` has
+// assumed something of its sizes, a fault may be the assumption's, and only real sizes can tell.
+[[noreturn]] void rethrow_naming(const OnnxNode& node, const Graph& graph) {
   const auto message = [&](const Error& error) {
     return absl::StrCat(node.op, " '", node.label(), "': ", error.what());
   };
@@ -26,6 +29,10 @@ int standard_opset(const Opsets& opsets, int fallback) {
   } catch (const UnknownValues& error) {
     throw UnknownValues(message(error), error.inputs);
   } catch (const Error& error) {
+    if (error.code() == absl::StatusCode::kInvalidArgument &&
+        !std::ranges::all_of(graph.assumptions(), &Dim::is_constant)) {
+      throw UnknownSize(message(error));
+    }
     throw Error(error.code(), message(error));
   }
 }
@@ -87,7 +94,7 @@ Values Scope::import_body(const OnnxGraph& body, const Values& arguments) {
     try {
       import_node(node);
     } catch (const Error&) {
-      rethrow_naming(node);
+      rethrow_naming(node, region_.graph());
     }
   }
   Values outputs;

@@ -20,10 +20,14 @@ class Model {
   /// Parses a serialized model that has no external data.
   static absl::StatusOr<Model> from_bytes(std::span<const std::byte> bytes);
 
-  /// Writes the model as ONNX. On failure, an existing file is left as it was.
+  /// Writes the model as ONNX. On failure, an existing file is left as it was. It is an error if
+  /// that file is read-only, or holds this model's external data.
   [[nodiscard]] absl::Status save(const std::filesystem::path& path) const;
 
+  /// The inputs that every call must give.
   [[nodiscard]] std::vector<std::string> input_names() const;
+  /// The inputs that have an initializer, which a call may give in its place.
+  [[nodiscard]] std::vector<std::string> optional_input_names() const;
   [[nodiscard]] std::vector<std::string> output_names() const;
 
   /// The library's own view of the model; it has no public members.

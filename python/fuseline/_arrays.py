@@ -20,6 +20,9 @@ Array: TypeAlias = Any
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
+_REALS = ("float16", "bfloat16", "float32", "float64")
+_WHOLE_NUMBERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+
 
 class Library(Protocol):
     @property
@@ -38,6 +41,11 @@ class Library(Protocol):
 
     def from_dlpack(self, array: Array) -> Array:
         """A view of another library's array, whose pending work the current stream waits for."""
+
+    def dtype_of(self, array: Array) -> str:
+        """The element type, as NumPy names it."""
+
+    def cast(self, array: Array, dtype: str) -> Array: ...
 
 
 class _NumPy:
@@ -62,6 +70,13 @@ class _NumPy:
 
     def from_dlpack(self, array: Array) -> Array:
         return np.from_dlpack(array)
+
+    def dtype_of(self, array: Array) -> str:
+        return np.asarray(array).dtype.name
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.asarray(array).astype(dtype)
 
 
 class _PyTorch:
@@ -93,6 +108,12 @@ class _PyTorch:
     def from_dlpack(self, array: Array) -> Array:
         return self._torch.from_dlpack(array)
 
+    def dtype_of(self, array: Array) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(self._dtypes[dtype])
+
 
 class _CuPy:
     exchange = None
@@ -120,6 +141,12 @@ class _CuPy:
 
     def from_dlpack(self, array: Array) -> Array:
         return self._cupy.from_dlpack(array)
+
+    def dtype_of(self, array: Array) -> str:
+        return array.dtype.name
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.astype(np.dtype(dtype))
 
 
 def _find_library(kind: type) -> Library:
@@ -155,3 +182,24 @@ def borrow_input(name: str, array: Array, leader: Library) -> _native.Tensor:
     except (TypeError, BufferError) as error:
         kind = getattr(array, "dtype", type(array).__name__)
         raise TypeError(f"cannot take input '{name}' ({kind}): {error}") from None
+
+
+def as_declared(name: str, array: Array, dtype: str) -> Array:
+    """A copy as `dtype` if that is real and `array` holds whole numbers, and otherwise `array`.
+
+    Raises:
+        ValueError: A value would change.
+    """
+    library = library_of(type(array))
+    given = library.dtype_of(array)
+    if given not in _WHOLE_NUMBERS or dtype not in _REALS:
+        return array
+    reals = library.cast(array, dtype)
+    # Looking at the values waits for a GPU, so it is left out where the types settle it.
+    if given != "bool" and np.iinfo(given).max > 2 ** (ml_dtypes.finfo(dtype).nmant + 1):
+        is_kept = (library.cast(reals, given) == array) & (abs(reals) != np.inf)
+        if not is_kept.all():
+            raise ValueError(
+                f"input '{name}' is {given}, and not all of its values fit the model's {dtype}"
+            ) from None
+    return reals

@@ -2,8 +2,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+from numpy.lib.npyio import NpzFile
+
 from fuseline import _native
-from fuseline._arrays import Array, borrow_input, leading_array, library_of
+from fuseline._arrays import Array, as_declared, borrow_input, leading_array, library_of
 
 Precision: TypeAlias = Literal["fast", "strict"]
 
@@ -58,18 +60,42 @@ class Session:
 
         The outputs have the library and device of the first input on a GPU, or else of the first
         input. With all inputs on the GPU, the call only enqueues work on that library's current
-        stream. Inputs are copied only if they are not dense or not on the session's device.
+        stream. Inputs are copied only if they are not dense or not on the session's device, or
+        if they are integers or booleans where the model takes reals. Of a .npz archive, only the
+        arrays that the model takes are read.
 
         Raises:
             ValueError: An input is missing or unknown, or has the wrong element type or shape.
             TypeError: An input is no array of numbers.
             MemoryError: The workspace passes `memory_limit`, or cannot be had.
         """
+        try:
+            return self._run_as_given(inputs)
+        except ValueError:
+            # Types are looked at only now, so that other calls do not pay for it.
+            converted = self._converted(inputs)
+            if not converted:
+                raise
+        return self._run_as_given({**self._without_extras(inputs), **converted})
+
+    def _converted(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A copy of each input that converts exactly to the model's other type."""
+        dtypes = self._model.input_dtypes()
+        given = {name: inputs[name] for name in dtypes if name in inputs}
+        taken = {name: as_declared(name, array, dtypes[name]) for name, array in given.items()}
+        return {name: array for name, array in taken.items() if array is not given[name]}
+
+    def _without_extras(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        if not isinstance(inputs, NpzFile):
+            return inputs
+        return {name: inputs[name] for name in self._model.input_dtypes() if name in inputs}
+
+    def _run_as_given(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if type(inputs) is dict and inputs:
             exchange = library_of(type(next(iter(inputs.values())))).exchange
             if exchange and (outputs := exchange.run(self._engine, inputs)):
                 return outputs
-        return self._run_any(inputs)
+        return self._run_any(self._without_extras(inputs))
 
     def _run_any(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
@@ -94,6 +120,11 @@ class Session:
     def input_names(self) -> list[str]:
         """The inputs that `run` needs, in the model's order."""
         return self._model.input_names()
+
+    @property
+    def optional_input_names(self) -> list[str]:
+        """The inputs that have an initializer, which `run` takes in its place if they are given."""
+        return self._model.optional_input_names()
 
     @property
     def output_names(self) -> list[str]:

@@ -63,6 +63,14 @@ nb::bytes model_to_bytes(const Model& model) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
+std::map<std::string, std::string> input_dtypes(const Model& model) {
+  std::map<std::string, std::string> dtypes;
+  for (const auto* inputs : {&declared_inputs(model), &optional_inputs(model)}) {
+    for (const DeclaredInput& input : *inputs) dtypes[input.name] = name_of(input.element);
+  }
+  return dtypes;
+}
+
 void define_model(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def_static(
@@ -72,6 +80,8 @@ void define_model(nb::module_& module) {
       .def_static("from_bytes", &model_from_bytes)
       .def("to_bytes", &model_to_bytes)
       .def("input_names", &Model::input_names)
+      .def("optional_input_names", &Model::optional_input_names)
+      .def("input_dtypes", &input_dtypes)
       .def("output_names", &Model::output_names)
       .def("fix_needed_sizes", &fix_needed_sizes, WithoutGil());
 }

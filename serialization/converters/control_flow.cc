@@ -95,12 +95,50 @@ Trip trip_of(Value* go, std::span<Value* const> outputs, std::size_t carried) {
   return {go, {outputs.begin(), rows.begin()}, {rows.begin(), rows.end()}};
 }
 
+// Makes `region` the body of any trip: its inputs are the trip's number and the carried values.
+Trip add_any_trip(const Iteration& loop, Region& region) {
+  Value* number = region.graph().add_input("trip", {ElementType::kInt64, {}});
+  Values carried;
+  for (const Value* value : loop.carried) {
+    carried.push_back(
+        region.graph().add_input(absl::StrCat("carried", carried.size()), value->type()));
+  }
+  return loop.add_trip(region, number, carried);
+}
+
+// Unset unless the model states the whole of it.
+std::optional<Type> stated_type_of(const OnnxPort& port) {
+  if (!port.element || !port.shape) return std::nullopt;
+  Type type = {*port.element, {}};
+  for (const OnnxSize& size : *port.shape) {
+    if (!std::holds_alternative<std::int64_t>(size)) return std::nullopt;
+    type.shape.emplace_back(std::get<std::int64_t>(size));
+  }
+  return type;
+}
+
+// For a loop that makes no trip. The values that a first trip would start with may make no sense to
+// the body, like an index into an empty tensor, so they are the last resort.
+Types row_types_without_trips(Conversion& node, const Iteration& loop) {
+  Region unused(&node.scope().region());
+  if (const auto rows = unless_unsupported([&] { return add_any_trip(loop, unused).rows; })) {
+    return types_of(*rows);
+  }
+  const std::vector<OnnxPort>& outputs = subgraph_of(node, "body").outputs;
+  const std::size_t count = node.output_count() - loop.carried.size();
+  Types stated;
+  for (const OnnxPort& port : std::span(outputs).last(std::min(count, outputs.size()))) {
+    if (const std::optional<Type> type = stated_type_of(port)) stated.push_back(*type);
+  }
+  if (stated.size() == count) return stated;
+  return types_of(loop.add_trip(node.scope().region(), node.size(0), loop.carried).rows);
+}
+
 Values empty_stacks(Conversion& node, const Iteration& loop) {
   Values stacks;
-  for (const Value* row : loop.add_trip(node.scope().region(), node.size(0), loop.carried).rows) {
-    Shape shape = row->shape();
-    shape.insert(shape.begin(), 0);
-    stacks.push_back(node.filled(row->element(), shape, 0));
+  for (Type& row : row_types_without_trips(node, loop)) {
+    row.shape.insert(row.shape.begin(), 0);
+    stacks.push_back(node.filled(row.element, row.shape, 0));
   }
   return stacks;
 }
@@ -132,14 +170,8 @@ std::optional<Values> unrolled(Conversion& node, const Iteration& loop, std::int
 // One Loop op. Gives nothing if the carried values change shape, or the rows cannot be counted.
 std::optional<Values> rolled(Conversion& node, const Iteration& loop) {
   Region region(&node.scope().region());
-  Value* number = region.graph().add_input("trip", {ElementType::kInt64, {}});
-  Values carried;
-  for (const Value* value : loop.carried) {
-    carried.push_back(
-        region.graph().add_input(absl::StrCat("carried", carried.size()), value->type()));
-  }
-  const Trip trip = loop.add_trip(region, number, carried);
-  if (types_of(trip.carried) != types_of(carried)) return std::nullopt;
+  const Trip trip = add_any_trip(loop, region);
+  if (types_of(trip.carried) != types_of(loop.carried)) return std::nullopt;
   Dim trips = 0;
   if (!trip.rows.empty()) {
     if (scalar_of(trip.go) != 1 || node.known_scalar(loop.go) == 0) return std::nullopt;
@@ -153,7 +185,7 @@ std::optional<Values> rolled(Conversion& node, const Iteration& loop) {
     return first;
   };
   const Loop op = {finish_region(region, joined({trip.go}, trip.carried, trip.rows)),
-                   static_cast<int>(carried.size()), trips};
+                   static_cast<int>(loop.carried.size()), trips};
   return node.emit_all(op, joined({loop.limit, loop.go}, loop.carried, region.captured()));
 }
 

@@ -188,7 +188,7 @@ class ModelMutator {
 std::string mutated_model(std::string_view bytes, unsigned seed) {
   try {
     Refusals refusals;
-    OnnxModel model = parse_model(bytes, std::nullopt, refusals);
+    OnnxModel model = parse_model(bytes, refusals);
     ModelMutator(seed).mutate(model);
     return serialize_model(model);
   } catch (const Error&) {

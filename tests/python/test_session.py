@@ -92,6 +92,31 @@ def test_takes_scalars_and_lists(device):
     assert_array_equal(outputs["z"], np.array(-3), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64"])
+def test_takes_whole_numbers_for_a_real_input(session, dtype):
+    inputs = affine_inputs(3)
+    inputs["x"] = abs(inputs["x"]).astype(dtype)
+    expected = affine_result(inputs).astype(np.float32)
+    assert_array_equal(session.run(inputs)["y"], expected, strict=True)
+
+
+def test_reads_only_its_inputs_from_an_archive(session, tmp_path):
+    inputs = affine_inputs(3)
+    np.savez(tmp_path / "in.npz", x=inputs["x"].astype(int), b=inputs["b"], notes={"by": "me"})
+    with np.load(tmp_path / "in.npz") as archive:
+        assert_array_equal(session.run(archive)["y"], affine_result(inputs))
+
+
+def test_an_input_with_an_initializer_may_be_given(device):
+    graph = "g (float[2] x, float[2] gain) => (float[2] y) { y = Mul(x, gain) }"
+    original = fuseline.Session(parse(graph, gain=np.float32([2, 3])), device=device)
+    session = pickle.loads(pickle.dumps(original))
+    assert (session.input_names, session.optional_input_names) == (["x"], ["gain"])
+    x = np.float32([1, 10])
+    assert_array_equal(session.run({"x": x})["y"], [2, 30])
+    assert_array_equal(session.run({"x": x, "gain": [5, 7]})["y"], [5, 70])
+
+
 def test_allocates_nothing_but_the_output():
     session = fuseline.Session(transpose("float"), device="cpu")
     x = np.ones((512, 512), np.float32)
@@ -184,6 +209,7 @@ def test_refuses_a_bad_model_or_option(model, options, error, message):
     [
         ({"z": np.ones(1)}, ValueError, "no input 'z'"),
         ({"x": np.ones((2, 4))}, ValueError, "'x' is float64"),
+        ({"x": np.full((2, 4), 2**24 + 1)}, ValueError, "'x' is int64, and not all of its values"),
         ({"x": np.ones((2, 5), np.float32)}, ValueError, r"'x' has shape \[2,5\]"),
         ({"x": np.ones((2, 4), np.complex64)}, TypeError, r"'x' \(complex64\)"),
         ({"x": "text"}, TypeError, r"'x' \(str\)"),

@@ -2,7 +2,9 @@
 
 #include <cmath>
 #include <csignal>
+#include <fstream>
 
+#include "serialization/draft_file.h"
 #include "serialization/files.h"
 #include "serialization/npy.h"
 #include "serialization/zip_archive.h"
@@ -131,6 +133,27 @@ TEST(Files, AnInterruptedWriteLeavesTheOldFile) {
     std::raise(SIGKILL);
   };
   EXPECT_EXIT(replace_file(path, write_half), testing::KilledBySignal(SIGKILL), "");
+  EXPECT_EQ(read_file(path), "old");
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(path.parent_path()), {}), 1);
+}
+
+TEST(Files, AnInterruptedProgramRemovesADraftThatHasAName) {
+  const auto folder = fresh_folder();
+  const auto write_half = [&] {
+    remove_draft_when_interrupted();
+    const DraftFile draft(folder / "out", /*may_be_nameless=*/false);
+    std::ofstream(draft.path()) << "half";
+    if (!std::filesystem::is_empty(folder)) std::raise(SIGTERM);
+  };
+  EXPECT_EXIT(write_half(), testing::KilledBySignal(SIGTERM), "");
+  EXPECT_TRUE(std::filesystem::is_empty(folder));
+}
+
+TEST(Files, AReadOnlyFileIsKept) {
+  const auto path = fresh_folder() / "out";
+  replace_file(path, "old");
+  std::filesystem::permissions(path, std::filesystem::perms::owner_read);
+  EXPECT_THAT(failure_of([&] { replace_file(path, "new"); }), HasSubstr("out: it is read-only"));
   EXPECT_EQ(read_file(path), "old");
 }
 

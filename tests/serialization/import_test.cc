@@ -252,5 +252,110 @@ TEST(Import, AShapeCannotDependOnBulkData) {
   EXPECT_THAT(failure_of([&] { import_graph(model); }), HasSubstr("the data in input 'x'"));
 }
 
+Tensor counting(Extents shape) {
+  const std::int64_t count = element_count(shape);
+  return floats(std::move(shape), sliced_places(count, 0, count, 1));
+}
+
+CONFORMANCE_TEST(Import, AFloat32ScaleStandsForItsRatio) {
+  const auto resized = [](double scale, const char* geometry, const char* rounding) {
+    return model_of(
+        {{float_port("x", {"n"})},
+         {{"y"}},
+         {{"scale", floats({1}, {scale})}},
+         {{"Resize",
+           {"x", "", "scale"},
+           {"y"},
+           {{"coordinate_transformation_mode", geometry}, {"nearest_mode", rounding}}}}});
+  };
+  expect_gives(resized(1.0 / 3, "asymmetric", "floor"),
+               {{{{"x", counting({12})}}, floats({4}, {0, 3, 6, 9})}});
+  expect_gives(resized(1.0 / 6, "half_pixel", "round_prefer_ceil"),
+               {{{{"x", counting({18})}}, floats({3}, {3, 9, 15})}});
+}
+
+CONFORMANCE_TEST(Import, ASliceMayEndPastAnOpenAxis) {
+  const Model model =
+      model_of({{float_port("x", {"n"})},
+                {{"y"}},
+                {{"start", int64s({1}, {0})}, {"end", int64s({1}, {100})}, {"w", counting({3})}},
+                {{"Slice", {"x", "start", "end"}, {"cut"}}, {"Mul", {"cut", "w"}, {"y"}}}});
+  expect_gives(model, {{{{"x", floats({3}, {5, 6, 7})}}, floats({3}, {0, 6, 14})}});
+  EXPECT_THAT(failure_of([&] { import_graph(model, {.shapes = {{"x", {4}}}}); }),
+              HasSubstr("4 and 3"));
+}
+
+CONFORMANCE_TEST(Import, AnOpenSizeMayTurnOutToBeBroadcast) {
+  const Model model = model_of({{float_port("x", {"n"})},
+                                {{"y"}},
+                                {{"two", counting({2})}, {"three", counting({3})}},
+                                {{"Add", {"x", "two"}, {"a"}},
+                                 {"Add", {"x", "three"}, {"b"}},
+                                 {"Concat", {"a", "b"}, {"y"}, {{"axis", 0}}}}});
+  expect_gives(model, {{{{"x", floats({1}, {5})}}, floats({5}, {5, 6, 5, 6, 7})}});
+}
+
+CONFORMANCE_TEST(Import, OneNameMayStandForSizesThatNoOpMatches) {
+  const Model model = model_of({.inputs = {float_port("a", {"n"}), float_port("b", {"n"})},
+                                .outputs = {{"y"}},
+                                .nodes = {{"Concat", {"a", "b"}, {"y"}, {{"axis", 0}}}}});
+  EXPECT_EQ(to_string(import_graph(model, {.size_names_differ = true}).outputs()[0]->shape()),
+            "[a.0+b.0]");
+  expect_gives(model, {{{{"a", counting({1})}, {"b", counting({2})}}, floats({3}, {0, 0, 1})},
+                       {{{"a", counting({2})}, {"b", counting({2})}}, floats({4}, {0, 1, 0, 1})}});
+}
+
+// y stacks the rows of x, which the body takes with `take` at the index "at" that it carries.
+Model counted_loop(std::vector<OnnxNode> take) {
+  take.push_back({"Add", {"at", "one"}, {"next"}});
+  take.push_back({"Less", {"next", "count"}, {"more"}});
+  const OnnxGraph body = {.inputs = {{"trip"}, {"go"}, {"at"}},
+                          .outputs = {{"more"}, {"next"}, float_port("row", {1, 2})},
+                          .nodes = std::move(take)};
+  return model_of(
+      {{float_port("x", {"n", 2})},
+       {{"y"}},
+       {{"zero", int64s({1}, {0})}, {"one", int64s({1}, {1})}, {"shape", int64s({2}, {1, 2})}},
+       {{"Shape", {"x"}, {"count"}, {{"end", 1}}},
+        {"Less", {"zero", "count"}, {"start"}},
+        {"Loop", {"count", "start", "zero"}, {"", "y"}, {{"body", graph_attribute(body)}}}}});
+}
+
+CONFORMANCE_TEST(Import, ALoopMayMakeNoTripOverAnEmptyInput) {
+  for (const Model& model : {counted_loop({{"Gather", {"x", "at"}, {"row"}}}),
+                             counted_loop({{"Slice", {"x", "at", "next"}, {"cut"}},
+                                           {"Reshape", {"cut", "shape"}, {"row"}}})}) {
+    expect_gives(model, {{{{"x", counting({0, 2})}}, counting({0, 1, 2})},
+                         {{{"x", counting({2, 2})}}, counting({2, 1, 2})}});
+  }
+}
+
+// All scores are equal, so the result is the mean of the values that the mask lets through.
+CONFORMANCE_TEST(Import, AMaskOfOneKeyIsBroadcastInOpset23AndPaddedAfter) {
+  for (const auto& [opset, mean] : {std::pair(23, 1.0), std::pair(24, 0.0)}) {
+    for (const OnnxSize& keys : {OnnxSize(3), OnnxSize("keys")}) {
+      const OnnxGraph graph = {{float_port("v", {1, 1, keys, 1})},
+                               {{"y"}},
+                               {{"q", floats({1, 1, 1, 1}, {0})}, {"mask", floats({1, 1}, {0})}},
+                               {{"Attention", {"q", "v", "v", "mask"}, {"y"}}}};
+      expect_gives(ModelAccess::create({.graph = graph, .opsets = {{"", opset}}}),
+                   {{{{"v", counting({1, 1, 3, 1})}}, floats({1, 1, 1, 1}, {mean})}});
+    }
+  }
+}
+
+CONFORMANCE_TEST(Import, TheLogarithmOfATinyProbabilityIsFinite) {
+  const auto log_of = [](const char* op, OnnxAttributes attributes) {
+    return model_of({.inputs = {float_port("x", {2, 1})},
+                     .outputs = {{"y"}},
+                     .nodes = {{op, {"x"}, {"p"}, std::move(attributes)}, {"Log", {"p"}, {"y"}}}});
+  };
+  expect_gives(log_of("Softmax", {{"axis", 0}}),
+               {{{{"x", floats({2, 1}, {0, 90})}}, floats({2, 1}, {-90, 0})},
+                {{{"x", floats({2, 1}, {500, 0})}}, floats({2, 1}, {0, -500})}});
+  expect_gives(log_of("Sigmoid", {}),
+               {{{{"x", floats({2, 1}, {-95, 95})}}, floats({2, 1}, {-95, 0})}});
+}
+
 }  // namespace
 }  // namespace fuseline

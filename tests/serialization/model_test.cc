@@ -11,7 +11,7 @@
 #include "serialization/import_limits.h"
 #include "serialization/support.h"
 #include "tests/serialization/support.h"
-#include "tests/support/switches.h"
+#include "tests/support/conformance.h"
 
 namespace fuseline {
 namespace {
@@ -222,6 +222,36 @@ TEST(Model, AnInitializerIsNotAnInput) {
   halves.add_int32_data(0x3E00);
   replace_file(folder / "half.pb", halves.SerializeAsString());
   EXPECT_THAT(reals_of(read_array(folder / "half.pb")), ElementsAre(1.5));
+}
+
+CONFORMANCE_TEST(Model, AnInputWithAnInitializerMayBeFed) {
+  proto::ModelProto message = sum_message();
+  message.mutable_graph()->add_input()->set_name("w");
+  const auto path = fresh_folder() / "model.onnx";
+  replace_file(path, message.SerializeAsString());
+  ASSERT_TRUE(value_or_throw(Model::load(path)).save(path).ok());
+  const Model model = value_or_throw(Model::load(path));
+  EXPECT_THAT(model.optional_input_names(), ElementsAre("w"));
+  EXPECT_EQ(import_graph(model).inputs().size(), 1) << "unless it is fed, it is a constant";
+
+  const Session session = value_or_throw(Session::create(model, {.device = device_of_test()}));
+  const Tensor x = floats({2}, {1, 2});
+  const auto sum = [&](const Tensors& inputs) {
+    return reals_of(value_or_throw(session.run(inputs)).at("y"));
+  };
+  EXPECT_THAT(sum({{"x", x}, {"w", x}}), ElementsAre(2, 4));
+  EXPECT_THAT(sum({{"x", x}}), ElementsAre(11, 22));
+  EXPECT_THAT(sum({{"x", x}, {"w", floats({2}, {5, 5})}}), ElementsAre(6, 7));
+  EXPECT_THAT(failure_of([&] { sum({{"w", x}}); }), HasSubstr("input 'x' is missing"));
+  EXPECT_THAT(failure_of([&] { sum({{"x", x}, {"w", floats({1}, {5})}}); }),
+              HasSubstr("input 'w' has shape [1]"));
+}
+
+TEST(Model, IsNotSavedOverItsExternalData) {
+  const auto path = write_with_external_data(fresh_folder(), "weights");
+  EXPECT_THAT(value_or_throw(Model::load(path)).save(path.parent_path() / "weights").ToString(),
+              HasSubstr("it is the model's external data"));
+  EXPECT_EQ(load_failure(path), "");
 }
 
 TEST(Model, NodesMayComeInAnyOrder) {

@@ -8,6 +8,7 @@
 #include "graph/host_tensor.h"
 #include "serialization/arrays.h"
 #include "serialization/files.h"
+#include "serialization/zip_archive.h"
 #include "tests/tools/programs.h"
 #include "tools/conformance/compare.h"
 #include "tools/conformance/inputs.h"
@@ -65,8 +66,57 @@ TEST_F(FuselineProgram, RunConvertsAWiderRealWithANotice) {
   expect_outputs_in("y.npz");
 }
 
+TEST_F(FuselineProgram, RunTakesWholeNumbersForARealInput) {
+  const Tensor mask = random_tensor(ElementType::kInt64, {1, 3, 3}, 3);
+  write_npy(folder / "mask.npy", converted(mask, ElementType::kFloat32));
+  for (const ElementType type : {ElementType::kInt64, ElementType::kBool}) {
+    write_npy(folder / "whole.npy", converted(mask, type));
+    EXPECT_EQ(shell(run + "--input x=x.npy --input mask=whole.npy --output y.npz").err,
+              absl::StrCat("note: input 'mask' is ", name_of(type), "; converted to float32\n"));
+    expect_outputs_in("y.npz");
+  }
+}
+
+TEST_F(FuselineProgram, RunPassesOverWhatElseAnArchiveHolds) {
+  const std::string x = read_file(folder / "x.npy");
+  const std::string mask = read_file(folder / "mask.npy");
+  const auto write_archive = [&](const ZipPieces& entries) {
+    replace_file(folder / "in.npz", [&](std::ostream& out) { write_zip(entries, out); });
+  };
+  write_archive({{"x.npy", {x}}, {"mask.npy", {mask}}, {"title.npy", {"no array of numbers"}}});
+  EXPECT_EQ(shell(run + "--inputs in.npz --output y.npz").err,
+            "note: in.npz: the model takes no input 'title'; ignored\n");
+  expect_outputs_in("y.npz");
+  write_archive({{"arr_0.npy", {x}}});
+  expect_refusal("fuseline bench block.onnx --inputs in.npz", "the model has no input 'arr_0'");
+}
+
+TEST_F(FuselineProgram, NeverWritesOverAFileThatItReads) {
+  write_npz(folder / "in.npz", given_inputs());
+  std::filesystem::create_symlink("block.onnx", folder / "link.npz");
+  const auto contents = [&] { return shell("cat block.onnx in.npz x.npy").out; };
+  const std::string before = contents();
+  for (const char* program : {"fuseline run", "fuseline bench", "graph-dump --format text"}) {
+    const std::string command = absl::StrCat(program, " block.onnx ");
+    expect_refusal(command + "--inputs in.npz --output link.npz", "it is the model itself");
+    expect_refusal(command + "--inputs in.npz --output ./in.npz", "it is the file of --inputs");
+    expect_refusal(command + both_inputs + "--output x.npy", "it is the file of input 'x'");
+  }
+  EXPECT_EQ(contents(), before);
+}
+
+TEST_F(FuselineProgram, WritesNoFormatUnderTheNameOfAnother) {
+  expect_refusal(run + both_inputs + "--output y.csv", "written as .npz or .npy, not as .csv");
+  expect_refusal("graph-dump block.onnx --output y.png", ".svg or .onnx, not as .png");
+  expect_refusal("graph-dump block.onnx --format dot --output y.json", "its name says json");
+  EXPECT_EQ(shell("ls y.*").out, "");
+  EXPECT_EQ(shell("graph-dump block.onnx --format json --output y.out").exit_code, 0);
+  EXPECT_EQ(shell(run + both_inputs + "--output /dev/null").exit_code, 0);
+}
+
 TEST_F(FuselineProgram, RunRefusesBadInputAndKeepsAnOldOutput) {
-  write_npy(folder / "integers.npy", random_tensor(ElementType::kInt32, {1, 3, 3}, 0));
+  write_npy(folder / "integers.npy",
+            tensor_of_integers(ElementType::kInt32, {1, 3, 3}, Extents(9, (1 << 24) + 1)));
   write_npy(folder / "huge.npy", random_tensor(ElementType::kFloat64, {1, 3, 3}, 0, 1e300));
   replace_file(folder / "cut.onnx", read_file(folder / "block.onnx").substr(0, 1000));
   replace_file(folder / "y.npz", "old");
@@ -79,7 +129,7 @@ TEST_F(FuselineProgram, RunRefusesBadInputAndKeepsAnOldOutput) {
   expect_refusal(with_x + "--input mask.npy", "expected --input NAME=FILE");
   expect_refusal(with_x + "--input x=x.npy", "'x' is given twice");
   expect_refusal(with_x + "--input mask=x.npy", "has shape [1,3,3,32], but the model expects");
-  expect_refusal(with_x + "--input mask=integers.npy", "is int32, but the model expects float32");
+  expect_refusal(with_x + "--input mask=integers.npy", "which does not fit float32");
   expect_refusal(with_x + "--input mask=huge.npy", "the model expects float32");
   expect_refusal(with_x + "--shape mask=1x3xthree", "expected a shape such as");
   expect_refusal(with_x + "--shape x=1x4x4x32", "its file has [1,3,3,32]");

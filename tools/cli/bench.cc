@@ -6,6 +6,7 @@
 #include "backends/engine.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
+#include "tools/cli/output_file.h"
 #include "tools/cli/profile.h"
 #include "tools/cli/timing.h"
 #include "tools/dump/dump.h"
@@ -83,12 +84,12 @@ std::string report_text(const BenchReport& report, const Flags& flags) {
 }  // namespace
 
 void bench_command(const Flags& flags) {
-  require_output_folder(flags);
   BenchReport report;
   std::optional<Model> model;
   report.load_us = microseconds_of([&] { model = value_or_throw(Model::load(flags.model)); });
-  const GraphSource source = source_of(*model);
-  report.inputs = complete_inputs(source, input_spec(flags, source));
+  require_array_output(flags, *model);
+  const auto [source, spec] = given_inputs(flags, *model);
+  report.inputs = complete_inputs(source, spec);
   std::optional<Session> session;
   report.create_us = microseconds_of([&] {
     report.target = choose_target(flags);

@@ -23,8 +23,7 @@ std::vector<DataSet> data_sets_for(const std::filesystem::path& file, const Mode
   if (file.filename() == kCaseModel) {
     data_sets = read_data_sets(std::filesystem::absolute(file).parent_path(), model);
   }
-  const GraphSource source = source_of(model);
-  const InputSpec given = input_spec(flags, source);
+  const auto [source, given] = given_inputs(flags, model);
   if (!data_sets.empty() && given.shapes.empty() && given.values.empty()) return data_sets;
   std::vector<InputSpec> specs = with_two_sizes(with_workable_sizes(source, given));
   if (input_shapes(source, specs[0]) == input_shapes(source, specs[1]) ||

@@ -4,6 +4,7 @@
 #include <functional>
 #include <iostream>
 
+#include "serialization/draft_file.h"
 #include "tools/cli/commands.h"
 
 namespace fuseline::cli {
@@ -60,6 +61,7 @@ int parse_and_run(CLI::App& app, int argc, char** argv, const std::function<bool
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageExit;
   }
+  remove_draft_when_interrupted();
   const absl::StatusOr<bool> succeeded = guarded([&]() -> absl::StatusOr<bool> {
     const bool result = command();
     if (!std::cout.flush()) exhausted("cannot write to standard output");

@@ -1,14 +1,14 @@
 #include "tools/cli/flags.h"
 
-#include <algorithm>
-#include <filesystem>
 #include <iostream>
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "backends/device.h"
 #include "serialization/arrays.h"
+#include "serialization/files.h"
 
 namespace fuseline::cli {
 namespace {
@@ -19,7 +19,7 @@ std::pair<std::string, std::string> split_assignment(const std::string& text, co
   const std::size_t first = text.find('=');
   if (first == std::string::npos) invalid("expected ", usage, ", not '", text, "'");
   for (std::size_t at = first; at != std::string::npos; at = text.find('=', at + 1)) {
-    if (std::ranges::count(source.inputs, text.substr(0, at), &DeclaredInput::name) > 0) {
+    if (find_input(source, text.substr(0, at)) != nullptr) {
       return {text.substr(0, at), text.substr(at + 1)};
     }
   }
@@ -39,10 +39,10 @@ Extents parse_extents(const std::string& text) {
 
 Tensor as_declared(const Tensor& tensor, const DeclaredInput& input) {
   if (tensor.type() == input.element) return tensor;
-  const bool same_kind = (is_real(tensor.type()) && is_real(input.element)) ||
-                         (is_integer(tensor.type()) && is_integer(input.element));
   const std::string subject = absl::StrCat("input '", input.name, "' is ", name_of(tensor.type()));
-  if (!same_kind) invalid(subject, ", but the model expects ", describe_type(input));
+  if (is_real(tensor.type()) && !is_real(input.element)) {
+    invalid(subject, ", but the model expects ", describe_type(input));
+  }
   try {
     Tensor result = converted(tensor, input.element);
     std::cerr << "note: " << subject << "; converted to " << name_of(input.element) << "\n";
@@ -50,6 +50,21 @@ Tensor as_declared(const Tensor& tensor, const DeclaredInput& input) {
   } catch (const Error& error) {
     invalid(subject, ", and the model expects ", name_of(input.element), ": ", error.what());
   }
+}
+
+// An archive often holds more than the inputs, such as labels. One that holds none is a mistake.
+Tensors inputs_in_archive(const std::string& file, const GraphSource& source) {
+  std::vector<std::string> others;
+  Tensors inputs = read_arrays(file, [&](const std::string& name) {
+    const bool is_input = find_input(source, name) != nullptr;
+    if (!is_input) others.push_back(name);
+    return is_input;
+  });
+  if (others.empty()) return inputs;
+  if (inputs.empty()) naming_file(file, [&] { input_named(source, others.front()); });
+  std::cerr << "note: " << file << ": the model takes no input '" << absl::StrJoin(others, "', '")
+            << "'; ignored\n";
+  return inputs;
 }
 
 }  // namespace
@@ -76,20 +91,30 @@ SessionOptions session_options(const Flags& flags, const Target& target) {
           .memory_limit = flags.memory_limit};
 }
 
-InputSpec input_spec(const Flags& flags, const GraphSource& source) {
+std::vector<std::pair<std::string, std::string>> input_files(const Flags& flags,
+                                                             const GraphSource& source) {
+  std::vector<std::pair<std::string, std::string>> files;
+  files.reserve(flags.inputs.size());
+  for (const std::string& text : flags.inputs) {
+    files.push_back(split_assignment(text, "--input NAME=FILE", source));
+  }
+  return files;
+}
+
+GivenInputs given_inputs(const Flags& flags, const Model& model) {
+  const GraphSource source = source_of(model);
   InputSpec spec;
   const auto add_value = [&](const std::string& name, const auto& read) {
-    const DeclaredInput& input = source.inputs[input_position(source.inputs, name)];
+    const DeclaredInput& input = input_named(source, name);
     if (spec.values.contains(name)) invalid("input '", name, "' is given twice");
     spec.values[name] = as_declared(read(), input);
   };
   if (!flags.input_archive.empty()) {
-    for (const auto& entry : read_arrays(flags.input_archive)) {
+    for (const auto& entry : inputs_in_archive(flags.input_archive, source)) {
       add_value(entry.first, [&] { return entry.second; });
     }
   }
-  for (const std::string& text : flags.inputs) {
-    const auto assignment = split_assignment(text, "--input NAME=FILE", source);
+  for (const auto& assignment : input_files(flags, source)) {
     add_value(assignment.first, [&] { return read_array(assignment.second); });
   }
   for (const std::string& text : flags.shapes) {
@@ -101,26 +126,8 @@ InputSpec input_spec(const Flags& flags, const GraphSource& source) {
               ", but its file has ", to_string(given->second.shape()));
     }
   }
-  return spec;
-}
-
-void require_output_folder(const Flags& flags) {
-  const std::filesystem::path folder = std::filesystem::path(flags.output).parent_path();
-  if (!folder.empty() && !std::filesystem::is_directory(folder)) {
-    invalid("cannot write ", flags.output, ": there is no folder ", folder.string());
-  }
-}
-
-void write_outputs(const Flags& flags, const Tensors& outputs) {
-  if (flags.output.empty()) return;
-  if (!flags.output.ends_with(".npy")) {
-    write_npz(flags.output, outputs);
-  } else if (outputs.size() == 1) {
-    write_npy(flags.output, outputs.begin()->second);
-  } else {
-    invalid(flags.output, " can hold one array, but the model has ", outputs.size(),
-            " outputs: name a .npz");
-  }
+  const std::vector<std::string> fed = fed_optional_inputs(source, spec.values);
+  return {fed.empty() ? source : source.feeding(fed), std::move(spec)};
 }
 
 std::string describe_target(const Target& target) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "fuseline/options.h"
@@ -37,14 +38,19 @@ Target choose_target(const Flags& flags);
 
 SessionOptions session_options(const Flags& flags, const Target& target);
 
-// Parses --shape, and reads --input and --inputs. A real array of another width than the model's
-// is converted, with a notice on stderr, and so is an integer one.
-InputSpec input_spec(const Flags& flags, const GraphSource& source);
+// What each --input says: the name of an input, and its file.
+std::vector<std::pair<std::string, std::string>> input_files(const Flags& flags,
+                                                             const GraphSource& source);
 
-// Throws unless --output is absent or its folder exists, so that no work is done in vain.
-void require_output_folder(const Flags& flags);
-// To --output, if given: a .npz, or a .npy if it is so named and there is one output.
-void write_outputs(const Flags& flags, const Tensors& outputs);
+// What the command line says of a model's inputs.
+struct GivenInputs {
+  GraphSource source;  // The optional inputs that have a file are among its plain ones.
+  InputSpec spec;
+};
+
+// Parses --shape, and reads --input and --inputs. A notice on stderr tells of each array that is
+// converted to the model's type, and of each in --inputs that the model does not take.
+GivenInputs given_inputs(const Flags& flags, const Model& model);
 
 // "cpu (2 threads)", "cuda (NVIDIA H100)"
 std::string describe_target(const Target& target);

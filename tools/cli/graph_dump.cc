@@ -1,4 +1,3 @@
-#include <filesystem>
 #include <iostream>
 
 #include "backends/engine.h"
@@ -6,6 +5,7 @@
 #include "serialization/files.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
+#include "tools/cli/output_file.h"
 #include "tools/dump/dump.h"
 
 namespace fuseline::cli {
@@ -22,32 +22,27 @@ void note_made_up_facts(const InputFacts& facts, const InputSpec& spec) {
 void note_why_shapes_are_fixed(const InputFacts& facts, const GraphSource& source) {
   if (facts.shapes.empty()) return;
   try {
-    source.import({.values = facts.values});
+    source.import({.values = facts.values, .size_names_differ = facts.size_names_differ});
   } catch (const UnknownSize& need) {
     std::cerr << "note: the model is compiled anew for each shape: " << need.what() << "\n";
   }
 }
 
-std::string render(const Dump& dump, const Flags& flags) {
-  const std::string format = flags.format.empty()
-                                 ? std::filesystem::path(flags.output).extension().string()
-                                 : "." + flags.format;
-  if (format == ".json") return to_json(dump);
-  if (format == ".dot") return to_dot(dump);
-  if (format == ".svg") return to_svg(dump);
-  if (format == ".onnx") return export_onnx(dump.graph);
+std::string render(const Dump& dump, const Variant& variant, const std::string& format) {
+  if (format == "json") return to_json(dump);
+  if (format == "dot") return to_dot(dump);
+  if (format == "svg") return to_svg(dump);
+  if (format == "onnx") return export_onnx(dump.graph, variant.facts.values);
   return to_text(dump);
 }
 
 }  // namespace
 
 void graph_dump_command(const Flags& flags) {
-  require_output_folder(flags);
-  if (std::error_code absent; std::filesystem::equivalent(flags.model, flags.output, absent)) {
-    invalid("cannot write ", flags.output, ": it is the model itself");
-  }
-  const GraphSource source = source_of(value_or_throw(Model::load(flags.model)));
-  const InputSpec spec = input_spec(flags, source);
+  const Model model = value_or_throw(Model::load(flags.model));
+  require_safe_output(flags, model);
+  const std::string format = dump_format(flags);
+  const auto [source, spec] = given_inputs(flags, model);
   const bool imported = flags.stage == "imported";
   const bool planned = flags.stage == "plan";
   const Target target = imported ? Target() : choose_target(flags);
@@ -71,9 +66,9 @@ void graph_dump_command(const Flags& flags) {
                variant.remarks, {},          shapes};
   if (planned) dump.plan = variant.executable->describe(binding.sizes);
   if (flags.output.empty()) {
-    std::cout << render(dump, flags);
+    std::cout << render(dump, variant, format);
   } else {
-    replace_file(flags.output, render(dump, flags));
+    replace_file(flags.output, render(dump, variant, format));
   }
 }
 

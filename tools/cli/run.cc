@@ -8,6 +8,7 @@
 #include "graph/host_tensor.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
+#include "tools/cli/output_file.h"
 #include "tools/dump/dump.h"
 
 namespace fuseline::cli {
@@ -36,10 +37,9 @@ std::string summarize_values(const Tensor& tensor) {
 }  // namespace
 
 void run_command(const Flags& flags) {
-  require_output_folder(flags);
   const Model model = value_or_throw(Model::load(flags.model));
-  const GraphSource source = source_of(model);
-  const InputSpec spec = input_spec(flags, source);
+  require_array_output(flags, model);
+  const auto [source, spec] = given_inputs(flags, model);
   // A forgotten input is an error, unless --shape asks for made-up data.
   const Tensors inputs = flags.shapes.empty() ? spec.values : complete_inputs(source, spec);
   const Session session =

@@ -18,15 +18,34 @@ std::vector<fs::path> sorted_entries(const fs::path& folder, const std::string& 
   return entries;
 }
 
+fs::path numbered_file(const fs::path& folder, const std::string& role, std::size_t number) {
+  return folder / absl::StrCat(role, "_", number, ".pb");
+}
+
 Tensors read_numbered(const fs::path& folder, const std::string& role,
                       const std::vector<std::string>& names) {
-  const auto file = [&](std::size_t i) { return folder / absl::StrCat(role, "_", i, ".pb"); };
-  if (const fs::path extra = file(names.size()); fs::exists(extra)) {
+  if (const fs::path extra = numbered_file(folder, role, names.size()); fs::exists(extra)) {
     invalid(extra.string(), " is one too many: the model has ", names.size(), " ", role, "s");
   }
   Tensors tensors;
-  for (std::size_t i = 0; i < names.size(); ++i) tensors[names[i]] = read_array(file(i));
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    tensors[names[i]] = read_array(numbered_file(folder, role, i));
+  }
   return tensors;
+}
+
+// Further files give optional inputs. Their order is then open, so each file's own name counts.
+std::vector<std::string> names_of_input_files(const fs::path& folder, const Model& model) {
+  std::vector<std::string> names = model.input_names();
+  const std::size_t required = names.size();
+  for (const std::string& name : model.optional_input_names()) {
+    if (fs::exists(numbered_file(folder, "input", names.size()))) names.push_back(name);
+  }
+  for (std::size_t i = 0; names.size() > required && i < names.size(); ++i) {
+    std::string stored = stored_array_name(numbered_file(folder, "input", i));
+    if (!stored.empty()) names[i] = std::move(stored);
+  }
+  return names;
 }
 
 }  // namespace
@@ -44,7 +63,8 @@ std::vector<fs::path> find_cases(const fs::path& folder) {
 std::vector<DataSet> read_data_sets(const fs::path& folder, const Model& model) {
   std::vector<DataSet> data_sets;
   for (const fs::path& path : sorted_entries(folder, "test_data_set_")) {
-    DataSet data_set = {path.filename(), read_numbered(path, "input", model.input_names()), {}};
+    DataSet data_set = {
+        path.filename(), read_numbered(path, "input", names_of_input_files(path, model)), {}};
     if (!sorted_entries(path, "output_").empty()) {
       data_set.stored = read_numbered(path, "output", model.output_names());
     }

@@ -15,7 +15,8 @@ inline constexpr const char* kCaseModel = "model.onnx";
 // `folder` if it is a case, and otherwise the cases at any depth under it, sorted.
 std::vector<std::filesystem::path> find_cases(const std::filesystem::path& folder);
 
-// A data set has a file for each of the model's inputs, and for each or none of its outputs.
+// A data set has a file for each of the model's inputs, for any of its optional ones, and for each
+// or none of its outputs.
 std::vector<DataSet> read_data_sets(const std::filesystem::path& folder, const Model& model);
 
 }  // namespace fuseline

@@ -23,14 +23,16 @@ std::vector<DeclaredInput> inputs_as_imported(const GraphSource& source) {
 Sizes fixed_sizes(const GraphSource& source, const std::vector<DeclaredInput>& imported,
                   const std::map<std::string, Extents>& shapes, Sizes sizes) {
   for (const auto& [name, extents] : shapes) {
-    bind_shape(source.inputs[input_position(source.inputs, name)], extents, sizes);
+    require_fixed_sizes(input_named(source, name), extents);
   }
-  for (const DeclaredInput& input : imported) {
-    const auto given = shapes.find(input.name);
-    if (given == shapes.end() || !input.shape) continue;
-    for (std::size_t axis = 0; axis < input.shape->size(); ++axis) {
-      if (const auto symbol = (*input.shape)[axis].as_symbol()) {
-        sizes.try_emplace(*symbol, given->second.at(axis));
+  for (const std::vector<DeclaredInput>* inputs : {&source.inputs, &imported}) {
+    for (const DeclaredInput& input : *inputs) {
+      const auto given = shapes.find(input.name);
+      if (given == shapes.end() || !input.shape) continue;
+      for (std::size_t axis = 0; axis < input.shape->size(); ++axis) {
+        if (const auto symbol = (*input.shape)[axis].as_symbol()) {
+          sizes.try_emplace(*symbol, given->second.at(axis));
+        }
       }
     }
   }
