@@ -29,6 +29,16 @@ ElementType unsigned_counterpart(ElementType type) {
   return narrowest_integer({0, range.high - range.low});
 }
 
+// ONNX Runtime has Where, Min and Max for no 16-bit integer, and Where for no bool or uint64.
+ElementType type_to_compare_in(ElementType type) {
+  return size_of(type) == 2 ? ElementType::kInt32 : type;
+}
+
+ElementType type_to_choose_in(ElementType type) {
+  if (type == ElementType::kBool) return ElementType::kUInt8;
+  return type == ElementType::kUInt64 ? ElementType::kInt64 : type_to_compare_in(type);
+}
+
 class ModelWriter {
  public:
   explicit ModelWriter(const Trace& trace)
@@ -126,7 +136,8 @@ class ModelWriter {
     const Operation operation = definition.operation;
     if (operation == kSelect) return write_select(definition);
     if (operation == kShiftLeft || operation == kShiftRight) return write_shift(definition);
-    const ElementType type = working_type(definition, operands);
+    ElementType type = working_type(definition, operands);
+    if (operation == kMin || operation == kMax) type = type_to_compare_in(type);
     if (operation == kWrap) return {as(operands[0], type), type};
     if (operation >= kAnd && operation <= kXor && is_flag(operands[0]) && is_flag(operands[1])) {
       return {write_logic(operation, operands[0], operands[1]), ElementType::kBool};
@@ -162,9 +173,10 @@ class ModelWriter {
     const ElementType type = is_flag(operands[1]) && is_flag(operands[2])
                                  ? ElementType::kBool
                                  : working_type(definition, {});
-    return {graph_.node("Where", {as(operands[0], ElementType::kBool), as(operands[1], type),
-                                  as(operands[2], type)}),
-            type};
+    const ElementType chosen = type_to_choose_in(type);
+    const Value choice = graph_.node("Where", {as(operands[0], ElementType::kBool),
+                                               as(operands[1], chosen), as(operands[2], chosen)});
+    return {cast(choice, chosen, type), type};
   }
 
   // ONNX shifts only unsigned types. A negative number shifts right as its complement does.
@@ -178,13 +190,13 @@ class ModelWriter {
       return graph_.node("BitShift", {operand, as(count, bits)},
                          {{"direction", is_left ? "LEFT" : "RIGHT"}});
     };
-    Value shifted = shift(as(value, bits));
-    if (!is_left && terms_[value].interval.low < 0) {
-      const Value negative =
-          graph_.node("BitwiseNot", {shift(graph_.node("BitwiseNot", {as(value, bits)}))});
-      shifted = graph_.node(
-          "Where", {graph_.node("Less", {as(value, type), as(0, type)}), negative, shifted});
-    }
+    const bool may_be_negative = !is_left && terms_[value].interval.low < 0;
+    if (!may_be_negative) return {cast(shift(as(value, bits)), bits, type), type};
+    const Value is_negative = graph_.node("Less", {as(value, type), as(0, type)});
+    const Value signs =
+        graph_.node("Sub", {as(0, bits), cast(is_negative, ElementType::kBool, bits)});
+    const Value shifted = graph_.node(
+        "BitwiseXor", {shift(graph_.node("BitwiseXor", {as(value, bits), signs})), signs});
     return {cast(shifted, bits, type), type};
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "graph/host_tensor.h"
 #include "serialization/export.h"
@@ -24,16 +25,17 @@ std::string unused_prefix(const Graph& graph) {
 
 }  // namespace
 
-std::string export_onnx(const Graph& graph) {
-  return serialize_model(BodyWriter::write_model(graph));
+std::string export_onnx(const Graph& graph, const Tensors& values) {
+  return serialize_model(BodyWriter::write_model(graph, values));
 }
 
-OnnxModel BodyWriter::write_model(const Graph& graph) {
+OnnxModel BodyWriter::write_model(const Graph& graph, const Tensors& values) {
   Shared shared = {.model = {.opsets = {{"", kOpset}}}, .prefix = unused_prefix(graph)};
   BodyWriter writer(shared, Kind::kModel, nullptr);
   for (const Value* input : graph.inputs()) {
     writer.body_.inputs.push_back(port_of(graph.input_names()[input->index()], input->type()));
   }
+  writer.broken_conditions_ = writer.count_broken_conditions(graph, values);
   writer.write(graph, graph.input_names(), graph.output_names());
   shared.model.graph = std::move(writer.body_);
   return std::move(shared.model);
@@ -49,13 +51,40 @@ void BodyWriter::write(const Graph& graph, const ValueNames& arguments,
     const ValueNames results = write_node(*this, *node, operands);
     for (const Value* result : node->results()) names[result] = results.at(result->index());
   }
+  std::unordered_set<ValueName> defined(arguments.begin(), arguments.end());
   for (std::size_t i = 0; i < output_names.size(); ++i) {
     const Value* output = graph.outputs()[i];
-    if (names.at(output) != output_names[i]) {
-      body_.nodes.push_back({"Identity", {names.at(output)}, {output_names[i]}});
+    // A model may list an output twice, or an input as an output, but defines each name once.
+    if (defined.insert(output_names[i]).second) {
+      body_.nodes.push_back({"Identity", {failing_if_broken(names.at(output))}, {output_names[i]}});
     }
     body_.outputs.push_back(port_of(output_names[i], output->type()));
   }
+}
+
+ValueName BodyWriter::count_broken_conditions(const Graph& graph, const Tensors& values) {
+  ValueName total;
+  const auto count = [&](const ValueName& is_broken) {
+    const ValueName broken =
+        add("ReduceSum", {cast(is_broken, ElementType::kInt64)}, {{"keepdims", std::int64_t{0}}});
+    total = total.empty() ? broken : add("Add", {total, broken});
+  };
+  if (const std::vector<Dim>& assumed = graph.assumptions(); !assumed.empty()) {
+    count(add("Less", {sizes({assumed.begin(), assumed.end()}), size(0)}));
+  }
+  for (const auto& [input, value] : values) {
+    constexpr ElementType kWide = ElementType::kFloat64;
+    count(add("Not", {add("Equal", {cast(input, kWide), cast(constant(value), kWide)})}));
+  }
+  return total;
+}
+
+// ONNX has no assertion, but an index out of range is an error that names its node.
+ValueName BodyWriter::failing_if_broken(const ValueName& x) {
+  if (broken_conditions_.empty()) return x;
+  ValueName checked = add("Gather", {add("Unsqueeze", {x, sizes({0})}), broken_conditions_});
+  body_.nodes.back().name = "the model was exported for other sizes or values " + checked;
+  return checked;
 }
 
 ValueName BodyWriter::new_name() { return absl::StrCat(shared_.prefix, shared_.names++); }

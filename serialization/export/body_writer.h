@@ -18,8 +18,8 @@ class BodyWriter {
  public:
   static constexpr int kOpset = 21;
 
-  // The whole model for `graph`.
-  static OnnxModel write_model(const Graph& graph);
+  // The whole model, with the contract of `export_onnx`.
+  static OnnxModel write_model(const Graph& graph, const Tensors& values);
 
   ValueName add(const std::string& op, ValueNames inputs, OnnxAttributes attributes = {});
   ValueNames add_with_outputs(int count, const std::string& op, ValueNames inputs,
@@ -54,6 +54,10 @@ class BodyWriter {
 
   // Writes the nodes, and gives the outputs these names.
   void write(const Graph& graph, const ValueNames& arguments, const ValueNames& output_names);
+  // An int64 scalar: how many of the conditions fail under which `graph` is right. Empty if it has
+  // none.
+  ValueName count_broken_conditions(const Graph& graph, const Tensors& values);
+  ValueName failing_if_broken(const ValueName& x);
   ValueNames new_names(std::size_t count);
   // An int64 vector of one element.
   ValueName one_size(const Dim& size);
@@ -64,6 +68,7 @@ class BodyWriter {
   Kind kind_;
   BodyWriter* outer_;
   OnnxGraph body_;
+  ValueName broken_conditions_;
   std::map<std::string, ValueName> sizes_;  // By their text.
   ValueNames size_arguments_;               // What a function's caller passes for its symbols.
 };

@@ -1,6 +1,7 @@
 // Each IR op in standard ONNX ops.
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "ops/contract.h"
 #include "ops/control_flow.h"
@@ -15,6 +16,7 @@
 #include "ops/source.h"
 #include "ops/window.h"
 #include "serialization/export/body_writer.h"
+#include "serialization/export/working_type.h"
 
 namespace fuseline {
 namespace {
@@ -40,9 +42,22 @@ ValueName write_transpose(BodyWriter& out, const ValueName& x, const std::vector
 ValueNames write_op(const Constant& op, const Outgoing& n) { return {n.out.constant(op.value)}; }
 ValueNames write_op(const SizeValue& op, const Outgoing& n) { return {n.out.size(op.size)}; }
 ValueNames write_op(const CheckedDivisor& /*op*/, const Outgoing& n) { return {n.x[0]}; }
-ValueNames write_op(const Cast& op, const Outgoing& n) { return {n.out.cast(n.x[0], op.to)}; }
 ValueNames write_op(const Reshape& op, const Outgoing& n) {
   return {n.out.reshape(n.x[0], op.shape)};
+}
+
+// ONNX leaves a real outside an integer's range undefined, but quantization needs it to saturate.
+ValueNames write_op(const Cast& op, const Outgoing& n) {
+  BodyWriter& out = n.out;
+  if (!is_real(n.node.operand(0)->element()) || !is_integer(op.to) || size_of(op.to) == 8) {
+    return {out.cast(n.x[0], op.to)};
+  }
+  const double count = std::exp2(8 * size_of(op.to));
+  const double least = is_signed_integer(op.to) ? -count / 2 : 0;
+  constexpr ElementType kWide = ElementType::kFloat64;
+  const ValueName inside = out.add("Clip", {out.cast(n.x[0], kWide), out.scalar(kWide, least),
+                                            out.scalar(kWide, least + count - 1)});
+  return {out.cast(inside, op.to)};
 }
 
 ValueNames write_op(const Iota& op, const Outgoing& n) {
@@ -98,11 +113,57 @@ ValueName write_floored_remainder(BodyWriter& out, const ValueNames& x, ElementT
   return out.add("Where", {has_wrong_sign, out.add("Add", {rest, x[1]}), rest});
 }
 
+// This opset shifts only unsigned types. A negative number shifts right as its complement does.
+ValueName write_shift(BodyWriter& out, const ValueNames& x, ElementType type, bool is_left) {
+  const OnnxAttributes direction = {{"direction", is_left ? "LEFT" : "RIGHT"}};
+  if (!is_signed_integer(type)) return out.add("BitShift", x, direction);
+  constexpr std::array kUnsigned = {ElementType::kUInt8, ElementType::kUInt16, ElementType::kUInt32,
+                                    ElementType::kUInt64};
+  const ElementType bits = *std::ranges::find(kUnsigned, size_of(type), size_of);
+  const auto shifted = [&](const ValueName& value) {
+    return out.cast(out.add("BitShift", {out.cast(value, bits), out.cast(x[1], bits)}, direction),
+                    type);
+  };
+  if (is_left) return shifted(x[0]);
+  const ValueName signs =
+      out.add("Neg", {out.cast(out.add("Less", {x[0], out.scalar(type, 0)}), type)});
+  return out.add("BitwiseXor", {shifted(out.add("BitwiseXor", {x[0], signs})), signs});
+}
+
+// The functions that import makes of other ops, and that runtimes have only for float32. Empty for
+// any other kind.
+ValueName write_in_float64(BodyWriter& out, PointwiseKind kind, const ValueName& x) {
+  const auto number = [&](double value) { return out.scalar(ElementType::kFloat64, value); };
+  const auto halved = [&](const ValueName& y) { return out.add("Mul", {y, number(0.5)}); };
+  // Near zero, it takes off what rounding has added to 1 + y.
+  const auto log1p = [&](const ValueName& y) {
+    const ValueName sum = out.add("Add", {y, number(1)});
+    const ValueName added = out.add("Sub", {out.add("Sub", {sum, number(1)}), y});
+    const ValueName is_small = out.add("Less", {out.add("Abs", {y}), number(0.5)});
+    return out.add("Sub", {out.add("Log", {sum}),
+                           out.add("Where", {is_small, out.add("Div", {added, sum}), number(0)})});
+  };
+  if (kind == PointwiseKind::kSoftplus) {
+    const ValueName tail = out.add("Exp", {out.add("Neg", {out.add("Abs", {x})})});
+    return out.add("Add", {out.add("Relu", {x}), log1p(tail)});
+  }
+  if (kind == PointwiseKind::kSinh) {  // tanh(x / 2) (cosh(x) + 1), in which nothing cancels.
+    const ValueName cosh =
+        halved(out.add("Add", {out.add("Exp", {x}), out.add("Exp", {out.add("Neg", {x})})}));
+    return out.add("Mul", {out.add("Tanh", {halved(x)}), out.add("Add", {cosh, number(1)})});
+  }
+  if (kind != PointwiseKind::kAtanh) return {};
+  return halved(out.add("Sub", {log1p(x), log1p(out.add("Neg", {x}))}));
+}
+
 // Most kinds have the name of their ONNX op.
 ValueNames write_op(const Pointwise& op, const Outgoing& n) {
   using enum PointwiseKind;
   BodyWriter& out = n.out;
   const ValueNames& x = n.x;
+  if (n.element == ElementType::kFloat64) {
+    if (ValueName y = write_in_float64(out, op.kind, x[0]); !y.empty()) return {std::move(y)};
+  }
   switch (op.kind) {
     case kRem:
       return {out.add("Mod", x, {{"fmod", truth_attribute(true)}})};
@@ -118,7 +179,10 @@ ValueNames write_op(const Pointwise& op, const Outgoing& n) {
       return {out.add("BitwiseNot", x)};
     case kShiftLeft:
     case kShiftRight:
-      return {out.add("BitShift", x, {{"direction", op.kind == kShiftLeft ? "LEFT" : "RIGHT"}})};
+      return {write_shift(out, x, n.element, op.kind == kShiftLeft)};
+    case kRelu:
+      return {is_real(n.element) ? out.add("Relu", x)
+                                 : out.add("Max", {x[0], out.scalar(n.element, 0)})};
     case kSelect:
       return {out.add("Where", x)};
     default:
@@ -129,6 +193,9 @@ ValueNames write_op(const Pointwise& op, const Outgoing& n) {
 ValueNames write_op(const Contract& op, const Outgoing& n) {
   BodyWriter& out = n.out;
   if (is_row_product(n.node)) return {out.add("MatMul", n.x)};
+  if (element_count(n.operand_shape()) * element_count(n.node.operand(1)->shape()) == 0) {
+    return {out.add("Expand", {out.scalar(n.element, 0), out.sizes(n.result_shape())})};
+  }
   const std::string equation = absl::StrCat(op.lhs, ",", op.rhs, "->", op.result);
   ValueName y = out.add("Einsum", n.x, {{"equation", equation}});
   if (op.scale != 1) y = out.add("Mul", {y, out.scalar(n.element, op.scale)});
@@ -219,7 +286,46 @@ OnnxAttributes window_attributes(const std::vector<Window>& windows) {
           {"pads", pads}};
 }
 
+// Runtimes lack a float64 Conv, which is how a convolution of integers is imported. So each spatial
+// axis is gathered into [windows, taps], and the taps are contracted with the weights.
+ValueName write_convolution_as_product(const Convolution& op, const Outgoing& n) {
+  BodyWriter& out = n.out;
+  const int spatial = static_cast<int>(op.windows.size());
+  Shape pads(2 * n.operand_shape().size(), 0);
+  for (int i = 0; i < spatial; ++i) {
+    pads[2 + i] = op.windows[i].pad_before;
+    pads[spatial + 4 + i] = op.windows[i].pad_after;
+  }
+  ValueName patches = out.add("Pad", {n.x[0], out.sizes(pads)});
+  const auto steps = [&](const Dim& count, std::int64_t step, const Shape& shape) {
+    return out.reshape(out.add("Range", {out.size(0), out.size(count * step), out.size(step)}),
+                       shape);
+  };
+  const Shape& weights = n.node.operand(1)->shape();
+  Shape grouped_patches = {n.operand_shape()[0], op.groups, weights[1]};
+  for (int i = 0; i < spatial; ++i) {
+    const Window& window = op.windows[i];
+    const Dim& count = n.result_shape()[2 + i];
+    const ValueName taps = out.add("Add", {steps(count, window.stride, {count, 1}),
+                                           steps(window.size, window.dilation, {1, window.size})});
+    patches = out.add("Gather", {patches, taps}, {{"axis", integer_attribute(2 + 2 * i)}});
+    grouped_patches.insert(grouped_patches.end(), {count, window.size});
+  }
+  Shape grouped_weights = weights;
+  grouped_weights[0] = floor_div(weights[0], op.groups);
+  grouped_weights.insert(grouped_weights.begin(), op.groups);
+  constexpr std::array kEquations = {"ngcxi,gmci->ngmx", "ngcxiyj,gmcij->ngmxy",
+                                     "ngcxiyjzk,gmcijk->ngmxyz"};
+  const ValueName product = out.add(
+      "Einsum", {out.reshape(patches, grouped_patches), out.reshape(n.x[1], grouped_weights)},
+      {{"equation", kEquations.at(spatial - 1)}});
+  return out.reshape(product, n.result_shape());
+}
+
 ValueNames write_op(const Convolution& op, const Outgoing& n) {
+  if (n.element == ElementType::kFloat64 && !op.transposed) {
+    return {write_convolution_as_product(op, n)};
+  }
   OnnxAttributes attributes = window_attributes(op.windows);
   attributes["group"] = op.groups;
   if (op.transposed) {
@@ -316,7 +422,6 @@ ValueNames write_one_of(const Outgoing& n) {
 
 }  // namespace
 
-// Few runtimes have every op for 16-bit reals, so those that compute do it in float32.
 ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& operands) {
   Outgoing outgoing = {writer, node, operands};
   ValueNames results = write_one_of<Constant, SizeValue, Iota, CheckedDivisor, Cast, Reshape,
@@ -324,10 +429,10 @@ ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& op
   if (!results.empty()) return results;
 
   for (int i = 0; i < std::ssize(operands); ++i) {
-    outgoing.element = node.operand(i)->element();
-    if (!is_half(outgoing.element)) continue;
-    outgoing.element = ElementType::kFloat32;
-    outgoing.x[i] = writer.cast(operands[i], outgoing.element);
+    if (i == 0 && is_pointwise(node.result(), PointwiseKind::kSelect)) continue;
+    const ElementType element = node.operand(i)->element();
+    outgoing.element = working_type(node, element);
+    if (outgoing.element != element) outgoing.x[i] = writer.cast(operands[i], outgoing.element);
   }
   results =
       write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather, Scatter,
@@ -335,9 +440,10 @@ ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& op
   if (results.empty()) unsupported(node.op().name(), " has no form in ONNX");
   for (const Value* result : node.results()) {
     ValueName& name = results.at(result->index());
-    const bool is_other_real = is_real(result->element()) &&
-                               result->element() != outgoing.element && is_real(outgoing.element);
-    if (is_half(result->element()) || is_other_real) name = writer.cast(name, result->element());
+    const ElementType wanted = result->element();
+    const bool is_other_real =
+        is_real(wanted) && is_real(outgoing.element) && wanted != outgoing.element;
+    if (working_type(node, wanted) != wanted || is_other_real) name = writer.cast(name, wanted);
   }
   return results;
 }

@@ -1,5 +1,7 @@
 #include "serialization/export.h"
 
+#include <limits>
+
 #include "backends/engine.h"
 #include "ops/builder.h"
 #include "passes/pipeline.h"
@@ -44,6 +46,25 @@ TEST(Export, ComputesEveryKindOfSize) {
     graph.add_output(size.to_string(), Builder(graph).size(size));
   }
   for (const std::int64_t value : {1, 7}) expect_same_results(graph, exported_model(graph), value);
+}
+
+TEST(Export, FailsForSizesAndValuesThatTheGraphWasNotMadeFor) {
+  // y is the last k elements of x.
+  const Model model =
+      model_of({{float_port("x", {"n"}), {"k", ElementType::kInt64, {{1}}}},
+                {{"y"}},
+                {{"end", int64s({1}, {std::numeric_limits<std::int64_t>::max()})}},
+                {{"Neg", {"k"}, {"start"}}, {"Slice", {"x", "start", "end"}, {"y"}}}});
+  const Tensors values = {{"k", int64s({1}, {3})}};
+  const std::string bytes = export_onnx(import_graph(model, {.values = values}), values);
+  Engine engine(source_of(value_or_throw(Model::from_bytes(std::as_bytes(std::span(bytes))))), {});
+  const auto last = [&](std::int64_t k, const std::vector<double>& x) {
+    return reals_of(
+        engine.run({{"x", floats({std::ssize(x)}, x)}, {"k", int64s({1}, {k})}}).at("y"));
+  };
+  EXPECT_THAT(last(3, {1, 2, 3, 4}), ElementsAre(2, 3, 4));
+  EXPECT_THAT(failure_of([&] { last(2, {1, 2, 3, 4}); }), HasSubstr("out of range"));
+  EXPECT_THAT(failure_of([&] { last(3, {1, 2}); }), HasSubstr("out of range"));
 }
 
 }  // namespace
