@@ -1,20 +1,21 @@
 #include "backends/cpu/backend.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cstring>
 #include <mutex>
 
 #include "absl/container/inlined_vector.h"
+#include "backends/cpu/host_limits.h"
 #include "backends/cpu/program.h"
+#include "backends/cpu/team.h"
 #include "backends/cpu/workspace.h"
 #include "backends/lru_cache.h"
+#include "graph/fork.h"
 
 namespace fuseline::cpu {
 namespace {
 
-constexpr std::size_t kCachedPlans = 64;
+constexpr std::size_t kCachedPlanBytes = 32 << 20;
 constexpr std::int64_t kGuardBytes = 256;
 constexpr auto kGuardValue = std::byte{0xA5};
 constexpr int kNanByte = 0xFF;  // Repeated, it is NaN in every real type.
@@ -57,7 +58,7 @@ class CpuExecutable final : public Executable {
         guard_bytes_(options.checked_memory ? kGuardBytes : 0) {}
 
   [[nodiscard]] PlanSummary describe(const Sizes& sizes) const override {
-    Plan plan = program_.plan(sizes, threads_);
+    Plan plan = new_plan(sizes, threads_);
     PlanSummary summary = {.slices = std::move(plan.slices), .workspace_bytes = plan.arena_bytes};
     for (const Plan::Entry& entry : plan.entries) {
       summary.steps.push_back(
@@ -81,17 +82,17 @@ class CpuExecutable final : public Executable {
       exhausted("the workspace needs ", bytes, " bytes, but the memory limit is ", memory_limit_);
     }
 
-    WorkspacePool::Lease workspace;
+    std::optional<WorkspacePool::Lease> workspace;
     std::byte* arena = nullptr;
-    if (const std::int64_t guarded_bytes = bytes + 2 * guard_bytes_; !call.allocate) {
-      workspace = workspaces_.acquire();
-      arena = workspace->reserve(guarded_bytes) + guard_bytes_;
-    } else if (guarded_bytes > 0) {
-      arena = static_cast<std::byte*>(call.allocate(guarded_bytes)) + guard_bytes_;
+    if (const std::int64_t guarded_bytes = bytes + 2 * guard_bytes_; guarded_bytes > 0) {
+      void* block = call.allocate ? call.allocate(guarded_bytes)
+                                  : workspace.emplace(*workspaces_, guarded_bytes).data();
+      arena = static_cast<std::byte*>(block) + guard_bytes_;
     }
     if (guard_bytes_ > 0) poison(arena, bytes);
     const Addresses addresses = stage(call, arena, plan->arena_bytes);
     plan->run(addresses.data(), addresses.data() + call.inputs.size(), arena, call.observer);
+    if (call.threads > 0) rest_helpers();  // The host framework's threads come next.
     if (guard_bytes_ > 0) check_guards(arena, bytes);
     for (std::size_t position = call.inputs.size(); const Tensor& output : call.outputs) {
       const std::byte* written = addresses[position++];
@@ -100,6 +101,11 @@ class CpuExecutable final : public Executable {
   }
 
  private:
+  [[nodiscard]] Plan new_plan(const Sizes& sizes, int threads) const {
+    const ForkGuard guard;  // Lowerings lock what they pack on first use.
+    return program_.plan(sizes, threads);
+  }
+
   std::shared_ptr<const Plan> plan_for(const Sizes& sizes, int threads) {
     std::unique_lock lock(plans_mutex_);
     key_.clear();
@@ -109,9 +115,9 @@ class CpuExecutable final : public Executable {
 
     std::string key = key_;
     lock.unlock();  // Calls at known sizes need not wait for this one's planning.
-    auto plan = std::make_shared<const Plan>(program_.plan(sizes, threads));
+    auto plan = std::make_shared<const Plan>(new_plan(sizes, threads));
     lock.lock();
-    if (plans_.find(key) == nullptr) plans_.insert(std::move(key), plan);
+    if (plans_.find(key) == nullptr) plans_.insert(std::move(key), plan, plan->held_bytes());
     return plan;
   }
 
@@ -148,18 +154,17 @@ class CpuExecutable final : public Executable {
   int threads_;
   std::int64_t memory_limit_;
   std::int64_t guard_bytes_;
-  WorkspacePool workspaces_;
+  std::shared_ptr<WorkspacePool> workspaces_ = WorkspacePool::shared();
 
-  std::mutex plans_mutex_;
-  LruCache<std::shared_ptr<const Plan>> plans_{kCachedPlans};
+  ForkSafeMutex plans_mutex_;
+  LruCache<std::shared_ptr<const Plan>> plans_{kCachedPlanBytes};
   std::string key_;  // Kept for its capacity.
 };
 
 }  // namespace
 
 Target host_target(int threads) {
-  // OpenMP counts the processors in the affinity mask.
-  return {.processors = threads > 0 ? threads : omp_get_num_procs()};
+  return {.processors = threads > 0 ? threads : default_threads()};
 }
 
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,

@@ -1,4 +1,4 @@
-// The CPU back end: oneDNN for products and convolutions, Highway for vectors, OpenMP for threads.
+// The CPU back end: oneDNN for products and convolutions, Highway for vectors.
 #pragma once
 
 #include <memory>
@@ -7,7 +7,7 @@
 
 namespace fuseline::cpu {
 
-// This machine, with `threads` threads. 0 takes one for each core that the process may use.
+// This machine, with `threads` threads. 0 takes `default_threads`.
 Target host_target(int threads = 0);
 
 // Packs the weights of an optimised graph. Calls take tensors on the host only, and are complete on

@@ -47,10 +47,11 @@ class MatrixView {
     return {extent(rows_), extent(columns_), is_transposed, stride};
   }
 
-  // Where each matrix starts.
-  [[nodiscard]] Extents offsets(const std::string& batch, const Sizes& sizes) const {
-    const Extents extents = evaluate(shape_, sizes);
-    return strided_offsets(pick(extents, batch), pick(dense_strides(extents), batch));
+  [[nodiscard]] Extents extents(const std::string& axes, const Sizes& sizes) const {
+    return pick(evaluate(shape_, sizes), axes);
+  }
+  [[nodiscard]] Extents strides(const std::string& axes, const Sizes& sizes) const {
+    return pick(dense_strides(evaluate(shape_, sizes)), axes);
   }
 
  private:
@@ -92,10 +93,11 @@ class ContractLowering {
   [[nodiscard]] bool suits_blas(int tensor) const { return views_[tensor].suits_blas(); }
 
   Step plan(const Sizes& sizes, int available) {
-    Gemm gemm = {.factor = static_cast<float>(op_.factor(sizes))};
+    Gemm gemm = {.batch_extents = views_[0].extents(op_.batch(), sizes),
+                 .factor = static_cast<float>(op_.factor(sizes))};
     for (std::size_t i = 0; i < views_.size(); ++i) {
       gemm.layouts[i] = views_[i].layout(sizes);
-      gemm.offsets[i] = views_[i].offsets(op_.batch(), sizes);
+      gemm.batch_strides[i] = views_[i].strides(op_.batch(), sizes);
     }
     const int threads = threads_for(gemm.work(), available);
     const auto& [lhs, rhs, result] = gemm.layouts;

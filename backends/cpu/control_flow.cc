@@ -5,6 +5,7 @@
 
 #include "backends/cpu/program.h"
 #include "backends/cpu/subgraph.h"
+#include "graph/interrupt.h"
 #include "ops/source.h"
 
 namespace fuseline::cpu {
@@ -63,6 +64,7 @@ class PlannedLoop {
     outputs[0] = &go;
     for (std::size_t i = 1; i < inputs_; ++i) inputs[i] = frame.operand(i + 1);
     for (; go != std::byte{0} && trip < *frame.operand<std::int64_t>(0); ++trip) {
+      poll_interrupt();  // A body may have no steps.
       for (int i = 0; i < carried_; ++i) {
         outputs[i + 1] = trip % 2 == 0 ? frame.result(i) : frame.scratch + spares_[i];
       }
@@ -101,9 +103,11 @@ Lowering lower_if(const Node& node) {
     const Step yes = then_branch(sizes, threads);
     const Step no = else_branch(sizes, threads);
     return Step{absl::StrCat("if (", yes.action, ") else (", no.action, ")"), "",
-                std::max(yes.scratch_bytes, no.scratch_bytes), [yes, no](const Frame& frame) {
+                std::max(yes.scratch_bytes, no.scratch_bytes),
+                [yes, no](const Frame& frame) {
                   (*frame.operand(0) != std::byte{0} ? yes : no).run(frame);
-                }};
+                },
+                yes.held_bytes + no.held_bytes};
   };
 }
 
@@ -112,7 +116,7 @@ Lowering lower_loop(const Node& node) {
   return [&node, body](const Sizes& sizes, int threads) {
     const PlannedLoop loop(*node.as<Loop>(), *body, sizes, threads);
     return Step{absl::StrCat("repeat (", loop.plan().actions(), ")"), "", loop.scratch_bytes(),
-                loop};
+                loop, loop.plan().held_bytes()};
   };
 }
 

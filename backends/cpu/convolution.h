@@ -8,6 +8,9 @@ namespace fuseline::cpu {
 
 Lowering lower_library_convolution(const Node& node);
 
+// Empty unless each result sums more terms than float32 can add up in a row.
+Lowering lower_long_convolution(const Node& node);
+
 // Gathers the input into a matrix of patches and multiplies it by the weights, on one thread. Gives
 // no step unless the weights are constant and the sizes are small.
 Lowering lower_patch_convolution(const Node& node);

@@ -5,11 +5,12 @@
 #include <dnnl.h>
 
 #include <algorithm>
-#include <atomic>
 
 #include "backends/cpu/kernels/copy.h"
 #include "backends/cpu/kernels/panel.h"
+#include "backends/cpu/library.h"
 #include "backends/cpu/parallel.h"
+#include "graph/interrupt.h"
 
 namespace fuseline::cpu {
 namespace {
@@ -22,6 +23,13 @@ struct Matrix : MatrixLayout {
   [[nodiscard]] Matrix transposed() const {
     return {{columns, rows, !is_transposed, stride}, data};
   }
+  [[nodiscard]] Matrix row_range(std::int64_t first, std::int64_t last) const {
+    return {{last - first, columns, is_transposed, stride},
+            data + first * (is_transposed ? 1 : stride)};
+  }
+  [[nodiscard]] Matrix column_range(std::int64_t first, std::int64_t last) const {
+    return transposed().row_range(first, last).transposed();
+  }
   [[nodiscard]] View from_column(std::int64_t column) const {
     return is_transposed ? View{data + column * stride, 1, stride} : View{data + column, stride};
   }
@@ -29,18 +37,32 @@ struct Matrix : MatrixLayout {
 
 // One product of the batch, turned so that its result is row-major.
 std::array<Matrix, 3> matrices_at(const Gemm& gemm, const Frame& frame, std::int64_t index) {
-  const Matrix lhs = {gemm.layouts[0], frame.operand<float>(0) + gemm.offsets[0][index]};
-  const Matrix rhs = {gemm.layouts[1], frame.operand<float>(1) + gemm.offsets[1][index]};
-  const Matrix result = {gemm.layouts[2], frame.result<float>() + gemm.offsets[2][index]};
+  std::array<std::int64_t, 3> offsets = {};
+  for (std::size_t axis = gemm.batch_extents.size(); axis-- > 0;) {
+    const std::int64_t outer = axis > 0 ? index / gemm.batch_extents[axis] : 0;
+    for (std::size_t i = 0; i < offsets.size(); ++i) {
+      offsets[i] += (index - outer * gemm.batch_extents[axis]) * gemm.batch_strides[i][axis];
+    }
+    index = outer;
+  }
+  const Matrix lhs = {gemm.layouts[0], frame.operand<float>(0) + offsets[0]};
+  const Matrix rhs = {gemm.layouts[1], frame.operand<float>(1) + offsets[1]};
+  const Matrix result = {gemm.layouts[2], frame.result<float>() + offsets[2]};
   if (result.is_transposed) return {rhs.transposed(), lhs.transposed(), result.transposed()};
   return {lhs, rhs, result};
 }
 
-bool multiply_in_library(const std::array<Matrix, 3>& matrices, float factor) {
+void multiply_in_library(const std::array<Matrix, 3>& matrices, float factor) {
+  poll_interrupt();
   const auto& [a, b, c] = matrices;
-  return dnnl_sgemm(a.is_transposed ? 'T' : 'N', b.is_transposed ? 'T' : 'N', c.rows, c.columns,
-                    a.columns, factor, a.data, a.stride, b.data, b.stride, 0, c.data,
-                    c.stride) == dnnl_success;
+  const LibraryScope library;
+  const dnnl_status_t status =
+      dnnl_sgemm(a.is_transposed ? 'T' : 'N', b.is_transposed ? 'T' : 'N', c.rows, c.columns,
+                 a.columns, factor, a.data, a.stride, b.data, b.stride, 0, c.data, c.stride);
+  if (status == dnnl_out_of_memory) exhausted("out of host memory in a matrix product");
+  if (status != dnnl_success) {
+    internal_error("oneDNN failed on a product of ", c.rows, "x", a.columns, "x", c.columns);
+  }
 }
 
 // `panel` has room for one panel of the right operand, and `copy` for the whole left one.
@@ -84,6 +106,7 @@ Step cached_step(Gemm gemm, int threads) {
                          [&](int thread, std::int64_t first, std::int64_t last) {
                            std::byte* scratch = frame.scratch + thread * bytes;
                            for (std::int64_t index = first; index < last; ++index) {
+                             poll_interrupt();
                              multiply_in_cache(matrices_at(gemm, frame, index), gemm.factor,
                                                floats_at(scratch, 0), floats_at(scratch, copy_at));
                            }
@@ -91,23 +114,112 @@ Step cached_step(Gemm gemm, int threads) {
           }};
 }
 
-Step library_step(Gemm gemm, int threads, bool splits_batch) {
-  return {"dnnl_sgemm", gemm.describe(threads), 0,
-          [gemm = std::move(gemm), threads, splits_batch](const Frame& frame) {
-            const LibraryThreads library(splits_batch ? 1 : threads);
-            std::atomic<bool> failed = false;
-            parallel_for(
-                splits_batch ? threads : 1, gemm.batch(),
-                [&](int, std::int64_t first, std::int64_t last) {
-                  for (std::int64_t index = first; index < last; ++index) {
-                    if (!multiply_in_library(matrices_at(gemm, frame, index), gemm.factor)) {
-                      failed = true;
-                    }
-                  }
-                });
-            if (failed) internal_error("oneDNN failed on a product of ", gemm.describe(threads));
-          }};
-}
+// Each call of the library gives one tile of a result. A long sum goes in runs, which are added up
+// in float64; threads share the runs if there are too few tiles.
+class LibraryGemm {
+ public:
+  LibraryGemm(Gemm gemm, int threads)
+      : gemm_(std::move(gemm)),
+        threads_(threads),
+        depth_(gemm_.layouts[0].columns),
+        runs_(ceil_div(depth_, kLongestLibrarySum)) {
+    const MatrixLayout& result = gemm_.layouts[2];
+    const std::int64_t rows = result.is_transposed ? result.columns : result.rows;
+    const std::int64_t columns = result.is_transposed ? result.rows : result.columns;
+    const auto run = static_cast<double>(std::min(depth_, kLongestLibrarySum));
+    const auto side = [&](std::int64_t extent) {
+      return ProductSide{ceil_div(extent, kVectorFloats), run * extent};
+    };
+    grid_ = choose_grid(gemm_.batch(), run * rows * columns, side(rows), side(columns), threads);
+    tiles_ = gemm_.batch() * grid_.rows * grid_.columns;
+    if (runs_ == 1) return;
+    shares_ = std::clamp<std::int64_t>(threads / tiles_, 1, runs_);
+    const auto largest = [](std::int64_t extent, std::int64_t parts) {
+      return std::min(extent, round_up(ceil_div(extent, parts), kVectorFloats));
+    };
+    const std::int64_t area = largest(rows, grid_.rows) * largest(columns, grid_.columns);
+    slot_.add_array<double>(area);
+    run_sums_at_ = slot_.add_floats(area);
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes() const { return threads_ * slot_.bytes(); }
+
+  void operator()(const Frame& frame) const {
+    parallel_for(
+        threads_, tiles_ * shares_, [&](int thread, std::int64_t first, std::int64_t last) {
+          for (std::int64_t task = first; task < last; ++task) {
+            const std::array<Matrix, 3> tile = tile_at(frame, task / shares_);
+            if (runs_ == 1) {
+              multiply_in_library(tile, gemm_.factor);
+              continue;
+            }
+            std::byte* slot = frame.scratch + (shares_ > 1 ? task : thread) * slot_.bytes();
+            add_runs(tile, task % shares_, slot);
+            if (shares_ == 1) store_totals(slot, tile[2]);
+          }
+        });
+    for (std::int64_t tile = 0; shares_ > 1 && tile < tiles_; ++tile) {
+      store_totals(frame.scratch + tile * shares_ * slot_.bytes(), tile_at(frame, tile)[2]);
+    }
+  }
+
+ private:
+  [[nodiscard]] std::array<Matrix, 3> tile_at(const Frame& frame, std::int64_t index) const {
+    const std::int64_t per_matrix = grid_.rows * grid_.columns;
+    if (per_matrix == 1) return matrices_at(gemm_, frame, index);
+    const auto [a, b, c] = matrices_at(gemm_, frame, index / per_matrix);
+    const auto range = [](std::int64_t extent, std::int64_t parts, std::int64_t part) {
+      const std::int64_t vectors = ceil_div(extent, kVectorFloats);
+      return std::pair(part_start(vectors, parts, part) * kVectorFloats,
+                       std::min(extent, part_start(vectors, parts, part + 1) * kVectorFloats));
+    };
+    const auto [top, bottom] = range(c.rows, grid_.rows, index / grid_.columns % grid_.rows);
+    const auto [left, right] = range(c.columns, grid_.columns, index % grid_.columns);
+    return {a.row_range(top, bottom), b.column_range(left, right),
+            c.row_range(top, bottom).column_range(left, right)};
+  }
+
+  // Leaves the totals of one share of the runs at the start of `slot`.
+  void add_runs(const std::array<Matrix, 3>& tile, std::int64_t share, std::byte* slot) const {
+    const auto& [a, b, c] = tile;
+    const std::int64_t area = c.rows * c.columns;
+    auto* totals = reinterpret_cast<double*>(slot);
+    float* sums = floats_at(slot, run_sums_at_);
+    std::fill_n(totals, area, 0);
+    const std::int64_t end = part_start(runs_, shares_, share + 1);
+    for (std::int64_t run = part_start(runs_, shares_, share); run < end; ++run) {
+      const std::int64_t first = part_start(depth_, runs_, run);
+      const std::int64_t last = part_start(depth_, runs_, run + 1);
+      multiply_in_library({a.column_range(first, last), b.row_range(first, last),
+                           Matrix{{c.rows, c.columns, false, c.columns}, sums}},
+                          gemm_.factor);
+#pragma omp simd
+      for (std::int64_t i = 0; i < area; ++i) totals[i] += sums[i];
+    }
+  }
+
+  // `slots` holds those of each share in turn.
+  void store_totals(std::byte* slots, const Matrix& result) const {
+    auto* totals = reinterpret_cast<double*>(slots);
+    for (std::int64_t share = 1; share < shares_; ++share) {
+      const auto* more = reinterpret_cast<double*>(slots + share * slot_.bytes());
+      std::transform(totals, totals + result.rows * result.columns, more, totals, std::plus());
+    }
+    for (std::int64_t row = 0; row < result.rows; ++row) {
+      std::copy_n(totals + row * result.columns, result.columns, result.data + row * result.stride);
+    }
+  }
+
+  Gemm gemm_;
+  int threads_;
+  std::int64_t depth_;
+  std::int64_t runs_;
+  PieceGrid grid_;
+  std::int64_t tiles_;
+  std::int64_t shares_ = 1;
+  ScratchLayout slot_;  // A tile's totals, then the sums of one run.
+  std::int64_t run_sums_at_ = 0;
+};
 
 }  // namespace
 
@@ -128,7 +240,8 @@ Step gemm_step(Gemm gemm, int threads) {
   const bool is_cached = std::max({a.rows, a.columns, b.columns}) <= kLongestCachedSide;
   const bool has_vector = std::min(c.rows, c.columns) == 1;  // oneDNN packs nothing for one.
   if (splits_batch && is_cached && !has_vector) return cached_step(std::move(gemm), threads);
-  return library_step(std::move(gemm), threads, splits_batch);
+  const LibraryGemm library(gemm, threads);
+  return {"dnnl_sgemm", gemm.describe(threads), library.scratch_bytes(), library};
 }
 
 }  // namespace fuseline::cpu

@@ -18,10 +18,11 @@ struct MatrixLayout {
 // result = factor * lhs x rhs, for each matrix of a batch.
 struct Gemm {
   std::array<MatrixLayout, 3> layouts;
-  std::array<Extents, 3> offsets;  // Where each matrix starts.
+  Extents batch_extents;
+  std::array<Extents, 3> batch_strides;
   float factor;
 
-  [[nodiscard]] std::int64_t batch() const { return std::ssize(offsets[0]); }
+  [[nodiscard]] std::int64_t batch() const { return element_count(batch_extents); }
   // In the units of `threads_for`.
   [[nodiscard]] double work() const;
   [[nodiscard]] std::string describe(int threads) const;

@@ -217,9 +217,10 @@ class Scheduler {
     const Value* value = node.result();
     if (node.operands().empty()) {
       const Tensor* constant = constant_of(value);
-      add_buffer(
-          value,
-          {constant != nullptr ? *constant : interpret(node.op(), {}, {value->type()}, sizes_)[0]});
+      add_buffer(value, {.known = constant != nullptr
+                                      ? *constant
+                                      : interpret(node.op(), {}, {value->type()}, sizes_)[0],
+                         .is_computed = constant == nullptr});
       return;
     }
     int round = 0;

@@ -38,6 +38,7 @@ struct LoopSchedule {
   struct Buffer {
     std::optional<Tensor> known;
     std::int64_t bytes = 0;
+    bool is_computed = false;  // It is known, but no constant of the graph.
   };
 
   std::vector<LoopNest> nests;

@@ -6,12 +6,14 @@
 #include "backends/cpu/lowering.h"
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/record_staging.h"
+#include "graph/interrupt.h"
 
 namespace fuseline::cpu {
 namespace {
 
 // Copies use no buffers, so their tiles only have to share out the work.
 constexpr std::int64_t kCopyTile = 16384;
+constexpr std::int64_t kBytesPerOp = 512;  // In a step's programs.
 
 // A nest with its tiles and threads.
 class TiledNest {
@@ -121,6 +123,7 @@ class TiledNest {
     });
     const std::int64_t last = tiling_.tiles_per_result() * (part + 1) / parts_;
     for (std::int64_t index = tiling_.tiles_per_result() * part / parts_; index < last; ++index) {
+      poll_interrupt();
       if (index > 0) fold = compute(index);
       for_lanes([&](const Reducer& reducer, const Lane& lane) {
         reducer.add(states + lane.state_at, runner.kept(lane.index), fold);
@@ -197,8 +200,10 @@ Step loops_step(LoopSchedule schedule, const Graph& graph, int threads) {
   layout.add_array<std::byte*>(graph.inputs().size() + graph.outputs().size() +
                                schedule.buffers.size());
   Extents offsets;
+  std::int64_t held_bytes = kBytesPerOp * std::ssize(graph.nodes());
   for (const LoopSchedule::Buffer& buffer : schedule.buffers) {
     offsets.push_back(layout.add(buffer.bytes));
+    if (buffer.is_computed) held_bytes += buffer.known->size_bytes();
   }
   std::vector<TiledNest> nests;
   std::int64_t nest_bytes = 0;
@@ -219,7 +224,8 @@ Step loops_step(LoopSchedule schedule, const Graph& graph, int threads) {
               *next++ = known ? static_cast<std::byte*>(known->data()) : frame.scratch + offsets[i];
             }
             for (const TiledNest& nest : nests) nest.run(addresses, frame.scratch + nest_at);
-          }};
+          },
+          held_bytes};
 }
 
 }  // namespace

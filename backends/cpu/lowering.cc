@@ -19,6 +19,7 @@ namespace fuseline::cpu {
 namespace {
 
 Lowering lower_convolution(const Node& node) {
+  if (Lowering in_parts = lower_long_convolution(node)) return in_parts;
   return [small = lower_patch_convolution(node), large = lower_library_convolution(node)](
              const Sizes& sizes, int threads) {
     Step step = small(sizes, threads);

@@ -53,6 +53,8 @@ struct Step {
   // Runs for several calls at once, so it keeps its state in the scratch. Left empty, the node runs
   // through its reference evaluation.
   std::function<void(const Frame&)> run;
+  // Roughly what `run` holds for these sizes alone, if that may pass a kilobyte: tables and code.
+  std::int64_t held_bytes = 0;
 };
 
 // Gives a step that uses up to `threads` threads. Not called when every result is empty. A step may

@@ -41,28 +41,21 @@ void PackedWeights::multiply(Rows<const float> lhs, std::int64_t rows, Rows<cons
 void PackedWeights::multiply_columns(Rows<const float> lhs, std::int64_t rows,
                                      Rows<const float> start, Rows<float> result,
                                      std::int64_t first, std::int64_t last) const {
-  // So much of a panel stays in the second-level cache while the rows go by.
-  constexpr std::int64_t kMostDepth = 1024;
   for (std::int64_t column = first; column < last;) {
     const std::int64_t panel_start = column & -panel_columns_;
     const std::int64_t end = std::min(last, panel_start + panel_columns_);
     const float* panel = static_cast<const float*>(panels_.data()) + panel_start * depth_;
-    PanelProduct product = {.lhs_stride = lhs.stride,
-                            .rhs_stride = padded_width(panel_start),
-                            .start = start.data == nullptr ? nullptr : start.data + column,
-                            .start_stride = start.stride,
-                            .result = result.data + column,
-                            .result_stride = result.stride,
-                            .rows = rows,
-                            .columns = end - column};
-    for (std::int64_t k = 0; k == 0 || k < depth_; k += kMostDepth) {
-      product.lhs = lhs.data + k;
-      product.rhs = panel + k * product.rhs_stride + column - panel_start;
-      product.depth = std::min(kMostDepth, depth_ - k);
-      multiply_panel(product);
-      product.start = product.result;
-      product.start_stride = result.stride;
-    }
+    multiply_panel({.lhs = lhs.data,
+                    .lhs_stride = lhs.stride,
+                    .rhs = panel + column - panel_start,
+                    .rhs_stride = padded_width(panel_start),
+                    .start = start.data == nullptr ? nullptr : start.data + column,
+                    .start_stride = start.stride,
+                    .result = result.data + column,
+                    .result_stride = result.stride,
+                    .rows = rows,
+                    .depth = depth_,
+                    .columns = end - column});
     column = end;
   }
 }

@@ -2,10 +2,10 @@
 
 #include <array>
 #include <atomic>
-#include <thread>
 
 #include "backends/cpu/lowering.h"
-#include "hwy/cache_control.h"
+#include "backends/cpu/team.h"
+#include "graph/interrupt.h"
 
 namespace fuseline::cpu {
 namespace {
@@ -21,23 +21,44 @@ bool claim(Counter& begun, std::int64_t phase) {
 
 }  // namespace
 
+void parallel_for(int threads, std::int64_t count,
+                  absl::FunctionRef<void(int, std::int64_t, std::int64_t)> body) {
+  constexpr std::int64_t kLongestRange = 256;
+  constexpr std::int64_t kRangesPerThread = 16;
+  if (threads == 1 || count <= 1) {
+    for (std::int64_t first = 0; first < count; first += kLongestRange) {
+      poll_interrupt();
+      body(0, first, std::min(first + kLongestRange, count));
+    }
+    return;
+  }
+  const std::int64_t length = std::min(ceil_div(count, kRangesPerThread * threads), kLongestRange);
+  Counter next;
+  run_with_helpers(static_cast<int>(std::min<std::int64_t>(threads, count)), [&](int thread) {
+    for (std::int64_t first = 0; (first = next.value.fetch_add(length)) < count;) {
+      poll_interrupt();
+      body(thread, first, std::min(first + length, count));
+    }
+  });
+}
+
 void parallel_phases(int shares, std::int64_t phases,
                      absl::FunctionRef<void(std::int64_t, int)> body) {
-  constexpr int kSpinsBeforeYielding = 4096;
   std::array<Counter, kMostShares> begun;  // The phases of each share.
   Counter done;                            // Of all shares together.
-#pragma omp parallel num_threads(shares)
-  for (std::int64_t phase = 0; phase < phases; phase = done.value / shares) {
-    const auto is_over = [&] { return done.value >= (phase + 1) * shares; };
-    for (int i = 0; i < shares && !is_over(); ++i) {
-      const int share = (omp_get_thread_num() + i) % shares;
-      if (!claim(begun[share], phase)) continue;
-      body(phase, share);
-      ++done.value;
+  run_with_helpers(shares, [&](int thread) {
+    for (std::int64_t phase = 0; (phase = done.value / shares) < phases;) {
+      poll_interrupt();
+      const auto is_over = [&] { return done.value >= (phase + 1) * shares; };
+      for (int i = 0; i < shares && !is_over(); ++i) {
+        const int share = (thread + i) % shares;
+        if (!claim(begun[share], phase)) continue;
+        body(phase, share);
+        ++done.value;
+      }
+      wait_until(is_over);
     }
-    for (int spins = 0; !is_over() && spins < kSpinsBeforeYielding; ++spins) hwy::Pause();
-    while (!is_over()) std::this_thread::yield();
-  }
+  });
 }
 
 }  // namespace fuseline::cpu

@@ -195,10 +195,12 @@ Lowering lower_patch_convolution(const Node& node) {
       return Step();
     }
     patches.table = tap_table(op, x, y);
-    if (op.groups == 1 && patches.outputs < kVectorFloats && patches.outputs < y[1]) {
-      return along_channels(std::move(patches), weights->packed());
-    }
-    return along_outputs(std::move(patches), weights->matrix().values<float>().data());
+    const std::int64_t table_bytes = patches.table.capacity() * sizeof(std::int32_t);
+    Step step = op.groups == 1 && patches.outputs < kVectorFloats && patches.outputs < y[1]
+                    ? along_channels(std::move(patches), weights->packed())
+                    : along_outputs(std::move(patches), weights->matrix().values<float>().data());
+    step.held_bytes = table_bytes;
+    return step;
   };
 }
 

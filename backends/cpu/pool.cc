@@ -3,14 +3,19 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "backends/cpu/lowering.h"
 #include "backends/cpu/parallel.h"
+#include "graph/interrupt.h"
 #include "ops/window.h"
 
 namespace fuseline::cpu {
 namespace {
+
+// A longer one is added up in float64.
+constexpr std::int64_t kLongWindow = 1024;
 
 // [outer, extent, inner] -> [outer, windows, inner]
 struct PoolPass {
@@ -28,15 +33,26 @@ struct PoolPass {
 
   template <bool kIsMax>
   void run(const float* from, float* to) const {
-    const auto combine = [](float total, float value, float share) {
+    const auto combine = [](auto total, float value, float share) -> decltype(total) {
       // Unlike a branch on which is larger, one on NaN is predictable.
-      if (kIsMax) return std::isnan(value) ? value : std::max(total, value);
+      if (kIsMax) return std::isnan(value) ? value : std::max<decltype(total)>(total, value);
       return total + value * share;
     };
     const float start = kIsMax ? -std::numeric_limits<float>::infinity() : 0;
     for (std::int64_t slab = 0; slab < outer; ++slab, from += extent * inner) {
       for (const auto [first, count, share] : windows) {
         const float* tap = from + first;
+        if (count > kLongWindow) {
+          poll_interrupt();
+          for (std::int64_t i = 0; i < inner; ++i) {
+            double total = start;
+            for (std::int64_t t = 0; t < count; ++t) {
+              total = combine(total, tap[t * tap_stride + i], share);
+            }
+            *to++ = static_cast<float>(total);
+          }
+          continue;
+        }
         if (inner == 1) {
           float total = start;
           for (std::int64_t t = 0; t < count; ++t) {
@@ -90,11 +106,13 @@ Step pool_step(const Pool& op, const Extents& x, const Extents& y, int available
     if (axis + 1 < shape.size()) offsets.push_back(own.add_floats(element_count(shape)));
   }
   const int threads = threads_for(16 * kElementWork * element_count(x), available);
+  const std::int64_t held_bytes = std::reduce(y.begin() + 2, y.end()) * sizeof(PoolPass::Taps);
   const auto run = op.kind == PoolKind::kMax ? &PoolPass::run<true> : &PoolPass::run<false>;
   return {"pool", absl::StrCat("threads=", threads), threads * own.bytes(),
           [=, outputs = element_count(shape), planes = x[0] * x[1]](const Frame& frame) {
             parallel_for(threads, planes, [&](int thread, std::int64_t first, std::int64_t last) {
               for (std::int64_t plane = first; plane < last; ++plane) {
+                poll_interrupt();
                 const float* from = frame.operand<float>(0) + plane * inputs;
                 for (std::size_t i = 0; i < offsets.size(); ++i) {
                   float* to = floats_at(frame.scratch, thread * own.bytes() + offsets[i]);
@@ -103,7 +121,8 @@ Step pool_step(const Pool& op, const Extents& x, const Extents& y, int available
                 (passes.back().*run)(from, frame.result<float>() + plane * outputs);
               }
             });
-          }};
+          },
+          held_bytes};
 }
 
 }  // namespace

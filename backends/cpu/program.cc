@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "absl/strings/str_join.h"
+#include "graph/interrupt.h"
 #include "ops/source.h"
 
 namespace fuseline::cpu {
@@ -61,10 +62,18 @@ std::string Plan::actions() const {
   return actions.empty() ? "copy" : absl::StrJoin(actions, " + ");
 }
 
+std::int64_t Plan::held_bytes() const {
+  constexpr std::int64_t kBytesPerEntry = 2 << 10;
+  std::int64_t bytes = kBytesPerEntry;
+  for (const Entry& entry : entries) bytes += kBytesPerEntry + entry.step.held_bytes;
+  return bytes;
+}
+
 void Plan::run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena,
                StepObserver* observer) const {
   const Bases bases = {{inputs, outputs, constants.data(), &arena}};
   for (const Entry& entry : entries) {
+    poll_interrupt();
     const ObservedStep observed(observer, entry.node);
     entry.step.run({bases, entry.operands, entry.results, arena + entry.scratch_offset});
   }

@@ -28,6 +28,9 @@ struct Plan {
   // The distinct actions of the steps, for a step that holds this plan to show as its own.
   [[nodiscard]] std::string actions() const;
 
+  // Roughly the memory of the plan itself.
+  [[nodiscard]] std::int64_t held_bytes() const;
+
   // No output may overlap an input. The arena starts on a cache line.
   void run(std::byte* const* inputs, std::byte* const* outputs, std::byte* arena,
            StepObserver* observer = nullptr) const;

@@ -15,6 +15,7 @@
 #include "backends/cpu/packed_weights.h"
 #include "backends/cpu/parallel.h"
 #include "graph/host_tensor.h"
+#include "graph/interrupt.h"
 #include "ops/source.h"
 
 namespace fuseline::cpu {
@@ -168,6 +169,7 @@ class Sweep {
   void run(IndexRange phases) const {
     const FlushDenormals flush;
     for (std::int64_t phase = phases.first; phase < phases.last; ++phase) {
+      poll_interrupt();
       if (phase == 0) {
         load_state(0, hidden_[0]);
         if (op_.cell == Cell::kLstm) load_state(1, cell_state_);

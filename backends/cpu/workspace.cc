@@ -4,40 +4,67 @@
 
 #include <algorithm>
 
+#include "backends/cpu/host_limits.h"
 #include "graph/error.h"
 
 namespace fuseline::cpu {
+namespace {
 
-std::byte* Workspace::reserve(std::int64_t bytes) {
-  if (block.data() == nullptr || block.size() < bytes) {
-    block = {};  // The old block goes first, so that the two never add up.
-    const std::size_t length = std::max<std::int64_t>(bytes, 1);
-    void* data = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) exhausted("out of host memory: the workspace needs ", bytes, " bytes");
-#ifdef MADV_HUGEPAGE
-    // A tile of planes touches a page for each channel, which is more small pages than a TLB holds.
-    madvise(data, length, MADV_HUGEPAGE);
-#endif
-    block = Tensor::borrow(ElementType::kUInt8, {bytes}, data, Device::kCpu,
-                           {data, [length](void* mapped) { munmap(mapped, length); }});
+std::byte* map_pages(std::int64_t bytes) {
+  // Linux grants memory that it does not have, and ends the process when it is used.
+  constexpr std::int64_t kWorthChecking = 32 << 20;
+  void* data = MAP_FAILED;
+  if (bytes < kWorthChecking || bytes <= memory_headroom()) {
+    data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   }
-  return static_cast<std::byte*>(block.data());
+  if (data == MAP_FAILED) exhausted("out of host memory: the workspace needs ", bytes, " bytes");
+  // A tile of planes touches a page for each channel, which is more small pages than a TLB holds.
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(data);
 }
 
-void WorkspacePool::Return::operator()(Workspace* workspace) const {
-  const std::scoped_lock lock(pool->mutex_);
-  pool->idle_.push_back(workspace);
+}  // namespace
+
+Workspace::Workspace(std::int64_t bytes) : data_(map_pages(bytes)), bytes_(bytes) {}
+
+Workspace::~Workspace() { munmap(data_, bytes_); }
+
+void Workspace::release_from(std::int64_t offset) const {
+  madvise(data_ + offset, bytes_ - offset, MADV_DONTNEED);
 }
 
-WorkspacePool::Lease WorkspacePool::acquire() {
-  const std::scoped_lock lock(mutex_);
-  if (idle_.empty()) {
-    idle_.reserve(all_.size() + 1);  // So that returning one cannot fail.
-    idle_.push_back(all_.emplace_back(std::make_unique<Workspace>()).get());
+// It takes the workspace used last, which is the likeliest to be in cache, and replaces it if it is
+// too small. So there are never more workspaces than there have been calls at once.
+WorkspacePool::Lease::Lease(WorkspacePool& pool, std::int64_t bytes) : pool_(pool), bytes_(bytes) {
+  if (const std::scoped_lock lock(pool_.mutex_); !pool_.idle_.empty()) {
+    held_.splice(held_.end(), pool_.idle_, pool_.idle_.begin());
   }
-  Lease lease(idle_.back(), {this});
-  idle_.pop_back();
-  return lease;
+  if (!held_.empty() && held_.front().bytes() >= bytes) return;
+  held_.clear();  // The old one goes first, so that the two never add up.
+  held_.emplace_back(bytes);
+}
+
+WorkspacePool::Lease::~Lease() {
+  if (bytes_ > kIdleBytes) held_.front().release_from(kIdleBytes);
+  const std::scoped_lock lock(pool_.mutex_);
+  std::list<Workspace>& idle = pool_.idle_;
+  idle.splice(idle.begin(), held_);
+  auto kept = idle.begin();
+  for (std::int64_t total = 0; kept != idle.end(); ++kept) {
+    total += std::min(kept->bytes(), kIdleBytes);
+    if (total > kIdleBytes) break;
+  }
+  held_.splice(held_.end(), idle, kept, idle.end());  // To be unmapped outside the lock.
+}
+
+std::shared_ptr<WorkspacePool> WorkspacePool::shared() {
+  const ForkGuard guard;
+  static std::mutex mutex;
+  static std::weak_ptr<WorkspacePool> current;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<WorkspacePool> pool = current.lock();
+  if (!pool) current = pool = std::make_shared<WorkspacePool>();
+  return pool;
 }
 
 }  // namespace fuseline::cpu

@@ -2,36 +2,60 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <list>
 #include <memory>
-#include <mutex>
-#include <vector>
 
-#include "fuseline/tensor.h"
+#include "graph/fork.h"
 
 namespace fuseline::cpu {
 
-struct Workspace {
-  // At least `bytes` bytes on a cache line. Throws kResourceExhausted if they cannot be had.
-  std::byte* reserve(std::int64_t bytes);
+// Pages from the system.
+class Workspace {
+ public:
+  // Throws kResourceExhausted if they cannot be had.
+  explicit Workspace(std::int64_t bytes);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace();
 
-  Tensor block;
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+  // Gives back the memory past a page boundary. It is had again by using it.
+  void release_from(std::int64_t offset) const;
+
+ private:
+  std::byte* data_;
+  std::int64_t bytes_;
 };
 
 class WorkspacePool {
  public:
-  struct Return {
-    WorkspacePool* pool;
-    void operator()(Workspace* workspace) const;
-  };
-  using Lease = std::unique_ptr<Workspace, Return>;
+  // The most memory that idle workspaces hold together.
+  static constexpr std::int64_t kIdleBytes = 256 << 20;
 
-  // One that no other call is using.
-  Lease acquire();
+  // A workspace that no other call is using.
+  class Lease {
+   public:
+    Lease(WorkspacePool& pool, std::int64_t bytes);
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease();
+
+    [[nodiscard]] std::byte* data() const { return held_.front().data(); }
+
+   private:
+    WorkspacePool& pool_;
+    std::int64_t bytes_;
+    std::list<Workspace> held_;  // One, which moves between lists without an allocation.
+  };
+
+  // The pool of all executables. It ends with the last of them.
+  static std::shared_ptr<WorkspacePool> shared();
 
  private:
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Workspace>> all_;
-  std::vector<Workspace*> idle_;
+  ForkSafeMutex mutex_;
+  std::list<Workspace> idle_;  // The most recently used first.
 };
 
 }  // namespace fuseline::cpu

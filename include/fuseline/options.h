@@ -23,7 +23,8 @@ struct SessionOptions {
   Precision precision = Precision::kFast;
   /// False runs every op on its own, as imported.
   bool fusion = true;
-  /// CPU threads. 0 takes one for each core that the process may use.
+  /// CPU threads. 0 takes one for each core, within the affinity mask, the container's CPU quota
+  /// and OMP_NUM_THREADS.
   int threads = 0;
   /// The most workspace that one call may use, in bytes. 0 sets no limit.
   std::int64_t memory_limit = 0;

@@ -20,7 +20,8 @@ class Session:
         device: "auto" takes the GPU if one is usable, and the CPU otherwise.
         precision: "fast" lets a GPU round matrix operands as TF32 does; "strict" is float32.
         fusion: False runs every op on its own.
-        threads: CPU threads. 0 takes one for each core that the process may use.
+        threads: CPU threads. 0 takes one for each core, within the affinity mask, the
+            container's CPU quota and OMP_NUM_THREADS.
         memory_limit: The most workspace for one call, in bytes. 0 sets no limit.
         outputs: The outputs to compute. All of them by default.
 

@@ -18,6 +18,9 @@ namespace {
 // The block of sums that stays in registers: AVX2 has 16 of them, AVX-512 and NEON have 32.
 constexpr int kMostRows = 6;
 constexpr int kMostVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
+constexpr std::int64_t kWidth = kMostVectors * kLanes;
+// The longest float32 sum. So much of a panel also stays in the second-level cache.
+constexpr std::int64_t kLongestRun = 1024;
 
 template <int kRows, int kVectors>
 using Sums = Floats[kRows][kVectors];
@@ -86,14 +89,9 @@ constexpr auto block_table(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array{&multiply_block<kIndex / kMostVectors + 1, kIndex % kMostVectors + 1>...};
 }
 
-}  // namespace
-
-std::int64_t sweep_width() { return std::max<std::int64_t>(kMostVectors * kLanes, kVectorFloats); }
-
 void multiply_blocks(const PanelProduct& p) {
   static constexpr auto kBlocks =
       block_table(std::make_integer_sequence<int, kMostRows * kMostVectors>());
-  constexpr std::int64_t kWidth = kMostVectors * kLanes;
   for (std::int64_t column = 0; column < p.columns; column += kWidth) {
     const std::int64_t last = std::min(kWidth, p.columns - column) - 1;
     for (std::int64_t row = 0; row < p.rows;) {
@@ -107,6 +105,52 @@ void multiply_blocks(const PanelProduct& p) {
   }
 }
 
+constexpr std::int64_t kBandRows = 120;
+
+// Up to kBandRows by kWidth of a deep product. Its runs are added up in float64.
+void multiply_deep_band(const PanelProduct& p) {
+  std::array<float, kBandRows * kWidth> sums;
+  std::array<double, kBandRows * kWidth> totals;
+  const std::int64_t count = p.rows * p.columns;
+  std::fill_n(totals.begin(), count, 0);
+  PanelProduct run = p;
+  run.result = sums.data();
+  run.result_stride = p.columns;
+  for (std::int64_t k = 0; k < p.depth; k += kLongestRun, run.start = nullptr) {
+    run.lhs = p.lhs + k;
+    run.rhs = p.rhs + k * p.rhs_stride;
+    run.depth = std::min(kLongestRun, p.depth - k);
+    multiply_blocks(run);
+    for (std::int64_t i = 0; i < count; ++i) totals[i] += sums[i];
+  }
+  for (std::int64_t row = 0; row < p.rows; ++row) {
+    std::copy_n(&totals[row * p.columns], p.columns, p.result + row * p.result_stride);
+  }
+}
+
+}  // namespace
+
+std::int64_t sweep_width() { return std::max(kWidth, kVectorFloats); }
+
+void multiply_any_depth(const PanelProduct& p) {
+  if (p.depth <= kLongestRun) {
+    multiply_blocks(p);
+    return;
+  }
+  for (std::int64_t column = 0; column < p.columns; column += kWidth) {
+    for (std::int64_t row = 0; row < p.rows; row += kBandRows) {
+      PanelProduct band = p;
+      band.lhs += row * p.lhs_stride;
+      band.rhs += column;
+      if (p.start != nullptr) band.start += row * p.start_stride + column;
+      band.result += row * p.result_stride + column;
+      band.rows = std::min(kBandRows, p.rows - row);
+      band.columns = std::min(kWidth, p.columns - column);
+      multiply_deep_band(band);
+    }
+  }
+}
+
 }  // namespace fuseline::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -114,11 +158,13 @@ HWY_AFTER_NAMESPACE();
 namespace fuseline::cpu {
 
 HWY_EXPORT(sweep_width);
-HWY_EXPORT(multiply_blocks);
+HWY_EXPORT(multiply_any_depth);
 
 std::int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(sweep_width)(); }
 
-void multiply_panel(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(multiply_blocks)(product); }
+void multiply_panel(const PanelProduct& product) {
+  HWY_DYNAMIC_DISPATCH(multiply_any_depth)(product);
+}
 
 }  // namespace fuseline::cpu
 #endif

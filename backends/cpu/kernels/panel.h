@@ -29,6 +29,7 @@ struct PanelProduct {
 // The columns that one sweep over `rhs` takes: a power of two, and at least kVectorFloats.
 std::int64_t panel_width();
 
+// Its error does not grow with a depth past 1,024, so give it the whole of a sum.
 void multiply_panel(const PanelProduct& product);
 
 }  // namespace fuseline::cpu

@@ -1,17 +1,21 @@
 #include "backends/cpu/backend.h"
 
 #include <gmock/gmock.h>
-#include <sched.h>
+#include <malloc.h>
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
+#include <list>
 #include <thread>
 
-#include "backends/cpu/parallel.h"
+#include "backends/cpu/workspace.h"
 #include "graph/host_tensor.h"
 #include "ops/contract.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
+#include "ops/source.h"
+#include "ops/window.h"
 #include "tests/backends/cpu/support.h"
 #include "tests/support/resources.h"
 
@@ -138,7 +142,7 @@ TEST(CpuBackend, TellsAnObserverOfEachStepEvenOfOneThatFails) {
   EXPECT_THAT(recorder.log, ElementsAre(gather, "end", "copy", "end", gather, "end"));
 }
 
-TEST(CpuBackend, ConcurrentCallsOutnumberTheCachedPlans) {
+TEST(CpuBackend, ConcurrentCallsPlanManySizes) {
   const auto executable = twice_the_square({.checked_memory = true});
   std::atomic<int> wrong = 0;
   std::vector<std::jthread> callers;
@@ -220,30 +224,89 @@ TEST(CpuBackend, SaysWhichStepsRunOnTheReference) {
   EXPECT_THAT(reals_of(x), ElementsAre(2, 4, 6));
 }
 
-TEST(CpuBackend, TheDefaultThreadsFollowTheAffinity) {
-  EXPECT_EQ(host_target(5).processors, 5);
-  std::jthread([] {
-    cpu_set_t one;
-    CPU_ZERO(&one);
-    CPU_SET(sched_getcpu(), &one);
-    ASSERT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
-    EXPECT_EQ(host_target().processors, 1);
-  });
+// Runs `largest_double`, and returns how much the process has grown.
+std::int64_t run_with_workspace(Executable& executable, std::int64_t bytes) {
+  const Tensor x = filled_with({bytes / 4}, 3);
+  const std::int64_t before = process_memory().resident_bytes;
+  const Tensor y = filled_with({1}, 0);
+  executable.run({{{"n", x.size()}}, {&x, 1}, {&y, 1}});
+  EXPECT_THAT(reals_of(y), Each(6));
+  return process_memory().resident_bytes - before;
 }
 
-// More shares than cores, so that threads take over each other's.
-TEST(CpuBackend, EveryShareOfAPhaseEndsBeforeTheNextPhase) {
-  constexpr int kShares = 7;
-  constexpr int kPhases = 500;
-  std::array<std::atomic<int>, kShares> done = {};
-  std::atomic<int> out_of_turn = 0;
-  parallel_phases(kShares, kPhases, [&](std::int64_t phase, int share) {
-    const auto is_behind = [&](int count) { return count < phase; };
-    if (done[share] != phase || std::ranges::any_of(done, is_behind)) ++out_of_turn;
-    ++done[share];
-  });
-  EXPECT_EQ(out_of_turn, 0);
-  for (const int count : done) EXPECT_EQ(count, kPhases);
+std::unique_ptr<Executable> largest_double() {
+  TestGraph graph;
+  Value* x = graph.input({Dim::symbol("n")});
+  graph.output({graph.reduce(ReduceKind::kMax, graph.add(x, x), {0})});
+  return executable_of(graph);
+}
+
+TEST(CpuBackend, ExecutablesShareIdleWorkspacesWhichEndWithTheLast) {
+  if (kIsSanitized) GTEST_SKIP() << "the sanitizer adds memory of its own";
+  std::array executables = {largest_double(), largest_double()};
+  EXPECT_GT(run_with_workspace(*executables[0], 64 << 20), 60 << 20);
+  EXPECT_LT(run_with_workspace(*executables[1], 64 << 20), 8 << 20);
+  const std::int64_t before = process_memory().resident_bytes;
+  executables = {};
+  EXPECT_LT(process_memory().resident_bytes, before - (60 << 20));
+}
+
+TEST(CpuBackend, IdleWorkspacesAreBoundedInBytes) {
+  if (kIsSanitized) GTEST_SKIP() << "the sanitizer adds memory of its own";
+  constexpr std::int64_t kBound = WorkspacePool::kIdleBytes;
+  const auto executable = largest_double();
+  const std::int64_t before = process_memory().resident_bytes;
+  EXPECT_LT(run_with_workspace(*executable, kBound + (64 << 20)), kBound + (8 << 20));
+  {
+    std::list<WorkspacePool::Lease> calls;
+    for (int i = 0; i < 3; ++i) {
+      std::memset(calls.emplace_back(*WorkspacePool::shared(), kBound / 2).data(), 1, kBound / 2);
+    }
+  }
+  EXPECT_LT(process_memory().resident_bytes, before + kBound + (8 << 20));
+}
+
+TEST(CpuBackend, CachedPlansAreBoundedInBytes) {
+  if (kIsSanitized) GTEST_SKIP() << "the sanitizer holds on to freed memory";
+  const auto growth = [](std::int64_t first, std::int64_t count, const auto& build) {
+    TestGraph graph;
+    Value* x = graph.input({1, 4, Dim::symbol("n")});
+    graph.output({graph.reduce(ReduceKind::kMax, build(graph, x), {0, 1, 2})});
+    const auto executable = executable_of(graph);
+    const Tensor values = filled_with({4 * (first + count)}, 1);
+    const Tensor y = filled_with({1, 1, 1}, 0);
+    const auto bytes_in_use = [] {
+      malloc_trim(0);
+      return process_memory().resident_bytes;
+    };
+    const std::int64_t before = bytes_in_use();
+    for (std::int64_t n = first; n < first + count; ++n) {
+      const Tensor input = Tensor::borrow(kFloat32, {1, 4, n}, values.data());
+      executable->run({{{"n", n}}, {&input, 1}, {&y, 1}});
+    }
+    return bytes_in_use() - before;
+  };
+  const auto table_of_windows = [](TestGraph& graph, Value* x) {
+    return graph.emit(Pool{PoolKind::kMax, {{2}}}, {x});
+  };
+  const auto table_of_positions = [](TestGraph& graph, Value* x) {
+    return graph.mul(x, graph.cast(graph.emit(Iota{Dim::symbol("n")}, {}), kFloat32));
+  };
+  const auto long_batch = [](TestGraph& graph, Value* x) {
+    Value* rows = graph.reshape(x, {Dim::symbol("n"), 2, 2});
+    return graph.emit(Contract{"bik", "bkj", "bij"}, {rows, rows});
+  };
+  const auto library_code = [](TestGraph& graph, Value* x) {
+    for (std::int64_t taps = 5; taps < 15; ++taps) {
+      x = graph.emit(Convolution{{{taps}}},
+                     {x, graph.weight({16, x->shape()[1].constant(), taps}, 0.1)});
+    }
+    return x;
+  };
+  EXPECT_LT(growth(150'000, 40, table_of_windows), 64 << 20);
+  EXPECT_LT(growth(300'000, 40, table_of_positions), 64 << 20);
+  EXPECT_LT(growth(100'000, 40, long_batch), 64 << 20);
+  EXPECT_LT(growth(900, 120, library_code), 64 << 20);
 }
 
 }  // namespace

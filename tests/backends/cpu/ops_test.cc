@@ -1,3 +1,6 @@
+#include <gmock/gmock.h>
+
+#include "backends/cpu/backend.h"
 #include "graph/host_tensor.h"
 #include "ops/control_flow.h"
 #include "ops/indexing.h"
@@ -8,6 +11,7 @@
 namespace fuseline::cpu {
 namespace {
 
+using ::testing::ContainsRegex;
 using enum ElementType;
 
 struct LayerSizes {
@@ -90,6 +94,44 @@ TEST(CpuConvolution, SmallAndLarge) {
     graph.output({graph.emit(op, {x, graph.weight(weights)}),
                   graph.emit(op, {x, graph.input(shape_of(weights))})});
   }
+  expect_kernels_conform(graph.graph());
+}
+
+TEST(CpuConvolution, ThreadsTakePieces) {
+  struct Case {
+    Convolution op;
+    Extents input;
+    Extents weights;
+  };
+  const std::vector<Case> cases = {
+      {{{{3, 2, 2, 2, 1}, {3, 1, 1, 1, 1}}}, {1, 18, 61, 30}, {20, 18, 3, 3}},  // Bands.
+      {{{{5, 1, 1, 4, 0}}, 12}, {2, 12, 7001}, {12, 1, 5}},                     // Of groups.
+      {{{{4, 3, 1, 1, -2}, {3, 2, 1, 1, 0}}, 1, true}, {1, 18, 29, 24}, {18, 20, 4, 3}},
+      {{{{3, 2, 3, 5, 2}}, 2, true}, {1, 32, 2001}, {32, 12, 3}},
+      {{{{3, 1, 1, 1, 1}, {3}}}, {13, 10, 14, 14}, {20, 10, 3, 3}},              // Images.
+      {{{{3, 1, 1, 1, 1}, {3, 1, 1, 1, 1}}}, {1, 230, 3, 3}, {192, 230, 3, 3}},  // Slices.
+      {{{{3, 2}, {3, 2}}, 1, true}, {1, 230, 3, 3}, {230, 192, 3, 3}}};
+  for (const auto& [op, input, weights] : cases) {
+    TestGraph graph;
+    Value* x = graph.input(shape_of(input));
+    graph.output({graph.emit(op, {x, graph.weight(weights)}),
+                  graph.emit(op, {x, graph.input(shape_of(weights))})});
+    expect_kernels_conform(graph.graph());
+    const auto executable = make_executable(std::make_shared<Graph>(graph.graph().clone()),
+                                            {.passes = {.target = host_target(3)}});
+    EXPECT_THAT(executable->describe({}).steps.at(0).detail, ContainsRegex("pieces=[2-9]"));
+  }
+}
+
+TEST(CpuConvolution, LongSumsGoInParts) {
+  TestGraph graph;
+  const auto add_case = [&](const Convolution& op, const Extents& input, const Extents& weights) {
+    graph.output({graph.emit(op, {graph.input(shape_of(input)), graph.weight(weights)})});
+  };
+  add_case({{{3, 1, 1, 1, 0}}, 2}, {2, 6002, 5}, {4, 3001, 3});
+  add_case({{{3, 2, 1, 1, -1}}, 2, true}, {1, 6002, 3}, {6002, 2, 3});
+  add_case({{{2}, {4501, 3, 2, 7, 2}}}, {1, 2, 3, 9010}, {3, 2, 2, 4501});
+  add_case({{{8201, 3, 2, 5, -2}}, 1, true}, {1, 1, 6}, {1, 2, 8201});
   expect_kernels_conform(graph.graph());
 }
 

@@ -59,6 +59,17 @@ TEST(CpuContract, LargeEnoughForThreads) {
   expect_kernels_conform(graph.graph());
 }
 
+TEST(CpuContract, ThreadsTakeTilesAndRunsOfLongSums) {
+  TestGraph graph;
+  graph.output(
+      {graph.emit(Contract{"ki", "jk", "ji"}, {graph.input({520, 37}), graph.input({170, 520})}),
+       graph.emit(Contract{"ik", "kj", "ij", {}, 0.5},
+                  {graph.input({50, 4099}), graph.input({4099, 19})}),
+       graph.emit(Contract{"ki", "jk", "ji"},
+                  {graph.input({90'001, 3}), graph.input({9, 90'001})})});
+  expect_kernels_conform(graph.graph());
+}
+
 // Two gated projections of a normalised input, as planes; and a plain one beside them.
 Graph gated_projections(const Shape& rows, std::int64_t depth, std::int64_t width,
                         ElementType type) {
