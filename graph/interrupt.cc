@@ -32,6 +32,8 @@ void poll_interrupt() {
   scope->check_();
 }
 
+bool is_interruptible() { return innermost_scope != nullptr; }
+
 InterruptScope::InterruptScope(Check check)
     : check_(check), outer_(std::exchange(innermost_scope, this)) {}
 

@@ -11,6 +11,9 @@ namespace fuseline {
 // ForkGuard it does nothing, so a check never runs while Fuseline holds a lock.
 void poll_interrupt();
 
+// Whether this thread has an InterruptScope, and so should poll where it would otherwise block.
+bool is_interruptible();
+
 // While it lives, `poll_interrupt` on this thread calls `check` about ten times a second.
 class InterruptScope {
  public:

@@ -46,13 +46,16 @@ std::shared_ptr<void> allocate_page_locked(std::int64_t bytes) {
 void copy(const void* from, void* to, std::int64_t bytes, Stream stream) {
   const GpuScope scope;
   CUstream usable = usable_stream(stream);
+  poll_interrupt_while_busy(usable);
   enqueue_copy(address_of(from), address_of(to), bytes, usable);
   wait_for(usable);
 }
 
 void synchronize(Stream stream) {
   const GpuScope scope;
-  wait_for(usable_stream(stream));
+  CUstream usable = usable_stream(stream);
+  poll_interrupt_while_busy(usable);
+  wait_for(usable);
 }
 
 double time_between_events(const std::function<void()>& work, Stream stream) {

@@ -4,8 +4,11 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "graph/error.h"
+#include "graph/interrupt.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -151,6 +154,18 @@ void enqueue_fill(CUdeviceptr to, std::uint8_t value, std::int64_t bytes, CUstre
 
 void wait_for(CUstream stream) {
   check(driver().cuStreamSynchronize(stream), "waiting for the GPU");
+}
+
+// It spins, as the driver does, until a nap is a small part of the wait.
+void poll_interrupt_while_busy(CUstream stream) {
+  constexpr std::chrono::milliseconds kSpin(20);
+  constexpr std::chrono::microseconds kNap(100);
+  if (!is_interruptible()) return;
+  const auto first_nap = std::chrono::steady_clock::now() + kSpin;
+  while (driver().cuStreamQuery(stream) == CUDA_ERROR_NOT_READY) {
+    poll_interrupt();
+    if (std::chrono::steady_clock::now() > first_nap) std::this_thread::sleep_for(kNap);
+  }
 }
 
 }  // namespace fuseline::cuda

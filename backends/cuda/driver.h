@@ -69,6 +69,7 @@ struct Driver {
   FUSELINE_IMPORT(cuStreamGetCaptureInfo_v3);
   FUSELINE_IMPORT(cuStreamGetId);
   FUSELINE_IMPORT(cuStreamIsCapturing);
+  FUSELINE_IMPORT(cuStreamQuery);
   FUSELINE_IMPORT(cuStreamSynchronize);
   FUSELINE_IMPORT(cuTensorMapEncodeTiled);
   FUSELINE_IMPORT(cuThreadExchangeStreamCaptureMode);
@@ -144,5 +145,8 @@ inline void* pointer_to(CUdeviceptr address) {
 void enqueue_copy(CUdeviceptr from, CUdeviceptr to, std::int64_t bytes, CUstream stream);
 void enqueue_fill(CUdeviceptr to, std::uint8_t value, std::int64_t bytes, CUstream stream);
 void wait_for(CUstream stream);
+// Comes before a call that blocks on the stream. Under an InterruptScope it waits for the stream's
+// work, or throws and leaves that running. Otherwise it does nothing.
+void poll_interrupt_while_busy(CUstream stream);
 
 }  // namespace fuseline::cuda

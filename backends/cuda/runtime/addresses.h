@@ -37,6 +37,7 @@ struct Addresses {
   const DeviceConstants* constants = nullptr;
   DeferredError* deferred_error = nullptr;    // Keeps the messages of alarms.
   DeferredError::Word* error_word = nullptr;  // Where a raised alarm goes.
+  void* host_word = nullptr;                  // Page-locked, for what the host reads between steps.
   CUdeviceptr signals = 0;
   CUdeviceptr arena = 0;
   std::vector<CUdeviceptr> inputs;

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <chrono>
 #include <future>
 #include <mutex>
 
@@ -11,6 +12,7 @@
 #include "backends/cuda/runtime/residence.h"
 #include "backends/cuda/summary.h"
 #include "backends/lru_cache.h"
+#include "graph/interrupt.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -20,9 +22,11 @@ constexpr std::size_t kCachedPlanBytes = 16 << 20;
 // A plan, and what has been learnt about it.
 class CachedPlan {
  public:
-  CachedPlan(const Program& program, Plan plan, const Call& call, const Modules& modules)
+  CachedPlan(const Program& program, Plan plan, const Call& call,
+             std::shared_ptr<const Modules> modules)
       : program_(program),
-        prepared_(std::move(plan), modules),
+        modules_(std::move(modules)),
+        prepared_(std::move(plan), *modules_),
         outputs_(call.outputs.size()),
         sharing_(call.inputs.size() * outputs_) {}
 
@@ -44,6 +48,7 @@ class CachedPlan {
   enum class Sharing : std::uint8_t { kUnknown, kSafe, kUnsafe };
 
   const Program& program_;
+  const std::shared_ptr<const Modules> modules_;
   const PreparedPlan prepared_;
   const std::size_t outputs_;
   std::vector<std::atomic<Sharing>> sharing_;
@@ -96,6 +101,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
   }
 
   [[nodiscard]] bool is_pinned() const { return is_pinned_; }
+  void keep_for_ever() { self_ = shared_from_this(); }
 
  private:
   void require_within_limit(const Plan& plan) const {
@@ -115,20 +121,34 @@ class Runner : public std::enable_shared_from_this<Runner> {
   }
 
   // Compiles the kernels, while the libraries load on another thread.
-  const Modules& modules() {
-    const std::scoped_lock lock(modules_mutex_);
-    if (modules_ == nullptr) {
-      std::future<void> libraries = std::async(std::launch::async, [&] {
-        const GpuScope scope;
-        program_.load_libraries();
-      });
-      std::vector<std::shared_ptr<const Kernel>> kernels = program_.kernels();
-      kernels.push_back(poison_kernel());
-      auto loaded = std::make_unique<Modules>(std::move(kernels));
-      libraries.wait();  // A library that is missing is reported by the plan that calls it.
-      modules_ = std::move(loaded);
+  [[nodiscard]] std::shared_ptr<const Modules> load_modules() const {
+    const GpuScope scope;
+    const std::future<void> libraries = std::async(std::launch::async, [&] {
+      const GpuScope library_scope;
+      program_.load_libraries();
+    });
+    std::vector<std::shared_ptr<const Kernel>> kernels = program_.kernels();
+    kernels.push_back(poison_kernel());
+    auto loaded = std::make_shared<const Modules>(std::move(kernels));
+    libraries.wait();  // A library that is missing is reported by the plan that calls it.
+    return loaded;
+  }
+
+  // The loading goes on if the call is interrupted, and is tried again if it fails.
+  std::shared_ptr<const Modules> modules() {
+    constexpr std::chrono::milliseconds kBetweenPolls(20);
+    std::unique_lock lock(modules_mutex_);
+    if (!modules_.valid()) modules_ = std::async(std::launch::async, &Runner::load_modules, this);
+    const auto loading = modules_;
+    lock.unlock();
+    while (loading.wait_for(kBetweenPolls) != std::future_status::ready) poll_interrupt();
+    try {
+      return loading.get();
+    } catch (...) {
+      lock.lock();
+      modules_ = {};
+      throw;
     }
-    return *modules_;
   }
 
   std::shared_ptr<CachedPlan> plan_for(const Call& call) {
@@ -153,10 +173,11 @@ class Runner : public std::enable_shared_from_this<Runner> {
   std::vector<Tensor> constants_;
   const Program program_;
   std::mutex modules_mutex_;
-  std::unique_ptr<Modules> modules_;
+  std::shared_future<std::shared_ptr<const Modules>> modules_;
   std::mutex plans_mutex_;
   LruCache<std::shared_ptr<CachedPlan>> plans_{kCachedPlanBytes};
   std::atomic<bool> is_pinned_ = false;
+  std::shared_ptr<Runner> self_;
   CallResources resources_;  // Last, so that it waits for work in flight before the rest goes.
 };
 
@@ -165,7 +186,11 @@ class GpuExecutable final : public Executable {
   explicit GpuExecutable(std::shared_ptr<Runner> runner) : runner_(std::move(runner)) {}
   GpuExecutable(const GpuExecutable&) = delete;
   GpuExecutable& operator=(const GpuExecutable&) = delete;
-  ~GpuExecutable() override { release_for_dead_graphs(); }
+  ~GpuExecutable() override {
+    // A child leaks it: the parent's other threads may have been changing it, or compiling for it.
+    if (is_gpu_lost_to_fork()) runner_->keep_for_ever();
+    release_for_dead_graphs();
+  }
 
   [[nodiscard]] PlanSummary describe(const Sizes& sizes) const override {
     return runner_->describe(sizes);

@@ -32,6 +32,7 @@ Invocation::Invocation(const Call& call, const PreparedPlan& prepared, Staging s
       addresses_{&resources.constants, resources.options.deferred_error.get()} {
   take_memory();
   addresses_.error_word = error_word();
+  if (prepared.routine.waits_on_host()) addresses_.host_word = &workspace().pinned().host_word;
   addresses_.arena = memory_ + guard_bytes_;
   addresses_.inputs = placed_addresses(call.inputs, staging_.inputs);
   addresses_.outputs = placed_addresses(call.outputs, staging_.outputs);
@@ -82,13 +83,20 @@ std::vector<CUdeviceptr> Invocation::placed_addresses(std::span<const Tensor> te
 
 void Invocation::run() {
   if (guard_bytes_ > 0) poison_workspace();
-  send_inputs();
-  enqueue_plan();
-  receive_outputs();
+  try {
+    send_inputs();
+    enqueue_plan();
+    receive_outputs();
+  } catch (...) {
+    if (lease_) workspace().abandon(call_);
+    throw;
+  }
   if (guard_bytes_ > 0) check_guards();
 }
 
 void Invocation::send_inputs() {
+  // A copy from pageable memory blocks until the stream is idle.
+  if (staging_.uses_host && staging_.copied_bytes > 0) poll_interrupt_while_busy(lane_.stream);
   for (std::size_t i = 0; i < call_.inputs.size(); ++i) {
     const Tensor& input = call_.inputs[i];
     const Placement& placement = staging_.inputs[i];
@@ -132,6 +140,8 @@ void Invocation::enqueue_plan() {
 }
 
 void Invocation::receive_outputs() {
+  // Ahead of the copies, so that an interrupted call never writes to the caller's host memory.
+  if (waits()) poll_interrupt_while_busy(lane_.stream);
   for (std::size_t i = 0; i < call_.outputs.size(); ++i) {
     if (staging_.outputs[i].route != Route::kCopied) continue;
     const Tensor& output = call_.outputs[i];

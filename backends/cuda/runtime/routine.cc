@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 
 #include "absl/cleanup/cleanup.h"
 #include "backends/cuda/plan_queries.h"
+#include "graph/interrupt.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -41,9 +43,11 @@ void add_buffers_of(const Action& action, Locations& buffers) {
 
 template <class T>
 T read_from_device(CUdeviceptr address, const Queue& queue) {
-  T value = {};
-  enqueue_copy(address, address_of(&value), sizeof(T), queue.stream);
+  enqueue_copy(address, address_of(queue.addresses.host_word), sizeof(T), queue.stream);
+  poll_interrupt_while_busy(queue.stream);
   wait_for(queue.stream);
+  T value = {};
+  std::memcpy(&value, queue.addresses.host_word, sizeof(T));
   return value;
 }
 
@@ -57,6 +61,7 @@ void run_host_loop(const HostLoop& loop, const Routine& body, const Queue& queue
   const auto limit = read_from_device<std::int64_t>(at.of(loop.limit), queue);
   bool go = read_condition(loop.go, queue);
   for (std::int64_t trip = 0; go && trip < limit; ++trip) {
+    poll_interrupt();
     if (!loop.rows.empty() && trip >= loop.row_count) {
       internal_error("a Loop runs longer than its rows allow");
     }
@@ -124,6 +129,7 @@ void Routine::Segment::enqueue(const Queue& queue) const {
   Queue unobserved = queue;  // A branch or a loop is one step.
   unobserved.observer = nullptr;
   for (const Task& task : tasks) {
+    if (queue.recorder == nullptr) poll_interrupt();  // A graph is built under a lock.
     const NvtxRange range(task.label.c_str());
     if (queue.observer != nullptr) queue.observer->begin(task.node);
     const absl::Cleanup end = [&] {

@@ -25,6 +25,13 @@ void Workspace::finish() {
   is_finished_ = true;
 }
 
+void Workspace::abandon(const Call& call) {
+  are_signals_clear_ = false;
+  if (is_finished_ || lane_.is_captured()) return;
+  abandoned_.assign(call.inputs.begin(), call.inputs.end());
+  abandoned_.insert(abandoned_.end(), call.outputs.begin(), call.outputs.end());
+}
+
 bool Workspace::is_idle() const {
   return caller_graph_.expired() &&
          (is_finished_ || driver().cuEventQuery(last_call_.get()) == CUDA_SUCCESS);
@@ -35,6 +42,7 @@ void Workspace::wait_for_last_call() const {
 }
 
 void Workspace::enter(const Lane& lane) {
+  abandoned_.clear();
   if (lane != lane_) {
     if (lane_.is_captured()) are_signals_clear_ = false;  // That graph may never have run.
     if (lane.is_captured()) caller_graph_ = life_of_graph(lane);
@@ -45,8 +53,7 @@ void Workspace::enter(const Lane& lane) {
   are_signals_clear_ = true;
 }
 
-void Workspace::leave(bool has_failed) {
-  if (has_failed) are_signals_clear_ = false;
+void Workspace::leave() {
   if (!is_finished_ && !lane_.is_captured()) driver().cuEventRecord(last_call_.get(), lane_.stream);
 }
 
@@ -72,8 +79,8 @@ class WorkspacePool {
     return workspace;
   }
 
-  void give_back(Workspace& workspace, bool has_failed) {
-    workspace.leave(has_failed);
+  void give_back(Workspace& workspace) {
+    workspace.leave();
     let_go(workspace);
   }
 
@@ -111,7 +118,9 @@ class WorkspacePool {
         return !workspace->is_held_ && workspace->arena_.capacity() >= bytes && is_free(*workspace);
       });
     };
-    auto found = first_where([&](const Workspace& workspace) { return workspace.lane_ == lane; });
+    auto found = first_where([&](const Workspace& workspace) {
+      return workspace.lane_ == lane && workspace.abandoned_.empty();
+    });
     if (found == all_.end()) {
       // A caller's graph must not depend on an executable that is no part of it.
       found = first_where([&](const Workspace& workspace) {
@@ -175,9 +184,7 @@ WorkspaceUser::~WorkspaceUser() {
 WorkspaceLease::WorkspaceLease(const WorkspaceUser& user, const Lane& lane, std::int64_t bytes)
     : workspace_(WorkspacePool::of_process().take(user, lane, bytes)) {}
 
-WorkspaceLease::~WorkspaceLease() {
-  WorkspacePool::of_process().give_back(*workspace_, std::uncaught_exceptions() > exceptions_);
-}
+WorkspaceLease::~WorkspaceLease() { WorkspacePool::of_process().give_back(*workspace_); }
 
 std::int64_t workspace_bytes_in_process() { return WorkspacePool::of_process().mapped_bytes(); }
 

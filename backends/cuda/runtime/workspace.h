@@ -2,8 +2,8 @@
 #pragma once
 
 #include <array>
-#include <exception>
 #include <memory>
+#include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "backends/cuda/runtime/arena.h"
@@ -16,6 +16,7 @@ namespace fuseline::cuda {
 struct PinnedMemory {
   std::array<std::byte, kPinnedBytes> tensors;
   DeferredError::Word error_word;  // Of a call that waits.
+  std::uint64_t host_word;
 };
 
 // An executable's standing with the pool. As it ends it waits for the executable's calls, and frees
@@ -44,6 +45,9 @@ class Workspace {
 
   // Waits for the call that holds the workspace.
   void finish();
+  // For a call that ends early. Until its work is done the tensors stay alive, and no other call
+  // gets the workspace, since the GPU may yet write to `pinned`.
+  void abandon(const Call& call);
 
  private:
   friend class WorkspacePool;
@@ -54,12 +58,13 @@ class Workspace {
   [[nodiscard]] bool is_idle() const;
   void wait_for_last_call() const;
   void enter(const Lane& lane);
-  void leave(bool has_failed);
+  void leave();
 
   Arena arena_;
   std::shared_ptr<void> pinned_;
   Lane lane_;                         // Of the last call.
   std::weak_ptr<void> caller_graph_;  // That holds its addresses.
+  std::vector<Tensor> abandoned_;
   bool is_finished_ = true;
   bool are_signals_clear_ = false;
   Owned<CUevent> last_call_ = create_event(CU_EVENT_DISABLE_TIMING);  // Unless it is finished.
@@ -84,7 +89,6 @@ class WorkspaceLease {
 
  private:
   std::shared_ptr<Workspace> workspace_;
-  int exceptions_ = std::uncaught_exceptions();
 };
 
 // The device memory that all workspaces have now.

@@ -50,6 +50,7 @@ inline void expect_two_layers(const Tensor& x, const Tensor& y) {
 struct CallersDriver {
   SharedLibrary library{"libcuda.so.1"};
   FUSELINE_IMPORT(cuCtxSynchronize);
+  FUSELINE_IMPORT(cuLaunchHostFunc);
   FUSELINE_IMPORT(cuStreamBeginCapture);
   FUSELINE_IMPORT(cuStreamEndCapture);
 };

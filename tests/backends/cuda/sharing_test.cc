@@ -83,7 +83,9 @@ TEST(GpuMemory, PlansOfALongModelAreBoundedInBytes) {
   for (int i = 0; i < 600; ++i) x = builder.pointwise(PointwiseKind::kNeg, {x});
   graph.add_output("y", x);
   Engine engine(source_of(graph), engine_options({.fusion = false}, find_target(Device::kCuda)));
-  const auto heap_bytes = [] { return std::int64_t(mallinfo2().uordblks + mallinfo2().hblkhd); };
+  const auto heap_bytes = [] {
+    return static_cast<std::int64_t>(mallinfo2().uordblks + mallinfo2().hblkhd);
+  };
   engine.run({{"x", random_rows(1)}});
   const std::int64_t before = heap_bytes();
   for (std::int64_t rows = 2; rows < 130; ++rows) engine.run({{"x", random_rows(rows)}});
