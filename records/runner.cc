@@ -71,6 +71,8 @@ struct Runner::State {
   std::vector<ChunkMemory> idle;  // Each call in flight has taken one.
 
   ChunkMemory take_memory(std::int64_t count) {
+    // Throws in a forked child, which may lack the parent's page-locked memory.
+    if (session.device() == Device::kCuda) find_target(Device::kCuda);
     const std::scoped_lock lock(mutex);
     while (!idle.empty()) {
       ChunkMemory memory = std::move(idle.back());

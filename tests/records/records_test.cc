@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstdint>
 
 #include "tests/records/support.h"
@@ -108,6 +111,19 @@ TEST(Records, NameTheFirstRecordOutOfRange) {
   EXPECT_EQ(message_of(batch.run(records)), "record 69002: x[4] is -4, outside its range [-3, 3]");
   std::get<1>(records[69001]) = 10;
   EXPECT_EQ(message_of(batch.encode(records)), "record 69001: y is 10, outside its range [0, 9]");
+}
+
+TEST(GpuRecords, AForkedChildGetsAnError) {
+  REQUIRE_GPU();
+  const auto batch =
+      batch_of(value_or_throw(compile([](auto x) { return x + 1; }, Argument<uint8_t>("x"))));
+  const std::vector<decltype(batch)::Record> records(100);
+  ASSERT_EQ(message_of(batch.run(records)), "OK");
+  const pid_t child = fork();
+  if (child == 0) _exit(absl::IsUnavailable(batch.run(records).status()) ? 0 : 1);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST(Records, VerifyReportsADifference) {
