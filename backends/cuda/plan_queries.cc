@@ -64,7 +64,7 @@ void for_each_location(const Action& action, absl::FunctionRef<void(const Locati
 }
 
 std::size_t footprint_bytes(const Plan& plan) {
-  constexpr std::size_t kCommandBytes = 256;
+  constexpr std::size_t kCommandBytes = 512;
   constexpr std::size_t kLibraryCommandBytes = 1024;
   const MemoryPlan& memory = plan.memory;
   std::size_t bytes =
