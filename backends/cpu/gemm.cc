@@ -5,6 +5,7 @@
 #include <dnnl.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "backends/cpu/kernels/copy.h"
 #include "backends/cpu/kernels/panel.h"
@@ -35,7 +36,13 @@ struct Matrix : MatrixLayout {
   }
 };
 
-// One product of the batch, turned so that its result is row-major.
+// The same product, with a result that is row-major.
+std::array<Matrix, 3> turned(const Matrix& lhs, const Matrix& rhs, const Matrix& result) {
+  if (result.is_transposed) return {rhs.transposed(), lhs.transposed(), result.transposed()};
+  return {lhs, rhs, result};
+}
+
+// One product of the batch, turned.
 std::array<Matrix, 3> matrices_at(const Gemm& gemm, const Frame& frame, std::int64_t index) {
   std::array<std::int64_t, 3> offsets = {};
   for (std::size_t axis = gemm.batch_extents.size(); axis-- > 0;) {
@@ -48,22 +55,74 @@ std::array<Matrix, 3> matrices_at(const Gemm& gemm, const Frame& frame, std::int
   const Matrix lhs = {gemm.layouts[0], frame.operand<float>(0) + offsets[0]};
   const Matrix rhs = {gemm.layouts[1], frame.operand<float>(1) + offsets[1]};
   const Matrix result = {gemm.layouts[2], frame.result<float>() + offsets[2]};
-  if (result.is_transposed) return {rhs.transposed(), lhs.transposed(), result.transposed()};
-  return {lhs, rhs, result};
+  return turned(lhs, rhs, result);
 }
 
-void multiply_in_library(const std::array<Matrix, 3>& matrices, float factor) {
+void call_sgemm(const std::array<Matrix, 3>& matrices, float factor, bool adds = false) {
   poll_interrupt();
   const auto& [a, b, c] = matrices;
   const LibraryScope library;
-  const dnnl_status_t status =
-      dnnl_sgemm(a.is_transposed ? 'T' : 'N', b.is_transposed ? 'T' : 'N', c.rows, c.columns,
-                 a.columns, factor, a.data, a.stride, b.data, b.stride, 0, c.data, c.stride);
+  const dnnl_status_t status = dnnl_sgemm(a.is_transposed ? 'T' : 'N', b.is_transposed ? 'T' : 'N',
+                                          c.rows, c.columns, a.columns, factor, a.data, a.stride,
+                                          b.data, b.stride, adds ? 1 : 0, c.data, c.stride);
   if (status == dnnl_out_of_memory) exhausted("out of host memory in a matrix product");
   if (status != dnnl_success) {
     internal_error("oneDNN failed on a product of ", c.rows, "x", a.columns, "x", c.columns);
   }
 }
+
+// oneDNN leaves the operands of a product of middling size where they lie. It then runs at half
+// speed if one of them steps through the sum by a stride that keeps to a few sets of the cache.
+class SpreadOperands {
+ public:
+  SpreadOperands() = default;
+  // `tile` has the operands' strides, and the largest sizes.
+  SpreadOperands(const std::array<Matrix, 3>& tile, ScratchLayout& scratch) {
+    constexpr std::int64_t kCrowdedStride = 512;
+    constexpr std::int64_t kLongestSide = 2048;
+    const auto& [a, b, c] = tile;
+    const std::int64_t uses =
+        c.rows * c.columns / (c.rows + c.columns);  // Of an element, on average.
+    if (uses < 32 || uses > 300 || std::max(c.rows, c.columns) > kLongestSide) return;
+    const auto place = [&](const Matrix& by_depth) -> std::optional<std::int64_t> {
+      if (by_depth.is_transposed || by_depth.stride % kCrowdedStride != 0) return std::nullopt;
+      return scratch.add_floats(kDepth * stride_for(by_depth));
+    };
+    lhs_at_ = place(a.transposed());
+    rhs_at_ = place(b);
+  }
+
+  void multiply(const std::array<Matrix, 3>& tile, float factor, std::byte* scratch) const {
+    if (!lhs_at_ && !rhs_at_) {
+      call_sgemm(tile, factor);
+      return;
+    }
+    const auto& [a, b, c] = tile;
+    for (std::int64_t first = 0; first < b.rows; first += kDepth) {
+      const auto spread = [&](const Matrix& by_depth, std::optional<std::int64_t> at) {
+        const Matrix part = by_depth.row_range(first, std::min(first + kDepth, by_depth.rows));
+        if (!at) return part;
+        const Matrix copy = {{part.rows, part.columns, false, stride_for(part)},
+                             floats_at(scratch, *at)};
+        copy_view(sizeof(float), part.from_column(0), copy.from_column(0), part.rows, part.columns);
+        return copy;
+      };
+      call_sgemm({spread(a.transposed(), lhs_at_).transposed(), spread(b, rhs_at_), c}, factor,
+                 first > 0);
+    }
+  }
+
+ private:
+  static constexpr std::int64_t kDepth = 256;  // Of each copy.
+
+  // An odd number of cache lines.
+  static std::int64_t stride_for(const Matrix& matrix) {
+    return round_up(matrix.columns, kVectorFloats) | kVectorFloats;
+  }
+
+  std::optional<std::int64_t> lhs_at_;
+  std::optional<std::int64_t> rhs_at_;
+};
 
 // `panel` has room for one panel of the right operand, and `copy` for the whole left one.
 void multiply_in_cache(const std::array<Matrix, 3>& matrices, float factor, float* panel,
@@ -123,23 +182,25 @@ class LibraryGemm {
         threads_(threads),
         depth_(gemm_.layouts[0].columns),
         runs_(ceil_div(depth_, kLongestLibrarySum)) {
-    const MatrixLayout& result = gemm_.layouts[2];
-    const std::int64_t rows = result.is_transposed ? result.columns : result.rows;
-    const std::int64_t columns = result.is_transposed ? result.rows : result.columns;
+    auto [a, b, c] = turned({gemm_.layouts[0]}, {gemm_.layouts[1]}, {gemm_.layouts[2]});
     const auto run = static_cast<double>(std::min(depth_, kLongestLibrarySum));
     const auto side = [&](std::int64_t extent) {
       return ProductSide{ceil_div(extent, kVectorFloats), run * extent};
     };
-    grid_ = choose_grid(gemm_.batch(), run * rows * columns, side(rows), side(columns), threads);
+    grid_ = choose_grid(gemm_.batch(), run * c.rows * c.columns, side(c.rows), side(c.columns),
+                        threads);
     tiles_ = gemm_.batch() * grid_.rows * grid_.columns;
-    if (runs_ == 1) return;
     shares_ = std::clamp<std::int64_t>(threads / tiles_, 1, runs_);
+
     const auto largest = [](std::int64_t extent, std::int64_t parts) {
       return std::min(extent, round_up(ceil_div(extent, parts), kVectorFloats));
     };
-    const std::int64_t area = largest(rows, grid_.rows) * largest(columns, grid_.columns);
+    a.rows = c.rows = largest(c.rows, grid_.rows);
+    b.columns = c.columns = largest(c.columns, grid_.columns);
+    const std::int64_t area = runs_ > 1 ? c.rows * c.columns : 0;
     slot_.add_array<double>(area);
     run_sums_at_ = slot_.add_floats(area);
+    operands_ = SpreadOperands({a, b, c}, slot_);
   }
 
   [[nodiscard]] std::int64_t scratch_bytes() const { return threads_ * slot_.bytes(); }
@@ -149,11 +210,11 @@ class LibraryGemm {
         threads_, tiles_ * shares_, [&](int thread, std::int64_t first, std::int64_t last) {
           for (std::int64_t task = first; task < last; ++task) {
             const std::array<Matrix, 3> tile = tile_at(frame, task / shares_);
+            std::byte* slot = frame.scratch + (shares_ > 1 ? task : thread) * slot_.bytes();
             if (runs_ == 1) {
-              multiply_in_library(tile, gemm_.factor);
+              operands_.multiply(tile, gemm_.factor, slot);
               continue;
             }
-            std::byte* slot = frame.scratch + (shares_ > 1 ? task : thread) * slot_.bytes();
             add_runs(tile, task % shares_, slot);
             if (shares_ == 1) store_totals(slot, tile[2]);
           }
@@ -190,9 +251,9 @@ class LibraryGemm {
     for (std::int64_t run = part_start(runs_, shares_, share); run < end; ++run) {
       const std::int64_t first = part_start(depth_, runs_, run);
       const std::int64_t last = part_start(depth_, runs_, run + 1);
-      multiply_in_library({a.column_range(first, last), b.row_range(first, last),
-                           Matrix{{c.rows, c.columns, false, c.columns}, sums}},
-                          gemm_.factor);
+      operands_.multiply({a.column_range(first, last), b.row_range(first, last),
+                          Matrix{{c.rows, c.columns, false, c.columns}, sums}},
+                         gemm_.factor, slot);
 #pragma omp simd
       for (std::int64_t i = 0; i < area; ++i) totals[i] += sums[i];
     }
@@ -217,8 +278,9 @@ class LibraryGemm {
   PieceGrid grid_;
   std::int64_t tiles_;
   std::int64_t shares_ = 1;
-  ScratchLayout slot_;  // A tile's totals, then the sums of one run.
+  ScratchLayout slot_;  // A tile's totals, the sums of one run, and copies of operands.
   std::int64_t run_sums_at_ = 0;
+  SpreadOperands operands_;
 };
 
 }  // namespace

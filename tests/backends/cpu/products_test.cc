@@ -70,6 +70,15 @@ TEST(CpuContract, ThreadsTakeTilesAndRunsOfLongSums) {
   expect_kernels_conform(graph.graph());
 }
 
+TEST(CpuContract, OperandsWhoseStridesCrowdTheCache) {
+  TestGraph graph;
+  Value* wide = graph.input({513, 512});
+  Value* narrow = graph.input({513, 70});
+  graph.output({graph.emit(Contract{"ki", "kj", "ij", {}, 0.5}, {wide, narrow}),
+                graph.emit(Contract{"ki", "kj", "ji"}, {wide, narrow})});
+  expect_kernels_conform(graph.graph());
+}
+
 // Two gated projections of a normalised input, as planes; and a plain one beside them.
 Graph gated_projections(const Shape& rows, std::int64_t depth, std::int64_t width,
                         ElementType type) {
