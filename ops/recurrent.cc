@@ -6,6 +6,7 @@
 #include <span>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "graph/host_tensor.h"
 #include "graph/interrupt.h"
 #include "ops/scalar_functions.h"
@@ -58,13 +59,13 @@ class ReferenceCell {
 
  private:
   [[nodiscard]] double input_sum(int gate, std::int64_t unit, const Reals& x) const {
-    const std::int64_t row = gate * units_ + unit;
+    const std::int64_t row = op_.gate_places[gate] * units_ + unit;
     return std::inner_product(x.begin(), x.end(), input_weights_.data() + row * std::ssize(x),
                               bias_[row]);
   }
 
   [[nodiscard]] double state_sum(int gate, std::int64_t unit, const Reals& hidden) const {
-    const std::int64_t row = gate * units_ + unit;
+    const std::int64_t row = op_.gate_places[gate] * units_ + unit;
     return std::inner_product(hidden.begin(), hidden.end(), state_weights_.data() + row * units_,
                               bias_[rows_ + row]);
   }
@@ -195,6 +196,9 @@ std::string Recurrent::attributes() const {
   if (has_lengths) text += " lengths";
   if (coupled_gates) text += " coupled_gates";
   if (linear_before_reset) text += " linear_before_reset";
+  if (gate_places != kOnnxGatePlaces) {
+    absl::StrAppend(&text, " gates_at=", absl::StrJoin(gate_places, ","));
+  }
   return text;
 }
 
@@ -241,6 +245,14 @@ Types Recurrent::infer(const Types& operands) const {
   return results;
 }
 
+void require_lengths_within(std::span<const std::int32_t> lengths, std::int64_t steps) {
+  for (const std::int32_t length : lengths) {
+    if (length < 0 || length > steps) {
+      invalid("a sequence length of ", length, " is outside 0 to ", steps, ", the number of steps");
+    }
+  }
+}
+
 void Recurrent::evaluate(const Evaluation& evaluation) const {
   const auto& [operands, results, sizes] = evaluation;
   const Tensor& x = operands[kInput];
@@ -248,13 +260,12 @@ void Recurrent::evaluate(const Evaluation& evaluation) const {
   const std::int64_t batch = x.shape()[1];
   const std::int64_t units = operands[kStateWeights].shape()[2];
   const Reals zeros(units);
+  if (has_lengths) require_lengths_within(operands.back().values<std::int32_t>(), steps);
 
   for (int side = 0; side < directions(); ++side) {
     const ReferenceCell layer(*this, operands, side);
     for (std::int64_t row = 0; row < batch; ++row) {
-      const std::int64_t length =
-          has_lengths ? std::clamp<std::int64_t>(integer_at(operands.back(), row), 0, steps)
-                      : steps;
+      const std::int64_t length = has_lengths ? integer_at(operands.back(), row) : steps;
       std::array<Reals, 2> states = {zeros, zeros};
       for (int i = 0; i < state_count(cell) && (length > 0 || !has_lengths); ++i) {
         states[i] = read_slice(operands[kHidden + i], side * batch + row, units);

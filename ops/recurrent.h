@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,10 @@ enum class Cell : std::uint8_t { kRnn, kGru, kLstm };
 constexpr int gate_count(Cell cell) { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
 // The hidden state, and for an LSTM the cell state.
 constexpr int state_count(Cell cell) { return cell == Cell::kLstm ? 2 : 1; }
+
+// For each gate in ONNX's order, its place among the blocks of a layer's weights and biases.
+using GatePlaces = std::array<int, 4>;
+constexpr GatePlaces kOnnxGatePlaces = {0, 1, 2, 3};
 
 enum class Direction : std::uint8_t { kForward, kReverse, kBoth };
 
@@ -61,8 +66,9 @@ std::vector<GateFunction> default_gate_functions(Cell cell);
 //   results   the sequence [T,B,DH], the final hidden state [D,B,H], and an LSTM's final cell
 //   state.
 //
-// A length is clamped to [0,T]. A sequence is zero past its length, and the reverse direction
-// starts from its last step. With lengths, a sequence of no steps has final states of zero.
+// A length outside [0,T] fails the call. A sequence is zero past its length, and the reverse
+// direction starts from its last step. With lengths, a sequence of no steps has final states of
+// zero.
 struct Recurrent {
   enum Operand : std::uint8_t {
     kInput,
@@ -84,11 +90,14 @@ struct Recurrent {
   bool has_lengths = false;
   bool coupled_gates = false;        // LSTM: the forget gate is one less the input gate.
   bool linear_before_reset = false;  // GRU: the reset gate scales the state's product and its bias.
+  GatePlaces gate_places = kOnnxGatePlaces;  // Always these for a GRU that resets first.
 
   [[nodiscard]] int directions() const { return direction == Direction::kBoth ? 2 : 1; }
   [[nodiscard]] bool is_reversed(int index) const {
     return direction == Direction::kReverse || index == 1;
   }
+  // Whether a step takes a second state product, of the state after the reset gate.
+  [[nodiscard]] bool resets_first() const { return cell == Cell::kGru && !linear_before_reset; }
   [[nodiscard]] std::vector<GateFunction> functions_of(int index) const;
   // Whether it has the usual functions, and no clip, peepholes, lengths or coupled gates.
   [[nodiscard]] bool is_plain() const;
@@ -98,5 +107,8 @@ struct Recurrent {
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
 };
+
+// Throws if one of the lengths is outside [0, steps].
+void require_lengths_within(std::span<const std::int32_t> lengths, std::int64_t steps);
 
 }  // namespace fuseline

@@ -6,15 +6,16 @@
 #include "ops/contract.h"
 #include "ops/movement.h"
 #include "ops/source.h"
+#include "ops/weights.h"
 
 namespace fuseline {
 namespace {
 
 RecurrentStack::Head describe_head(const Node& product) {
-  RecurrentStack::Head head = {product.result(), *constant_of(product.operand(1))};
+  RecurrentStack::Head head = {product.result(), product.operand(1)};
   if (!head.result->is_output()) {
     const Node* sum = head.result->users().front();
-    head.bias = *constant_of(sum->operand(sum->operand(0) == head.result ? 1 : 0));
+    head.bias = sum->operand(sum->operand(0) == head.result ? 1 : 0);
     head.result = sum->result();
   }
   return head;
@@ -26,12 +27,14 @@ RecurrentStack describe_recurrent_stack(const Graph& body) {
   RecurrentStack stack;
   for (const Node* node : body.nodes()) {
     if (node->as<Recurrent>() != nullptr) stack.layers.push_back(node);
-    if (node->as<Contract>() != nullptr) stack.head = describe_head(*node);
+    if (node->as<Contract>() != nullptr && !is_weight(node->result()))
+      stack.head = describe_head(*node);
   }
 
   const Value* input = stack.layers.front()->operand(Recurrent::kInput);
   stack.input = {input};
-  if (input->defined_by<Transpose>() != nullptr) stack.input = {input->source(), true};
+  if (input->producer() != nullptr && swaps_time_and_batch(*input->producer()))
+    stack.input = {input->source(), true};
 
   const Value* output = stack.layers.back()->result(Recurrent::kSequence);
   if (output->is_output()) stack.output = {output};

@@ -10,7 +10,8 @@
 namespace fuseline {
 
 // Layers that each read the sequence of the one before. They share one op and one hidden size, and
-// their weights and biases are constant. A bidirectional layer stands alone.
+// their weights and biases are weights in the sense of ops/weights.h, computed inside the body. A
+// bidirectional layer stands alone.
 //
 // Every pointer is into the body. An initial state is an input of the body, a constant, or zeros.
 // A final state is an output of the body, or is not wanted. Lengths are common to all layers.
@@ -24,8 +25,8 @@ struct RecurrentStack {
   // result[B,M] = the last layer's hidden state at the last step x weights[H,M] + bias[M].
   struct Head {
     const Value* result;
-    Tensor weights;
-    std::optional<Tensor> bias;
+    Value* weights;
+    Value* bias = nullptr;
   };
 
   std::vector<const Node*> layers;

@@ -8,7 +8,7 @@
 #include "ops/contract.h"
 #include "ops/movement.h"
 #include "ops/recurrent_stack.h"
-#include "ops/source.h"
+#include "ops/weights.h"
 #include "passes/outline.h"
 
 namespace fuseline {
@@ -65,14 +65,12 @@ const char* obstacle_to_fusing(const Node& layer) {
   Recurrent op = op_of(layer);
   op.has_lengths = false;
   if (!op.is_plain()) return "it has clip, peepholes, coupled gates or unusual activations";
-  if (op.cell == Cell::kGru && !op.linear_before_reset) {
-    return "the reset gate comes before the state's product";
-  }
+  if (op.resets_first()) return "the reset gate comes before the state's product";
   if (layer.result()->element() == ElementType::kFloat64) return "it is float64";
   for (const int index : {Recurrent::kInputWeights, Recurrent::kStateWeights, Recurrent::kBias}) {
     const Value* weights = layer.operand(index);
-    if (constant_of(weights) == nullptr && (index != Recurrent::kBias || !is_zeros(weights))) {
-      return "a weight is not constant";
+    if (!is_weight(weights) && (index != Recurrent::kBias || !is_zeros(weights))) {
+      return "a matrix or the bias is not a weight";
     }
     if (element_count(weights->shape()) == 0) return "a weight is empty";
   }
@@ -99,8 +97,8 @@ const char* obstacle_to_stacking(const std::vector<Node*>& layers, const Node& n
     return "a bidirectional layer must end before the next starts";
   }
   if (op.cell != op_of(next).cell || op.direction != op_of(next).direction ||
-      hidden_size(last) != hidden_size(next)) {
-    return "the cell, direction or hidden size differs";
+      hidden_size(last) != hidden_size(next) || op.gate_places != op_of(next).gate_places) {
+    return "the cell, direction, hidden size or order of gates differs";
   }
   if (op.has_lengths != op_of(next).has_lengths ||
       (op.has_lengths && last.operands().back() != next.operands().back())) {
@@ -130,7 +128,7 @@ void extend_stack(std::vector<Node*>& layers, PassContext& context) {
   }
 }
 
-// A product of the rows of `state`, or of a Reshape of it, with a constant matrix.
+// A product of the rows of `state`, or of a Reshape of it, with a weight matrix.
 Node* find_product_of(const Value* state, const Dim& hidden) {
   for (Node* user : state->users()) {
     if (user->as<Reshape>() != nullptr) {
@@ -138,7 +136,7 @@ Node* find_product_of(const Value* state, const Dim& hidden) {
     }
     const auto* op = user->as<Contract>();
     if (op != nullptr && !op->is_scaled() && !op->result_type && op->rhs.size() == 2 &&
-        constant_of(user->operand(1)) != nullptr && state->shape().back() == hidden &&
+        is_weight(user->operand(1)) && state->shape().back() == hidden &&
         op->summed() == std::string{op->lhs.back()} &&
         op->result == op->lhs.substr(0, op->lhs.size() - 1) + op->rhs_free() &&
         op->batch().empty()) {
@@ -148,7 +146,7 @@ Node* find_product_of(const Value* state, const Dim& hidden) {
   return nullptr;
 }
 
-// The constant with one element a column that is added to `product`, if that is its only use.
+// The weight with one element a column that is added to `product`, if that is its only use.
 Value* bias_added_to(const Value* product) {
   if (!product->has_one_use() || product->is_output()) return nullptr;
   const Node* sum = product->users().front();
@@ -159,7 +157,7 @@ Value* bias_added_to(const Value* product) {
   Value* bias = sum->operand(sum->operand(0) == product ? 1 : 0);
   const Dim& width = product->shape().back();
   const bool is_row = bias->shape().back() == width && element_count(bias->shape()) == width;
-  return constant_of(bias) != nullptr && is_row ? bias : nullptr;
+  return is_weight(bias) && is_row ? bias : nullptr;
 }
 
 // Rebuilds a small Linear on the layer's last step in the one form that a stack's body has, and
@@ -212,6 +210,19 @@ std::vector<Node*> isolate_zeros(Graph& graph, const std::vector<Node*>& layers)
   return broadcasts;
 }
 
+// The matrices and biases of a stack's layers and head, but for biases of zeros.
+Values weights_of(const std::vector<Node*>& stack) {
+  Values weights;
+  for (const Node* node : stack) {
+    const std::span operands = std::span(node->operands()).subspan(1);
+    for (Value* operand : node->as<Recurrent>() != nullptr ? operands.first(3) : operands) {
+      const bool is_layer_bias = node->as<Recurrent>() != nullptr && operand->rank() == 2;
+      if (!is_layer_bias || !is_zeros(operand)) weights.push_back(operand);
+    }
+  }
+  return weights;
+}
+
 void outline_stack(Graph& graph, const std::vector<Node*>& layers, bool may_have_head,
                    PassContext& context) {
   const Node& last = *layers.back();
@@ -224,9 +235,10 @@ void outline_stack(Graph& graph, const std::vector<Node*>& layers, bool may_have
   }
   const Values results = escaping_values(producers);
 
-  std::vector<Node*> members = isolate_zeros(graph, layers);
+  std::vector<Node*> members = live_weight_nodes(weights_of(producers));
+  std::ranges::copy(isolate_zeros(graph, layers), std::back_inserter(members));
   Node* source = layers.front()->operand(Recurrent::kInput)->producer();
-  if (source != nullptr && swaps_time_and_batch(*source) &&
+  if (source != nullptr && swaps_time_and_batch(*source) && !is_weight(source->result()) &&
       std::ranges::all_of(layers, [&](const Node* layer) {
         return std::ranges::count(layer->operands(), source->result()) ==
                (layer == layers.front() ? 1 : 0);

@@ -58,9 +58,9 @@ bool may_be_root(const Node& node) {
 
 class TreeGrower {
  public:
-  LoopForest grow(const Graph& graph) {
+  LoopForest grow(const Graph& graph, Device device) {
     for (Node* node : std::views::reverse(graph.nodes())) {
-      if (!is_fusible(*node)) continue;
+      if (!is_fusible(*node) || (device == Device::kCuda && is_computed_ahead(*node))) continue;
       if (const std::optional<int> tree = tree_of_users(*node); tree && may_join(*node, *tree)) {
         add(*node, *tree, std::set(routes_to_[{*tree, node->result()}]));
       } else if (may_be_root(*node)) {
@@ -159,6 +159,8 @@ class TreeGrower {
 
 }  // namespace
 
-LoopForest grow_loop_trees(const Graph& graph) { return TreeGrower().grow(graph); }
+LoopForest grow_loop_trees(const Graph& graph, Device device) {
+  return TreeGrower().grow(graph, device);
+}
 
 }  // namespace fuseline

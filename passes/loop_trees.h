@@ -38,6 +38,6 @@ struct LoopForest {
   absl::flat_hash_map<const Node*, int> tree_of;  // Lacks the nodes that stay alone.
 };
 
-LoopForest grow_loop_trees(const Graph& graph);
+LoopForest grow_loop_trees(const Graph& graph, Device device);
 
 }  // namespace fuseline

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
+#include "ops/contract.h"
 #include "ops/movement.h"
 #include "ops/source.h"
+#include "ops/weights.h"
 
 namespace fuseline {
 namespace {
@@ -36,6 +38,12 @@ bool is_joined_in_place(const Node& node) {
            const Node* producer = part->producer();
            return part->has_one_use() && producer != nullptr && producer->as<Concat>() == nullptr &&
                   !is_free(*producer) && part->type().bytes().is_multiple_of(kValueAlignment);
+         });
+}
+
+bool may_lie_in_output(const Value* value) {
+  return value->is_output() || std::ranges::any_of(value->users(), [](const Node* user) {
+           return is_free(*user) && may_lie_in_output(user->result());
          });
 }
 
@@ -100,8 +108,20 @@ bool is_free(const Node& node) {
   return node.as<Constant>() != nullptr || is_view(node) || is_joined_in_place(node);
 }
 
+bool is_computed_ahead(const Node& node) {
+  constexpr std::int64_t kMostElements = 1 << 16;
+  const auto is_small = [](const Node* step) {
+    const bool sums = step->as<Reduce>() != nullptr || step->as<Contract>() != nullptr;
+    return is_free(*step) ||
+           (!sums && element_count(step->result()->shape()).constant() <= kMostElements);
+  };
+  return !is_free(node) && is_live_weight(node.result()) && !may_lie_in_output(node.result()) &&
+         std::ranges::all_of(live_weight_nodes({node.result()}), is_small);
+}
+
 MemoryPlan plan_memory(const Graph& graph, const Sizes& sizes, const ConstantLocator& locate,
-                       const ScratchSizer& scratch_bytes) {
+                       const ScratchSizer& scratch_bytes,
+                       std::span<const Value* const> written_first) {
   const auto aliases = find_aliases(graph, sizes);
   const auto bytes_of = [&](const Value* value) { return value->type().bytes().evaluate(sizes); };
   const int steps = static_cast<int>(graph.nodes().size());
@@ -128,6 +148,7 @@ MemoryPlan plan_memory(const Graph& graph, const Sizes& sizes, const ConstantLoc
     if (is_new) plan.slices.push_back({owner->producer(), false, 0, bytes_of(owner), step, step});
     plan.slices[entry->second].last = step;
   };
+  for (const Value* value : written_first) touch(value, 0);
   for (int step = 0; step < steps; ++step) {
     const Node* node = graph.nodes()[step];
     for (const Value* operand : node->operands()) touch(operand, step);

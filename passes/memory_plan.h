@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -56,14 +57,19 @@ struct MemoryPlan {
 // Slice of one aligned run, or a Concat of such runs, whose operands are written in place.
 bool is_free(const Node& node);
 
+// Whether `node` computes a small live weight, such as the scale of a BatchNorm, that is no output.
+// A GPU computes all of those in one launch at the start of a call.
+bool is_computed_ahead(const Node& node);
+
 // Where a back end keeps a constant that a running node takes as an operand.
 using ConstantLocator = std::function<Location(const Value&)>;
 // The temporary bytes that a node needs while it runs.
 using ScratchSizer = std::function<std::int64_t(const Node&)>;
 
 // Values whose lives do not overlap share arena memory. A node's results never overlap its
-// operands.
+// operands. The values in `written_first` live from the start.
 MemoryPlan plan_memory(const Graph& graph, const Sizes& sizes, const ConstantLocator& locate,
-                       const ScratchSizer& scratch_bytes);
+                       const ScratchSizer& scratch_bytes,
+                       std::span<const Value* const> written_first = {});
 
 }  // namespace fuseline

@@ -19,7 +19,9 @@ Node* outline(Graph& graph, FusionKind kind, const std::vector<Node*>& members,
       return body->add(Constant{*constant}, {})->result();
     }
     operands.push_back(value);
-    return body->add_input(absl::StrCat("in", body->inputs().size()), value->type());
+    std::string name = absl::StrCat("in", body->inputs().size());
+    return value->is_weight_input() ? body->add_weight(std::move(name), value->type())
+                                    : body->add_input(std::move(name), value->type());
   };
 
   for (const Node* member : members) {

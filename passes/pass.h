@@ -18,7 +18,7 @@ struct PassOptions {
   int channel_groups = 1;
 };
 
-// Why a near miss was left alone, such as "not fused: the weight is not constant".
+// Why a near miss was left alone, such as "not fused: its type is float64".
 struct Remark {
   std::string node;
   std::string text;

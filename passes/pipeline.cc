@@ -6,6 +6,7 @@
 #include "passes/channel_folding.h"
 #include "passes/fuse_epilogues.h"
 #include "passes/fuse_recurrent.h"
+#include "passes/gate_order.h"
 #include "passes/loop_fusion.h"
 #include "passes/projection/projection.h"
 #include "passes/simplify/simplify.h"
@@ -17,15 +18,20 @@ std::vector<Pass> passes_for(const PassOptions& options) {
   if (!options.fusion) return {};
   std::vector<Pass> passes = {{"simplify", simplify}};
   passes.push_back({"fold_channel_scales", fold_channel_scales});
+  passes.push_back({"keep_gate_order", keep_gate_order});
   passes.push_back({"fuse_recurrent", fuse_recurrent});
-  if (options.target.hopper_kernels && options.precision == Precision::kFast) {
-    passes.push_back({"narrow_to_float16", narrow_to_float16});
-  }
   if (options.target.hopper_kernels || options.target.device == Device::kCpu) {
+    const bool narrows = options.target.hopper_kernels && options.precision == Precision::kFast;
     passes.push_back({"contract_in_planes", contract_in_planes});
+    if (narrows) passes.push_back({"narrow_stored_values", narrow_stored_values});
     passes.push_back({"fuse_projections", fuse_projections});
+    if (narrows) {
+      passes.push_back({"narrow_operands", narrow_operands});
+      passes.push_back({"expand_scaling", expand_scaling});
+    }
     passes.push_back({"expand_planes", expand_planes});
   }
+  passes.push_back({"read_weights_in_place", read_weights_in_place});
   if (options.target.device == Device::kCuda) passes.push_back({"fuse_epilogues", fuse_epilogues});
   if (options.target.device == Device::kCpu) {
     passes.push_back({"chain_projections", chain_projections});

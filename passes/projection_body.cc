@@ -6,14 +6,15 @@
 #include "ops/planes.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
-#include "ops/source.h"
+#include "ops/scaled.h"
+#include "ops/weights.h"
 
 namespace fuseline {
 namespace {
 
 void append_cone(Value* value, Values& cone) {
   if (std::ranges::find(cone, value) != cone.end()) return;
-  if (value->producer() != nullptr && is_elementwise(*value->producer())) {
+  if (is_tile_arithmetic(value)) {
     for (Value* operand : value->producer()->operands()) append_cone(operand, cone);
   }
   cone.push_back(value);
@@ -23,7 +24,7 @@ int find_or_add_branch(Value* operand, std::vector<ProjectionBody::Branch>& bran
   const auto found = std::ranges::find(branches, operand, &ProjectionBody::Branch::operand);
   if (found != branches.end()) return static_cast<int>(found - branches.begin());
   const Node* normalize = nullptr;
-  for (const Value* value : elementwise_cone({operand})) {
+  for (const Value* value : elementwise_cone({computed_value(operand)})) {
     if (value->defined_by<Normalize>() != nullptr) normalize = value->producer();
   }
   branches.push_back({operand, normalize});
@@ -57,6 +58,15 @@ Value* row_major_value(Value* output) {
   return output->defined_by<ToPlanes>() != nullptr ? output->source() : output;
 }
 
+Value* computed_value(Value* value) {
+  value = row_major_value(value);
+  return value->defined_by<ScaleToHalf>() != nullptr ? value->source() : value;
+}
+
+bool is_tile_arithmetic(const Value* value) {
+  return value->producer() != nullptr && is_elementwise(*value->producer()) && !is_weight(value);
+}
+
 Values elementwise_cone(const Values& roots) {
   Values cone;
   for (Value* root : roots) append_cone(root, cone);
@@ -65,14 +75,16 @@ Values elementwise_cone(const Values& roots) {
 
 ProjectionBody analyze_projection(const Graph& body) {
   ProjectionBody parts;
-  for (int position = 0; Value* output : body.outputs()) {
-    Value* value = row_major_value(output);
+  for (int position = 0; position < std::ssize(body.outputs()); ++position) {
+    Value* value = computed_value(body.outputs()[position]);
+    if (value->defined_by<PeakExponents>() != nullptr) continue;
     parts.rows.assign(value->shape().begin(), value->shape().end() - 1);
-    ProjectionBody::Section section = {value->shape().back().constant(), {}, {position++}};
+    ProjectionBody::Section section = {value->shape().back().constant(), {}, {position}};
     for (Value* leaf : elementwise_cone({value})) {
-      if (leaf->defined_by<Contract>() == nullptr) continue;
-      section.products.push_back({leaf, find_or_add_branch(leaf->source(0), parts.branches),
-                                  constant_of(leaf->source(1))});
+      const Value* product = leaf->defined_by<Unscale>() != nullptr ? leaf->source() : leaf;
+      if (product->defined_by<Contract>() == nullptr || is_weight(leaf)) continue;
+      section.products.push_back(
+          {leaf, find_or_add_branch(product->source(0), parts.branches), product->source(1)});
     }
     merge_section(std::move(section), parts.sections);
   }

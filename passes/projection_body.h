@@ -2,11 +2,16 @@
 //
 // Every value has the same rank. Its last axis is its channels, and the others are the rows, or 1
 // where it is broadcast. Beside the products, a body holds elementwise ops and these leaves:
-//   - inputs and constants, of one channel or of full width;
+//   - inputs and weights, of one channel or of full width. A weight's formula may have any rank;
 //   - a Reshape of a SizeValue, on GPUs;
 //   - FromPlanes of an input, in a prologue;
 //   - one Normalize in each prologue at most.
 // An output is a full-width value of a section, or ToPlanes of one.
+//
+// On GPUs, float32 values are scaled by the ops of ops/scaled.h, in these places:
+//   - an output passes through ScaleToHalf, before any ToPlanes, and its exponents are outputs too;
+//   - a prologue reads such a value as Unscale of two inputs;
+//   - a prologue ends in ScaleToHalf of whole rows, and Unscale follows each of its products.
 #pragma once
 
 #include <vector>
@@ -23,16 +28,16 @@ struct ProjectionBody {
   };
 
   struct Product {
-    Value* result;
+    Value* result;  // After any Unscale.
     int branch;
-    const Tensor* weight;  // [K, M]
+    Value* weight;  // [K, M]
   };
 
   // Products of one width, and the outputs that depend on them. Sections share no product.
   struct Section {
     std::int64_t width;
     std::vector<Product> products;
-    std::vector<int> outputs;  // Positions among the body's outputs.
+    std::vector<int> outputs;  // Positions among the body's outputs, but for exponents.
   };
 
   Shape rows;
@@ -45,8 +50,13 @@ ProjectionBody analyze_projection(const Graph& body);
 
 // `output`, or the value under it if it is ToPlanes.
 Value* row_major_value(Value* output);
+// The value that is computed for an output or an operand: that under any ToPlanes and ScaleToHalf.
+Value* computed_value(Value* value);
 
-// `roots` and all that they depend on through elementwise ops alone, each after its operands.
+// Whether `value` is the result of an elementwise op that a kernel computes for each tile.
+bool is_tile_arithmetic(const Value* value);
+
+// `roots` and all that they depend on through `is_tile_arithmetic` alone, each after its operands.
 Values elementwise_cone(const Values& roots);
 
 // Whether a value has one channel, and so is at most one number for each row.

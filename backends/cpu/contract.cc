@@ -72,9 +72,9 @@ class MatrixView {
   std::string columns_;
 };
 
-Step panels_step(const Gemm& gemm, const PackedWeights& weights, int threads) {
+Step panels_step(const Gemm& gemm, const WeightMatrix& weights, int threads) {
   return {"packed product", gemm.describe(threads), 0,
-          [&weights, lhs = gemm.layouts[0], stride = gemm.layouts[2].stride,
+          [weights, lhs = gemm.layouts[0], stride = gemm.layouts[2].stride,
            threads](const Frame& frame) {
             weights.multiply({frame.operand<float>(0), lhs.stride}, lhs.rows, {},
                              {frame.result<float>(), stride}, threads);
@@ -105,7 +105,7 @@ class ContractLowering {
         lhs.is_transposed || result.is_transposed) {
       return gemm_step(std::move(gemm), threads);
     }
-    return panels_step(gemm, packed(rhs), threads);
+    return panels_step(gemm, packed(rhs).matrix(), threads);
   }
 
  private:

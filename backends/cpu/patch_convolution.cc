@@ -119,13 +119,15 @@ struct Patches {
   }
 };
 
-// Weights x patches, with vectors along the outputs.
-Step along_outputs(Patches patches, const float* weights) {
+// Weights x patches, with vectors along the outputs. Without `regrouped`, the weights are read
+// where they lie.
+Step along_outputs(Patches patches, const float* regrouped) {
   const std::int64_t depth = patches.depth();
   const std::int64_t stride = round_up(patches.outputs, kVectorFloats);
   const bool is_pointwise = patches.is_pointwise();
   return {"patches", "vectors of outputs", depth * stride * 4,
-          [p = std::move(patches), weights, depth, stride, is_pointwise](const Frame& frame) {
+          [p = std::move(patches), regrouped, depth, stride, is_pointwise](const Frame& frame) {
+            const float* weights = regrouped != nullptr ? regrouped : frame.operand<float>(1);
             float* matrix = floats_at(frame.scratch, 0);
             // Stale padding could hold denormals, which are slow.
             const float zero = 0;
@@ -152,20 +154,27 @@ Step along_outputs(Patches patches, const float* weights) {
 }
 
 // Patches x weights, with vectors along the channels, for outputs too few to fill one.
-Step along_channels(Patches patches, const PackedWeights& weights) {
+// Without `packed`, the weights are read where they lie.
+Step along_channels(Patches patches, const PackedWeights* packed) {
+  const std::int64_t depth = patches.depth();
   const std::int64_t rows = patches.batch * patches.outputs;
   ScratchLayout layout;
-  layout.add_floats(rows * weights.depth());
-  const std::int64_t sums_at = layout.add_floats(rows * weights.columns());
+  layout.add_floats(rows * depth);
+  const std::int64_t sums_at = layout.add_floats(rows * patches.out_channels);
   return {"patches", "vectors of channels", layout.bytes(),
-          [p = std::move(patches), &weights, rows, sums_at](const Frame& frame) {
+          [p = std::move(patches), packed, rows, depth, sums_at](const Frame& frame) {
+            const WeightMatrix weights =
+                packed != nullptr
+                    ? packed->matrix()
+                    : WeightMatrix::in_place(ElementType::kFloat32, {frame.operand(1), 1, depth},
+                                             depth, p.out_channels);
             float* matrix = floats_at(frame.scratch, 0);
             float* sums = floats_at(frame.scratch, sums_at);
             for (std::int64_t image = 0; image < p.batch; ++image) {
               p.gather(frame.operand<float>(0) + image * p.in_channels * p.inputs,
-                       matrix + image * p.outputs * weights.depth(), 1, weights.depth());
+                       matrix + image * p.outputs * depth, 1, depth);
             }
-            weights.multiply({matrix, weights.depth()}, rows, {}, {sums, p.out_channels});
+            weights.multiply({matrix, depth}, rows, {}, {sums, p.out_channels});
             for (std::int64_t image = 0; image < p.batch; ++image) {
               const std::int64_t at = image * p.outputs * p.out_channels;
               copy_view(4, {sums + at, 1, p.out_channels}, {frame.result<float>() + at, p.outputs},
@@ -179,26 +188,28 @@ Step along_channels(Patches patches, const PackedWeights& weights) {
 Lowering lower_patch_convolution(const Node& node) {
   const Convolution& op = *node.as<Convolution>();
   const Tensor* constant = constant_of(node.operand(1));
-  if (constant == nullptr) return [](const Sizes&, int) { return Step(); };
-  auto weights = std::make_shared<PatchWeights>(op, *constant);
-  return [&node, &op, constant, weights](const Sizes& sizes, int /*threads*/) {
+  if (constant == nullptr && op.transposed) return [](const Sizes&, int) { return Step(); };
+  auto weights = constant != nullptr ? std::make_shared<PatchWeights>(op, *constant) : nullptr;
+  return [&node, &op, weights](const Sizes& sizes, int /*threads*/) {
     const Extents x = evaluate(node.operand(0)->shape(), sizes);
     const Extents y = evaluate(node.result()->shape(), sizes);
     const auto spatial = [](const Extents& shape) {
       return element_count(std::span(shape).subspan(2));
     };
     Patches patches = {x[0], op.groups, x[1] / op.groups, y[1] / op.groups, spatial(x), spatial(y)};
-    const double gathered =
-        static_cast<double>(x[0] * x[1]) * spatial(constant->shape()) * patches.outputs;
+    const double gathered = static_cast<double>(x[0] * x[1]) *
+                            spatial(evaluate(node.operand(1)->shape(), sizes)) * patches.outputs;
     if (gathered > kMostGathered || gathered * patches.out_channels > kMostMultiplyAdds ||
         patches.inputs > INT32_MAX) {
       return Step();
     }
     patches.table = tap_table(op, x, y);
     const std::int64_t table_bytes = patches.table.capacity() * sizeof(std::int32_t);
-    Step step = op.groups == 1 && patches.outputs < kVectorFloats && patches.outputs < y[1]
-                    ? along_channels(std::move(patches), weights->packed())
-                    : along_outputs(std::move(patches), weights->matrix().values<float>().data());
+    Step step =
+        op.groups == 1 && patches.outputs < kVectorFloats && patches.outputs < y[1]
+            ? along_channels(std::move(patches), weights ? &weights->packed() : nullptr)
+            : along_outputs(std::move(patches),
+                            op.transposed ? weights->matrix().values<float>().data() : nullptr);
     step.held_bytes = table_bytes;
     return step;
   };

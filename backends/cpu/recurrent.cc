@@ -1,4 +1,4 @@
-// A recurrent layer with constant weights. The input product is taken for many steps at once; each
+// A recurrent layer. The input product is taken for many steps at once; each
 // step then takes the state product and the gates.
 //
 // Threads take whole directions or shares of the batch where there are enough of them. Otherwise
@@ -12,11 +12,9 @@
 #include "backends/cpu/denormals.h"
 #include "backends/cpu/kernels/cells.h"
 #include "backends/cpu/lowering.h"
-#include "backends/cpu/packed_weights.h"
 #include "backends/cpu/parallel.h"
-#include "graph/host_tensor.h"
+#include "backends/cpu/recurrent_weights.h"
 #include "graph/interrupt.h"
-#include "ops/source.h"
 
 namespace fuseline::cpu {
 namespace {
@@ -24,65 +22,6 @@ namespace {
 constexpr std::int64_t kHoistedRows = 120;  // Their sums wait in the cache.
 constexpr std::int64_t kUnitsPerShare = 64;
 constexpr std::int64_t kWorkPerPhase = 250'000;  // For each thread.
-
-// Direction `side` of a constant [directions, gates * units, ...], with each gate padded to
-// `padded`.
-Tensor padded_gates(const Value* constant, int side, std::int64_t units, std::int64_t padded) {
-  const Tensor& tensor = *constant_of(constant);
-  const std::int64_t gates = tensor.shape()[1] / units;
-  const std::int64_t depth = tensor.shape().size() == 3 ? tensor.shape()[2] : 1;
-  const Tensor result = host_tensor(ElementType::kFloat32, {gates * padded, depth});
-  std::ranges::fill(result.values<float>(), 0);
-  copy_view(sizeof(float),
-            {tensor.values<float>().data() + side * gates * units * depth, units * depth},
-            {result.data(), padded * depth}, gates, units * depth);
-  return result;
-}
-
-PackedWeights packed_transpose(const Tensor& matrix) {
-  return {{matrix.data(), 1, matrix.shape()[1]}, matrix.shape()[1], matrix.shape()[0]};
-}
-
-struct DirectionWeights {
-  PackedWeights input;
-  PackedWeights state;
-  Tensor biases;  // Of the input product, then of the state product.
-  Tensor peepholes;
-  std::vector<GateFunction> functions;
-  bool has_usual_gates;
-};
-
-struct RecurrentLayer {
-  explicit RecurrentLayer(const Node& node)
-      : op(*node.as<Recurrent>()),
-        units(node.operand(Recurrent::kStateWeights)->shape()[2].constant()),
-        padded(round_up(units, kVectorFloats)),
-        width(padded * gate_count(op.cell)) {
-    for (int side = 0; side < op.directions(); ++side) {
-      const auto gates = [&](int operand) {
-        return padded_gates(node.operand(operand), side, units, padded);
-      };
-      directions.push_back(
-          {packed_transpose(gates(Recurrent::kInputWeights)),
-           packed_transpose(gates(Recurrent::kStateWeights)), gates(Recurrent::kBias),
-           op.has_peepholes ? gates(Recurrent::kPeepholes) : Tensor(), op.functions_of(side),
-           op.functions_of(side) == default_gate_functions(op.cell) && !op.clip &&
-               !op.has_peepholes && !op.coupled_gates});
-    }
-  }
-
-  // Whether a step takes a second state product, of the state after the reset gate.
-  [[nodiscard]] bool resets_first() const {
-    return op.cell == Cell::kGru && !op.linear_before_reset;
-  }
-  [[nodiscard]] std::int64_t inputs() const { return directions[0].input.depth(); }
-
-  const Recurrent& op;
-  std::int64_t units;
-  std::int64_t padded;
-  std::int64_t width;  // Of a row of sums.
-  std::vector<DirectionWeights> directions;
-};
 
 // The least share of the batch that is worth a thread. Each share reads all of the state weights at
 // every step, which takes more rows to hide the larger they are and the faster the arithmetic is.
@@ -96,7 +35,7 @@ struct RecurrentPlan {
                 int available)
       : steps(step_count), batch(batch_size) {
     const int sides = layer.op.directions();
-    const std::int64_t depth = layer.units + layer.inputs();
+    const std::int64_t depth = layer.units + layer.inputs;
     const std::int64_t loads = std::max<std::int64_t>(batch, 4) * layer.width;
     threads = threads_for(static_cast<double>(loads * depth) * sides * steps, available);
     batch_shares =
@@ -113,10 +52,11 @@ struct RecurrentPlan {
     hoisted_steps = std::min(steps, ceil_div(kHoistedRows, rows));
     ScratchLayout layout;
     layout.add_floats(hoisted_steps * rows * layer.width);
-    inputs_at = layout.add_floats(batch_shares > 1 ? hoisted_steps * rows * layer.inputs() : 0);
+    inputs_at = layout.add_floats(batch_shares > 1 ? hoisted_steps * rows * layer.inputs : 0);
     state_sums_at = layout.add_floats(rows * layer.width);
     for (std::int64_t& at : states_at) at = layout.add_floats(rows * layer.padded);
     sweep_bytes = layout.bytes();
+    weights_at = sweep_bytes * (shares_units ? 1 : threads);
   }
 
   std::int64_t steps;
@@ -130,6 +70,7 @@ struct RecurrentPlan {
   std::int64_t state_sums_at;
   std::array<std::int64_t, 4> states_at;
   std::int64_t sweep_bytes;
+  std::int64_t weights_at;  // After the sweeps.
 };
 
 struct IndexRange {
@@ -145,10 +86,12 @@ struct IndexRange {
 class Sweep {
  public:
   Sweep(const RecurrentLayer& layer, const RecurrentPlan& plan, const Frame& frame,
-        std::byte* scratch, int side, IndexRange rows, IndexRange units)
+        const LayerWeights& weights, std::byte* scratch, int side, IndexRange rows,
+        IndexRange units)
       : layer_(layer),
         op_(layer.op),
-        weights_(layer.directions[side]),
+        weights_(weights[side]),
+        gates_(layer.gates[side]),
         plan_(plan),
         frame_(frame),
         side_(side),
@@ -163,7 +106,7 @@ class Sweep {
         cell_state_(floats_at(scratch, plan.states_at[3])) {}
 
   static std::int64_t phases(const RecurrentLayer& layer, const RecurrentPlan& plan) {
-    return 1 + plan.steps * (layer.resets_first() ? 2 : 1);
+    return 1 + plan.steps * (layer.op.resets_first() ? 2 : 1);
   }
 
   void run(IndexRange phases) const {
@@ -173,7 +116,7 @@ class Sweep {
       if (phase == 0) {
         load_state(0, hidden_[0]);
         if (op_.cell == Cell::kLstm) load_state(1, cell_state_);
-      } else if (!layer_.resets_first()) {
+      } else if (!op_.resets_first()) {
         advance(phase - 1);
       } else if (phase % 2 == 1) {
         reset(phase / 2);
@@ -212,8 +155,17 @@ class Sweep {
     }
   }
 
-  void multiply_gates(const PackedWeights& weights, IndexRange gates, Rows<const float> lhs,
+  void multiply_gates(const WeightMatrix& weights, IndexRange gates, Rows<const float> lhs,
                       std::int64_t rows, const float* bias, float* sums) const {
+    if (!weights.is_packed()) {
+      for (std::int64_t gate = gates.first; gate < gates.last; ++gate) {
+        const std::int64_t at = gate * layer_.padded;
+        layer_.gate_of(weights, gate)
+            .multiply_columns(lhs, rows, {bias + at, 0}, {sums + at, layer_.width}, units_.first,
+                              units_.first + real_units_);
+      }
+      return;
+    }
     const std::int64_t at_once = units_.size() == layer_.padded ? gates.size() : 1;
     for (std::int64_t gate = gates.first; gate < gates.last; gate += at_once) {
       weights.multiply_columns(lhs, rows, {bias, 0}, {sums, layer_.width},
@@ -241,7 +193,7 @@ class Sweep {
   void multiply_inputs_if_due(std::int64_t step) const {
     const IndexRange steps = hoisted_with(step);
     if (step != steps.first) return;
-    const std::int64_t depth = layer_.inputs();
+    const std::int64_t depth = layer_.inputs;
     float* x = frame_.operand<float>(Recurrent::kInput) +
                (earliest_time(steps) * plan_.batch + rows_.first) * depth;
     if (plan_.batch_shares > 1) {  // A share of the batch is not dense from one step to the next.
@@ -250,27 +202,25 @@ class Sweep {
       x = inputs_;
     }
     multiply_gates(weights_.input, {0, gate_count(op_.cell)}, {x, depth},
-                   steps.size() * rows_.size(), static_cast<const float*>(weights_.biases.data()),
-                   input_sums_);
+                   steps.size() * rows_.size(), weights_.biases, input_sums_);
   }
 
   void multiply_state(IndexRange gates, const float* state) const {
     multiply_gates(weights_.state, gates, {state, layer_.padded}, rows_.size(),
-                   static_cast<const float*>(weights_.biases.data()) + layer_.width, state_sums_);
+                   weights_.biases + layer_.width, state_sums_);
   }
 
   [[nodiscard]] CellStep cell_of(std::int64_t row, const float* input_sums, const float* hidden,
                                  float* result) const {
     const std::int64_t sums_at = row * layer_.width + units_.first;
-    const auto* peepholes = static_cast<const float*>(weights_.peepholes.data());
     return {.op = op_,
-            .functions = weights_.functions,
-            .has_usual_gates = weights_.has_usual_gates,
+            .functions = gates_.functions,
+            .has_usual_gates = gates_.are_usual,
             .units = real_units_,
             .gate_stride = layer_.padded,
             .input_sums = input_sums + sums_at,
             .state_sums = state_sums_ + sums_at,
-            .peepholes = op_.has_peepholes ? peepholes + units_.first : nullptr,
+            .peepholes = op_.has_peepholes ? weights_.peepholes + units_.first : nullptr,
             .hidden = hidden + inner_at(row),
             .cell_state = cell_state_ + inner_at(row),
             .result = result + inner_at(row)};
@@ -289,7 +239,7 @@ class Sweep {
   void advance(std::int64_t step) const {
     const float* hidden = hidden_[step % 2];
     float* next = hidden_[1 - step % 2];
-    if (layer_.resets_first()) {
+    if (op_.resets_first()) {
       multiply_state({2, 3}, reset_);
     } else {
       multiply_inputs_if_due(step);
@@ -317,6 +267,7 @@ class Sweep {
   const RecurrentLayer& layer_;
   const Recurrent& op_;
   const DirectionWeights& weights_;
+  const DirectionGates& gates_;
   const RecurrentPlan& plan_;
   const Frame& frame_;
   int side_;
@@ -331,7 +282,8 @@ class Sweep {
   float* cell_state_;
 };
 
-void run_sharing_units(const RecurrentLayer& layer, const RecurrentPlan& plan, const Frame& frame) {
+void run_sharing_units(const RecurrentLayer& layer, const RecurrentPlan& plan, const Frame& frame,
+                       const LayerWeights& weights) {
   const std::int64_t blocks = ceil_div(layer.padded, kUnitsPerShare);
   const auto boundary = [&](int share) {
     return std::min(layer.padded, blocks * share / plan.threads * kUnitsPerShare);
@@ -339,20 +291,21 @@ void run_sharing_units(const RecurrentLayer& layer, const RecurrentPlan& plan, c
   for (int side = 0; side < layer.op.directions(); ++side) {
     parallel_phases(plan.threads, Sweep::phases(layer, plan), [&](std::int64_t phase, int share) {
       const IndexRange units = {boundary(share), boundary(share + 1)};
-      Sweep(layer, plan, frame, frame.scratch, side, {0, plan.batch}, units)
+      Sweep(layer, plan, frame, weights, frame.scratch, side, {0, plan.batch}, units)
           .run({phase, phase + 1});
     });
   }
 }
 
-void run_apart(const RecurrentLayer& layer, const RecurrentPlan& plan, const Frame& frame) {
+void run_apart(const RecurrentLayer& layer, const RecurrentPlan& plan, const Frame& frame,
+               const LayerWeights& weights) {
   const std::int64_t shares = plan.batch_shares;
   parallel_for(plan.threads, layer.op.directions() * shares,
                [&](int thread, std::int64_t first, std::int64_t last) {
                  for (std::int64_t task = first; task < last; ++task) {
                    const IndexRange rows = {plan.batch * (task % shares) / shares,
                                             plan.batch * (task % shares + 1) / shares};
-                   Sweep(layer, plan, frame, frame.scratch + thread * plan.sweep_bytes,
+                   Sweep(layer, plan, frame, weights, frame.scratch + thread * plan.sweep_bytes,
                          static_cast<int>(task / shares), rows, {0, layer.padded})
                        .run({0, Sweep::phases(layer, plan)});
                  }
@@ -362,13 +315,9 @@ void run_apart(const RecurrentLayer& layer, const RecurrentPlan& plan, const Fra
 }  // namespace
 
 Lowering lower_recurrent(const Node& node) {
-  const auto is_known = [&](int operand) {
-    const Tensor* constant = constant_of(node.operand(operand));
-    return constant != nullptr && constant->size() > 0;
-  };
-  if (!is_known(Recurrent::kInputWeights) || !is_known(Recurrent::kStateWeights) ||
-      !is_known(Recurrent::kBias) ||
-      (node.as<Recurrent>()->has_peepholes && !is_known(Recurrent::kPeepholes))) {
+  if (!is_static(node.operand(Recurrent::kInputWeights)->shape()) ||
+      !is_static(node.operand(Recurrent::kStateWeights)->shape()) ||
+      element_count(node.operand(Recurrent::kInputWeights)->shape()) == 0) {
     return {};
   }
   return [&node, layer = std::make_shared<const RecurrentLayer>(node)](const Sizes& sizes,
@@ -376,11 +325,21 @@ Lowering lower_recurrent(const Node& node) {
     const Extents x = evaluate(node.operand(Recurrent::kInput)->shape(), sizes);
     const RecurrentPlan plan(*layer, x[0], x[1], threads);
     const auto run = plan.shares_units ? run_sharing_units : run_apart;
-    return Step{"recurrent",
-                absl::StrCat(plan.steps, " steps of ", plan.batch, "x", layer->units,
-                             " threads=", plan.threads, plan.shares_units ? " sharing units" : ""),
-                plan.sweep_bytes * (plan.shares_units ? 1 : plan.threads),
-                [layer, plan, run](const Frame& frame) { run(*layer, plan, frame); }};
+    return Step{
+        "recurrent",
+        absl::StrCat(plan.steps, " steps of ", plan.batch, "x", layer->units,
+                     " threads=", plan.threads, plan.shares_units ? " sharing units" : ""),
+        plan.weights_at + layer->scratch_bytes(plan.steps * plan.batch),
+        [layer, plan, run](const Frame& frame) {
+          if (layer->op.has_lengths) {
+            require_lengths_within(
+                std::span(frame.operand<std::int32_t>(frame.operands.size() - 1), plan.batch),
+                plan.steps);
+          }
+          run(*layer, plan, frame,
+              layer->weights(frame, floats_at(frame.scratch, plan.weights_at),
+                             plan.steps * plan.batch, plan.threads));
+        }};
   };
 }
 

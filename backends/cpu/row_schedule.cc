@@ -19,6 +19,19 @@ const Value* under_planes(const Value* value) {
 
 Shape rows_of(const Value* value) { return {value->shape().begin(), value->shape().end() - 1}; }
 
+// Whether `value` is a constant or an input of fixed shape, or the Transpose of such an input.
+bool is_stored_matrix(const Value* value) {
+  if (constant_of(value) != nullptr) return true;
+  if (value->defined_by<Transpose>() != nullptr) value = value->source();
+  return value->producer() == nullptr && is_static(value->shape());
+}
+
+bool is_only_a_matrix(const Value* value) {
+  return !value->is_output() && std::ranges::all_of(value->users(), [&](const Node* user) {
+    return is_row_product(*user) && user->operand(0) != value;
+  });
+}
+
 bool fits_rows(const Node& node) {
   if (node.as<Constant>() != nullptr) return true;
   if (node.operands().empty()) return false;
@@ -26,17 +39,22 @@ bool fits_rows(const Node& node) {
   if (node.as<FromPlanes>() != nullptr) return x->producer() == nullptr;
   if (node.as<ToPlanes>() != nullptr) return node.result()->users().empty();
   if (is_elementwise(node) || node.as<Broadcast>() != nullptr) return true;
-  const bool is_product = is_row_product(node) && constant_of(node.operand(1)) != nullptr;
+  if (node.as<Transpose>() != nullptr) return is_only_a_matrix(node.result());
+  const bool is_product = is_row_product(node) && is_stored_matrix(node.operand(1));
   return (is_product || node.as<Normalize>() != nullptr || node.as<Softmax>() != nullptr) &&
          fits_float32(x->element()) && fits_float32(node.result()->element());
 }
 
-// The constant that `user` adds to every row of `product`, or null.
-const Tensor* bias_added_by(const Node& user, const Value* product) {
+// The constant or the float32 input that `user` adds to every row of `product`, or null.
+const Value* bias_added_by(const Node& user, const Value* product) {
   if (!is_pointwise(user.result(), PointwiseKind::kAdd)) return nullptr;
-  const Tensor* bias = constant_of(user.operand(user.operand(0) == product ? 1 : 0));
+  const Value* bias = user.operand(user.operand(0) == product ? 1 : 0);
   const Dim& width = product->shape().back();
-  return bias != nullptr && bias->size() == width && bias->shape().back() == width ? bias : nullptr;
+  const bool is_stored = constant_of(bias) != nullptr ||
+                         (bias->producer() == nullptr && bias->element() == ElementType::kFloat32);
+  return is_stored && element_count(bias->shape()) == width && bias->shape().back() == width
+             ? bias
+             : nullptr;
 }
 
 class RowScheduler {
@@ -200,17 +218,31 @@ bool works_by_rows(const Graph& graph) {
          std::ranges::all_of(graph.nodes(), [](const Node* node) { return fits_rows(*node); });
 }
 
+WeightMatrix RowProduct::stored(std::byte* const* inputs) const {
+  const std::int64_t columns = matrix->shape()[1].constant();
+  const View view = matrix->producer() == nullptr
+                        ? View{inputs[matrix->index()], columns}
+                        : View{inputs[matrix->source()->index()], 1, depth()};
+  return WeightMatrix::in_place(matrix->element(), view, depth(), columns);
+}
+
 RowProducts pack_row_products(const Graph& graph) {
   RowProducts products;
   for (const Node* node : graph.nodes()) {
     if (node->as<Contract>() == nullptr) continue;
-    const Tensor weights = as_float32(*constant_of(node->operand(1)));
-    const std::int64_t width = weights.shape()[1];
-    RowProduct product = {{{weights.data(), width}, weights.shape()[0], width}, {}, node->result()};
+    RowProduct product = {.matrix = node->operand(1), .result = node->result()};
+    if (const Tensor* weights = constant_of(product.matrix)) {
+      const std::int64_t width = weights->shape()[1];
+      product.packed.emplace(View{weights->data(), width}, product.depth(), width, weights->type());
+    }
     if (product.result->has_one_use() && !product.result->is_output()) {
       const Node& user = *product.result->users()[0];
-      if (const Tensor* bias = bias_added_by(user, product.result)) {
-        product.bias = as_float32(*bias);
+      if (const Value* bias = bias_added_by(user, product.result)) {
+        if (const Tensor* constant = constant_of(bias)) {
+          product.bias = as_float32(*constant);
+        } else {
+          product.bias_input = bias->index();
+        }
         product.result = user.result();
       }
     }

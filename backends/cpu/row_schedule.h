@@ -1,8 +1,9 @@
 // Turns a graph that works row by row into stages, which take one tile of rows through it in turn.
 //
 // The last axis of every value is its channels, and the others are the rows. Beside elementwise ops
-// and broadcasts, the graph may hold Normalize, Softmax, row products with constant weights, and
-// planes at its inputs and outputs. Every output has the same rows.
+// and broadcasts, the graph may hold Normalize, Softmax, row products, and planes at its inputs and
+// outputs. A product's matrix is a constant, an input, or the Transpose of one. Every output has
+// the same rows.
 #pragma once
 
 #include <optional>
@@ -21,9 +22,15 @@ bool works_by_rows(const Graph& graph);
 
 // A row product, with the bias that follows it.
 struct RowProduct {
-  PackedWeights weights;
-  std::optional<Tensor> bias;
+  const Value* matrix;
+  std::optional<PackedWeights> packed;  // If the matrix is constant.
+  std::optional<Tensor> bias;           // If it is constant.
+  std::optional<int> bias_input;        // If it is not.
   const Value* result;
+
+  [[nodiscard]] std::int64_t depth() const { return matrix->shape()[0].constant(); }
+  // A matrix that is not constant, where it lies among the graph's `inputs`.
+  [[nodiscard]] WeightMatrix stored(std::byte* const* inputs) const;
 };
 
 using RowProducts = std::unordered_map<const Node*, RowProduct>;

@@ -31,6 +31,14 @@ class TiledRows {
         tiling_(schedule_.rows, streams(), best_rows()) {
     ScratchLayout shared;
     shared.add_array<std::byte*>(tensors + schedule_.constants.size());
+    products_at_ = shared.add_array<BoundProduct>(schedule_.stages.size());
+    for (const Stage& stage : schedule_.stages) {
+      const RowProduct* product = product_of(stage);
+      const bool packs =
+          product != nullptr && !product->packed && repays_packing(element_count(schedule_.rows));
+      panels_at_.push_back(
+          packs ? shared.add_floats(panel_floats(product->depth(), width_of(stage))) : -1);
+    }
     own_at_ = shared.bytes();
     lay_out_thread();
   }
@@ -47,26 +55,50 @@ class TiledRows {
     for (const Tensor& constant : schedule_.constants) {
       *next++ = static_cast<std::byte*>(constant.data());
     }
-    parallel_for(row_threads(), tiling_.tiles(),
-                 [&](int thread, std::int64_t first, std::int64_t last) {
-                   for (std::int64_t tile = first; tile < last; ++tile) {
-                     run_tile(tile, buffers, frame.scratch + own_at_ + thread * own_bytes_);
-                   }
-                 });
+    auto* products = reinterpret_cast<BoundProduct*>(frame.scratch + products_at_);
+    for (std::size_t i = 0; i < schedule_.stages.size(); ++i) {
+      if (product_of(schedule_.stages[i]) != nullptr) products[i] = bind(i, buffers, frame.scratch);
+    }
+    parallel_for(
+        row_threads(), tiling_.tiles(), [&](int thread, std::int64_t first, std::int64_t last) {
+          for (std::int64_t tile = first; tile < last; ++tile) {
+            run_tile(tile, buffers, products, frame.scratch + own_at_ + thread * own_bytes_);
+          }
+        });
   }
 
  private:
   using Array = RowSchedule::Array;
   using Stage = RowSchedule::Stage;
 
+  // Where a product finds its weights in one call.
+  struct BoundProduct {
+    WeightMatrix weights;
+    const float* bias;
+  };
+
+  static const RowProduct* product_of(const Stage& stage) {
+    const auto* product = std::get_if<const RowProduct*>(&stage.work);
+    return product != nullptr ? *product : nullptr;
+  }
+
+  BoundProduct bind(std::size_t stage, std::byte* const* inputs, std::byte* scratch) const {
+    const RowProduct& product = *product_of(schedule_.stages[stage]);
+    const void* bias = product.bias ? product.bias->data() : nullptr;
+    if (product.bias_input) bias = inputs[*product.bias_input];
+    WeightMatrix weights = product.packed ? product.packed->matrix() : product.stored(inputs);
+    if (panels_at_[stage] >= 0) {
+      weights = weights.packed_in(floats_at(scratch, panels_at_[stage]), threads_);
+    }
+    return {weights, static_cast<const float*>(bias)};
+  }
+
   [[nodiscard]] int row_threads() const { return shares_columns_ ? 1 : threads_; }
   [[nodiscard]] std::int64_t width_of(const Stage& stage) const {
     return schedule_.arrays[stage.arrays.back()].width;
   }
   [[nodiscard]] bool has_product() const {
-    return std::ranges::any_of(schedule_.stages, [](const Stage& stage) {
-      return std::holds_alternative<const RowProduct*>(stage.work);
-    });
+    return std::ranges::any_of(schedule_.stages, product_of);
   }
   [[nodiscard]] bool has_planes() const {
     return std::ranges::any_of(schedule_.arrays,
@@ -80,8 +112,8 @@ class TiledRows {
       double per_column = 6 * kElementWork * rows;
       if (const auto* program = std::get_if<TileProgram>(&stage.work)) {
         per_column = program->work() * rows;
-      } else if (const auto* product = std::get_if<const RowProduct*>(&stage.work)) {
-        per_column = product_work(rows, (*product)->weights.depth());
+      } else if (const RowProduct* product = product_of(stage)) {
+        per_column = product_work(rows, product->depth());
       }
       work += per_column * static_cast<double>(width_of(stage));
     }
@@ -153,7 +185,8 @@ class TiledRows {
   }
 
   // A Tiling's columns are rows here, so each of its rows is one run of them.
-  void run_tile(std::int64_t tile, std::byte* const* buffers, std::byte* own) const {
+  void run_tile(std::int64_t tile, std::byte* const* buffers, const BoundProduct* products,
+                std::byte* own) const {
     const auto [runs, rows] = tiling_.locate(tile, buffers, reinterpret_cast<View*>(own));
     auto* views = reinterpret_cast<View*>(own + stage_views_at_);
     for (std::int64_t run = 0; run < runs; ++run) {
@@ -163,7 +196,7 @@ class TiledRows {
           for (View* view = views; const int array : stage.arrays) {
             *view++ = view_of(array, own, run, row);
           }
-          run_stage(stage, views, std::min(bands_[i], rows - row), own, bands_[i]);
+          run_stage(stage, products[i], views, std::min(bands_[i], rows - row), own, bands_[i]);
         }
       }
     }
@@ -181,8 +214,8 @@ class TiledRows {
             tile.column_stride, array.channel_stride};
   }
 
-  void run_stage(const Stage& stage, const View* views, std::int64_t rows, std::byte* own,
-                 std::int64_t band) const {
+  void run_stage(const Stage& stage, const BoundProduct& product, const View* views,
+                 std::int64_t rows, std::byte* own, std::int64_t band) const {
     const std::int64_t width = width_of(stage);
     if (const auto* program = std::get_if<TileProgram>(&stage.work)) {
       TileProgram::Runner(*program, own + program_at_, band * width).run(views, rows, width);
@@ -195,10 +228,8 @@ class TiledRows {
     } else if (const auto* softmax = std::get_if<Softmax>(&stage.work)) {
       transform_rows(*softmax, from, to, rows, width);
     } else {
-      const RowProduct& product = *std::get<const RowProduct*>(stage.work);
-      const auto* bias = static_cast<const float*>(product.bias ? product.bias->data() : nullptr);
-      product.weights.multiply({from, product.weights.depth()}, rows, {bias, 0}, {to, width},
-                               shares_columns_ ? threads_ : 1);
+      product.weights.multiply({from, product.weights.depth()}, rows, {product.bias, 0},
+                               {to, width}, shares_columns_ ? threads_ : 1);
     }
   }
 
@@ -206,8 +237,10 @@ class TiledRows {
   int threads_;
   bool shares_columns_;
   Tiling tiling_;
-  Extents places_;  // For each array, its stream or its offset in a thread's scratch.
-  Extents bands_;   // How many rows each stage takes at once.
+  Extents places_;     // For each array, its stream or its offset in a thread's scratch.
+  Extents bands_;      // How many rows each stage takes at once.
+  Extents panels_at_;  // Where each stage packs its matrix in every call, or -1.
+  std::int64_t products_at_ = 0;
   std::int64_t own_at_ = 0;
   std::int64_t own_bytes_ = 0;
   std::int64_t stage_views_at_ = 0;

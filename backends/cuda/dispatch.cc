@@ -5,6 +5,7 @@
 #include "backends/cuda/generated/lower.h"
 #include "backends/cuda/indexing.h"
 #include "backends/cuda/product/contract.h"
+#include "backends/cuda/product/scaled_contract.h"
 #include "backends/cuda/projection/lowering.h"
 #include "backends/cuda/recurrent/recurrent.h"
 #include "backends/cuda/window/window.h"
@@ -14,6 +15,7 @@
 #include "ops/fusion.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
+#include "ops/scaled.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -39,6 +41,7 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (fusion_body(node, FusionKind::kRecurrent) != nullptr) {
     return lower_recurrent_stack(node, context);
   }
+  if (node.as<ScaledContract>() != nullptr) return lower_scaled_contract(node, context);
   if (node.as<Recurrent>() != nullptr) return lower_recurrent(node, context);
   if (node.as<Pool>() != nullptr) return lower_pool(node);
   if (node.as<Gather>() != nullptr) return lower_gather(node);

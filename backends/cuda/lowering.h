@@ -9,12 +9,23 @@
 
 namespace fuseline::cuda {
 
+class WeightPacker;
+
+// Stands for a node in `MemoryPlan::scratch`, whose scratch is the graph's packed live weights.
+constexpr const Node* kPackedWeights = nullptr;
+
+// Where a result of the graph's WeightPacker lies in this plan.
+inline Location packed_in(const MemoryPlan& memory, const Location& packed) {
+  return packed.space == Space::kArena ? memory.scratch.at(kPackedWeights) + packed.offset : packed;
+}
+
 // What a node's lowering may use while it is built.
 struct LoweringContext {
   const PassOptions& options;
   std::vector<Tensor>& constants;  // Uploaded once, each aligned to 256 bytes.
+  WeightPacker* packer = nullptr;  // The Program that lowers a node gives it one.
 
-  // Keeps host data, such as packed weights, on the device for the life of the executable.
+  // Keeps host data on the device for the life of the executable.
   [[nodiscard]] Location add_constant(Tensor data) const {
     constants.push_back(std::move(data));
     return {Space::kConstant, static_cast<int>(constants.size()) - 1};
@@ -34,6 +45,9 @@ struct NodePlanner {
     return plan.memory.values.at(node.result(index));
   }
   [[nodiscard]] Location scratch() const { return plan.memory.scratch.at(&node); }
+  [[nodiscard]] Location packed(const Location& weights) const {
+    return packed_in(plan.memory, weights);
+  }
   void add(Action action) const { plan.steps.push_back({&node, std::move(action)}); }
 };
 

@@ -81,22 +81,28 @@ Frame Frame::of(const NodePlanner& planner) {
   return frame;
 }
 
-Program::Program(const Graph& graph, const LoweringContext& context) : graph_(graph) {
+Program::Program(const Graph& graph, const LoweringContext& context)
+    : graph_(graph), packer_(context.constants) {
   for (const Node* node : graph.nodes()) {
     if (const auto* constant = node->as<Constant>()) {
       constants_[node->result()] = context.add_constant(constant->value);
+    } else if (is_computed_ahead(*node)) {
+      const bool is_read_later = !std::ranges::all_of(
+          node->result()->users(), [](const Node* user) { return is_computed_ahead(*user); });
+      if (is_read_later) packer_.compute_ahead(node->result());
     } else if (!is_free(*node)) {
       try {
-        lowerings_[node] = lower(*node, context);
+        lowerings_[node] = lower(*node, {context.options, context.constants, &packer_});
       } catch (const Error& error) {
         throw Error(error.code(), absl::StrCat("node '", node->name(), "': ", error.what()));
       }
     }
   }
+  packer_.finish();
 }
 
 std::vector<std::shared_ptr<const Kernel>> Program::kernels() const {
-  std::vector<std::shared_ptr<const Kernel>> distinct;
+  std::vector<std::shared_ptr<const Kernel>> distinct = packer_.kernels();
   std::unordered_set<std::string_view> sources;
   for (const Node* node : graph_.nodes()) {
     if (!lowerings_.contains(node)) continue;
@@ -118,15 +124,19 @@ bool Program::has_work(const Node& node, const Sizes& sizes) const {
 }
 
 MemoryPlan Program::memory_plan(const Sizes& sizes) const {
-  return plan_memory(
+  MemoryPlan memory = plan_memory(
       graph_, sizes, [&](const Value& value) { return constants_.at(&value); },
       [&](const Node& node) {
         return has_work(node, sizes) ? lowerings_.at(&node)->scratch_bytes(sizes) : 0;
-      });
+      },
+      packer_.computed_ahead());
+  packer_.reserve(memory, static_cast<int>(graph_.nodes().size()));
+  return memory;
 }
 
 Plan Program::plan_in(MemoryPlan memory, const Sizes& sizes) const {
   Plan plan = {.memory = std::move(memory)};
+  packer_.plan(plan);
   for (const Node* node : graph_.nodes()) {
     if (has_work(*node, sizes)) lowerings_.at(node)->plan({*node, sizes, plan});
   }

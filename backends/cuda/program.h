@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/lowering.h"
+#include "backends/cuda/weights/packer.h"
 
 namespace fuseline::cuda {
 
@@ -44,6 +45,7 @@ class Program {
   [[nodiscard]] Plan plan_in(MemoryPlan memory, const Sizes& sizes) const;
 
   const Graph& graph_;
+  WeightPacker packer_;
   std::unordered_map<const Value*, Location> constants_;
   std::unordered_map<const Node*, std::unique_ptr<Lowering>> lowerings_;
 };

@@ -3,6 +3,7 @@
 
 #include "ops/contract.h"
 #include "ops/planes.h"
+#include "ops/weights.h"
 #include "passes/outline.h"
 #include "passes/projection/projection.h"
 
@@ -48,8 +49,9 @@ bool saves_traffic(const Node& producer, const FusionPart& moved, const Node& co
   std::int64_t saved = 0;
   for (const Value* output : moved.body.outputs()) saved += output->shape().back().constant();
   for (const Value* input : moved.body.inputs()) {
-    if (!input->is_used() ||
-        std::ranges::count(consumer.operands(), producer.operand(input->index())) > 0) {
+    const Value* operand = producer.operand(input->index());
+    if (!input->is_used() || is_weight(operand) ||
+        std::ranges::count(consumer.operands(), operand) > 0) {
       continue;
     }
     const Node& user = *input->users().front();

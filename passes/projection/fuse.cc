@@ -7,7 +7,9 @@
 #include "ops/planes.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
+#include "ops/scaled.h"
 #include "ops/source.h"
+#include "ops/weights.h"
 #include "passes/outline.h"
 #include "passes/projection/groups.h"
 #include "passes/projection/projection.h"
@@ -56,7 +58,7 @@ class PrologueFinder {
 
   void take_per_row(Value* value, int depth) {
     Node* node = value->producer();
-    if (node == nullptr || depth == kDeepest) return;
+    if (node == nullptr || depth == kDeepest || is_weight(value)) return;
     if (is_on_gpu_ && node->as<Reshape>() != nullptr &&
         value->source()->defined_by<SizeValue>() != nullptr) {
       members_.insert({node, value->source()->producer()});
@@ -77,7 +79,7 @@ class PrologueFinder {
     }
     Node* node = value->producer();
     members_.insert(node);
-    if (node->as<FromPlanes>() != nullptr) return;
+    if (node->as<FromPlanes>() != nullptr || node->as<Unscale>() != nullptr) return;
     for (Value* operand : node->operands()) {
       take(operand, shape, is_normalized_later || node == normalize_, depth + 1);
     }
@@ -85,11 +87,12 @@ class PrologueFinder {
 
   bool accept(const Value* value, bool is_normalized_later) {
     const Node* node = value->producer();
-    if (node == nullptr || stages_.is_open(value)) return false;
+    if (node == nullptr || stages_.is_open(value) || is_weight(value)) return false;
     if (node->as<FromPlanes>() != nullptr) {
       plane_channels_ += value->shape().back().constant();
       return !is_on_gpu_ || (is_half(value->element()) && plane_channels_ <= kMostPlaneChannels);
     }
+    if (node->as<Unscale>() != nullptr) return !is_normalized_later;
     if (node->as<Normalize>() != nullptr) {
       if (normalize_ != nullptr || !has_fusable_types(*node)) return false;
       normalize_ = node;
@@ -112,8 +115,29 @@ class PrologueFinder {
   std::set<std::pair<const Value*, bool>> visited_;
 };
 
+// The nodes of live weights that a fusion of `members` reads through. A GPU packs the weights for
+// its kernel in each call, and computes them on the way. The CPU's kernel takes a matrix either way
+// up.
+std::vector<Node*> weight_nodes_of(const std::vector<Node*>& members, const Target& target) {
+  Values weights;
+  for (const Node* member : members) {
+    if (target.device == Device::kCuda) {
+      weights.insert(weights.end(), member->operands().begin(), member->operands().end());
+    } else if (member->as<Contract>() != nullptr) {
+      weights.push_back(member->operand(1));
+    }
+  }
+  std::vector<Node*> nodes = live_weight_nodes(weights);
+  if (target.device == Device::kCpu) {
+    std::erase_if(nodes, [&](const Node* node) {
+      return node->as<Transpose>() == nullptr || std::ranges::count(weights, node->result()) == 0;
+    });
+  }
+  return nodes;
+}
+
 // A product that follows a LayerNorm is one that its author would expect to see fused.
-void remark_on_near_misses(const Graph& graph, PassContext& context) {
+void remark_on_near_misses(const Graph& graph, const Stages& stages, PassContext& context) {
   const auto follows_normalize = [](const Value* value) {
     for (int depth = 0; depth < 2 && value->defined_by<Pointwise>() != nullptr; ++depth) {
       value = value->source();
@@ -124,8 +148,7 @@ void remark_on_near_misses(const Graph& graph, PassContext& context) {
     if (!is_row_product(*node) || !follows_normalize(node->operand(0))) continue;
     if (const auto obstacle = projection_obstacle(*node, context.options.target)) {
       context.remark(*node, "not fused: " + *obstacle);
-    } else if (context.options.precision == Precision::kStrict &&
-               !is_fusable_projection(*node, context.options.target)) {
+    } else if (context.options.precision == Precision::kStrict && !stages.is_open(node->result())) {
       context.remark(*node, "not fused: strict precision keeps its operands in float32");
     }
   }
@@ -134,8 +157,8 @@ void remark_on_near_misses(const Graph& graph, PassContext& context) {
 }  // namespace
 
 void fuse_projections(Graph& graph, PassContext& context) {
-  remark_on_near_misses(graph, context);
-  const Stages stages(graph, context.options.target, is_fusable_projection);
+  const Stages stages(graph, context.options);
+  remark_on_near_misses(graph, stages, context);
   absl::flat_hash_map<const Node*, std::size_t> positions;
   for (const Node* node : graph.nodes()) positions.emplace(node, positions.size());
   const auto in_order = [&](std::vector<Node*> nodes) {
@@ -151,6 +174,9 @@ void fuse_projections(Graph& graph, PassContext& context) {
     for (Node* node : PrologueFinder(group, stages, context.options.target).find()) {
       members.push_back(node);
     }
+    if (members.size() == 1 && context.options.target.device == Device::kCuda) continue;
+    std::ranges::copy(weight_nodes_of(members, context.options.target),
+                      std::back_inserter(members));
     if (members.size() > 1) fusions.emplace_back(in_order(std::move(members)), std::move(results));
   }
   for (const auto& [members, results] : fusions) {

@@ -74,10 +74,11 @@ Value* expand_from_planes(Value* root, Builder& builder, PassContext& /*context*
 
 void contract_in_planes(Graph& graph, PassContext& context) {
   const Target& target = context.options.target;
-  const Stages stages(graph, target, is_fusable_projection);
+  const Stages stages(graph, context.options);
   const auto is_projected = [&](const Value* operand) {
     return stages.is_open(operand) &&
-           (target.device == Device::kCpu || is_half(operand->element()));
+           (target.device == Device::kCpu || is_half(operand->element()) ||
+            context.options.precision == Precision::kFast);
   };
   std::vector<Node*> contractions = graph.nodes();
   std::erase_if(contractions, [&](const Node* node) {

@@ -1,4 +1,4 @@
-// The passes that turn products with constant weights, and the ops around them, into fused kernels.
+// The passes that turn products with weights, and the ops around them, into fused kernels.
 // They run in this order on a simplified graph, and each leaves a graph of the same meaning.
 #pragma once
 
@@ -6,17 +6,20 @@
 
 namespace fuseline {
 
-// Under `fast` on Hopper, gives projections and pairwise contractions float16 operands wherever
-// range analysis finds a scale that keeps them from overflow and underflow. The scales are ordinary
-// ops, so the reference back end can check the result.
-void narrow_to_float16(Graph& graph, PassContext& context);
-
 // Runs each pairwise contraction of projected values on channel-major planes, in as many groups of
 // channels as the options ask.
 void contract_in_planes(Graph& graph, PassContext& context);
 
+// Under `fast` on Hopper, holds what passes between fused stages in float16: the planes of a
+// pairwise contraction, and what one projection computes for the operand of another. The scales
+// come from the data and are ops of ops/scaled.h, so the reference back end can check the result.
+void narrow_stored_values(Graph& graph, PassContext& context);
+
 // Makes FusionKind::kProjection nodes; passes/projection_body.h describes their bodies.
 void fuse_projections(Graph& graph, PassContext& context);
+
+// On a GPU, gives the float32 products of those fusions float16 operands, scaled in the same way.
+void narrow_operands(Graph& graph, PassContext& context);
 
 // For the CPU, whose kernel takes a tile of rows through any number of products in turn: moves what
 // one projection fusion computes only for another into that other, so that it is never stored.
@@ -24,5 +27,7 @@ void chain_projections(Graph& graph, PassContext& context);
 
 // Spells out each change to or from planes that no fusion took, so back ends need no kernel for it.
 void expand_planes(Graph& graph, PassContext& context);
+// The same for scaling.
+void expand_scaling(Graph& graph, PassContext& context);
 
 }  // namespace fuseline

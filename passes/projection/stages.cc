@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "ops/pointwise.h"
-#include "ops/source.h"
+#include "ops/reduction.h"
+#include "ops/scaled.h"
+#include "ops/weights.h"
 #include "passes/projection_body.h"
 
 namespace fuseline {
@@ -11,10 +13,20 @@ namespace {
 
 bool is_fusable_type(ElementType type) { return type == ElementType::kFloat32 || is_half(type); }
 
-// A value that is narrowed and at once widened again is meant to be stored between the two.
-bool undoes_narrowing(const Node& node) {
-  return node.as<Cast>() != nullptr && node.operand(0)->defined_by<Cast>() != nullptr &&
-         size_of(node.result()->element()) > size_of(node.operand(0)->element());
+// A value that is narrowed and at once widened again is meant to be stored between the two. One
+// that is widened for a LayerNorm is better stored narrow, and widened by the kernel that reads it.
+bool widens_stored_value(const Node& node) {
+  if (node.as<Cast>() == nullptr ||
+      size_of(node.result()->element()) <= size_of(node.operand(0)->element())) {
+    return false;
+  }
+  return node.operand(0)->defined_by<Cast>() != nullptr ||
+         std::ranges::any_of(node.result()->users(),
+                             [](const Node* user) { return user->as<Normalize>() != nullptr; });
+}
+
+bool scales_for_storage(const Node& node) {
+  return node.as<PeakExponents>() != nullptr || node.as<ScaleToHalf>() != nullptr;
 }
 
 }  // namespace
@@ -25,16 +37,20 @@ std::optional<std::string> projection_obstacle(const Node& product, const Target
   const std::int64_t most_weights = product.operand(0)->rank() >= 4 ? 768 * 768 : 256 * 1024;
   constexpr std::int64_t kFewestRows = 16;
 
-  const Tensor* weight = constant_of(product.operand(1));
-  if (weight == nullptr) return "the weight is not constant";
-  if (!is_fusable_type(weight->type())) {
-    return absl::StrCat("its type is ", name_of(weight->type()));
+  const Value* weight = product.operand(1);
+  // Scaling lengthens the formula, which must still be a weight then.
+  if (!is_weight(weight, 256)) return "the matrix is not a weight";
+  if (!is_fusable_type(weight->element())) {
+    return absl::StrCat("its type is ", name_of(weight->element()));
   }
-  const std::int64_t depth = weight->shape()[0];
-  const std::int64_t width = weight->shape()[1];
+  const std::int64_t depth = weight->shape()[0].constant();
+  const std::int64_t width = weight->shape()[1].constant();
   const Shape& shape = product.operand(0)->shape();
   const Dim rows = element_count(std::span(shape).first(shape.size() - 1));
-  if (depth < 2 || width < 2 || (rows.is_constant() && rows.constant() < kFewestRows)) {
+  // The CPU's fused kernel is also the one that reads a live weight in place.
+  const bool needs_rows = target.device != Device::kCpu || !is_live_weight(weight);
+  if (depth < 2 || width < 2 || is_weight(product.result()) ||
+      (needs_rows && rows.is_constant() && rows.constant() < kFewestRows)) {
     return "the product is too small to gain";
   }
   if (target.device == Device::kCpu) return std::nullopt;
@@ -42,16 +58,11 @@ std::optional<std::string> projection_obstacle(const Node& product, const Target
     return absl::StrCat("the weight ", to_string(weight->shape()), " is not in multiples of ",
                         kProjectionWidthStep);
   }
-  if (depth > kMostOperandWidth || weight->size() > most_weights) {
+  if (depth > kMostOperandWidth || depth * width > most_weights) {
     return absl::StrCat("the weight ", to_string(weight->shape()),
                         " is too large to pass through every block");
   }
   return std::nullopt;
-}
-
-bool is_fusable_projection(const Node& product, const Target& target) {
-  return !projection_obstacle(product, target) &&
-         (target.device == Device::kCpu || is_half(product.operand(0)->element()));
 }
 
 bool has_fusable_types(const Node& node) {
@@ -75,7 +86,7 @@ bool is_pairwise_contraction(const Node& node) {
          outside_plane(op->result) == batch;
 }
 
-Stages::Stages(const Graph& graph, const Target& target, Predicate is_fused) {
+Stages::Stages(const Graph& graph, const PassOptions& options) {
   constexpr int kDeepestEpilogue = 32;
   for (const Value* input : graph.inputs()) places_[input] = {};
   for (const Node* node : graph.nodes()) {
@@ -86,9 +97,10 @@ Stages::Stages(const Graph& graph, const Target& target, Predicate is_fused) {
         place.depth = std::max(place.depth, places_.at(operand).depth + 1);
       }
     }
-    if (is_row_product(*node) && is_fused(*node, target)) {
+    if (opens_stage(*node, options)) {
       place = {(place.stage + 1) | 1, 0};
-    } else if (place.depth > kDeepestEpilogue || !continues_epilogue(*node, place.stage)) {
+    } else if (!scales_for_storage(*node) &&
+               (place.depth > kDeepestEpilogue || !continues_epilogue(*node, place.stage))) {
       place = {place.stage + place.stage % 2, 0};
     }
     for (const Value* result : node->results()) places_[result] = place;
@@ -97,8 +109,28 @@ Stages::Stages(const Graph& graph, const Target& target, Predicate is_fused) {
 
 int Stages::of(const Value* value) const { return places_.at(value).stage; }
 
+bool Stages::opens_stage(const Node& node, const PassOptions& options) const {
+  if (!is_row_product(node) || projection_obstacle(node, options.target)) return false;
+  if (options.target.device == Device::kCpu || is_half(node.operand(0)->element())) return true;
+  // A float32 product that would stand alone is no faster than on the library.
+  return options.precision == Precision::kFast && follows_fusable_work(node.operand(0));
+}
+
+bool Stages::follows_fusable_work(const Value* value, int depth) const {
+  constexpr int kDeepest = 6;
+  const Node* node = value->producer();
+  if (node == nullptr || is_per_row(value)) return false;
+  if (is_open(value) || node->as<Normalize>() != nullptr || node->as<Unscale>() != nullptr) {
+    return true;
+  }
+  return is_elementwise(*node) && depth < kDeepest &&
+         std::ranges::any_of(
+             node->operands(),
+             [&](const Value* operand) { return follows_fusable_work(operand, depth + 1); });
+}
+
 bool Stages::continues_epilogue(const Node& node, int stage) const {
-  return is_elementwise(node) && has_fusable_types(node) && !undoes_narrowing(node) &&
+  return is_elementwise(node) && has_fusable_types(node) && !widens_stored_value(node) &&
          std::ranges::all_of(node.operands(), [&](const Value* operand) {
            return of(operand) != stage || operand->shape() == node.result()->shape();
          });

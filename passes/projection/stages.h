@@ -32,9 +32,8 @@ bool is_pairwise_contraction(const Node& node);
 // therefore be fused in any combination without making a cycle.
 class Stages {
  public:
-  using Predicate = bool (*)(const Node& product, const Target& target);
-  // Only the row products for which `is_fused` holds open stages.
-  Stages(const Graph& graph, const Target& target, Predicate is_fused);
+  // Only the row products that the target's kernel should take open stages.
+  Stages(const Graph& graph, const PassOptions& options);
 
   [[nodiscard]] int of(const Value* value) const;
   [[nodiscard]] bool is_open(const Value* value) const { return of(value) % 2 == 1; }
@@ -45,12 +44,11 @@ class Stages {
     int depth = 0;  // Of elementwise ops since the product.
   };
 
+  [[nodiscard]] bool opens_stage(const Node& node, const PassOptions& options) const;
+  [[nodiscard]] bool follows_fusable_work(const Value* value, int depth = 0) const;
   [[nodiscard]] bool continues_epilogue(const Node& node, int stage) const;
 
   absl::flat_hash_map<const Value*, Place> places_;
 };
-
-// Whether the target's projection kernel takes this row product as it stands.
-bool is_fusable_projection(const Node& product, const Target& target);
 
 }  // namespace fuseline

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "ops/movement.h"
+#include "ops/weights.h"
 #include "passes/match.h"
 #include "passes/simplify/simplify.h"
 
@@ -13,11 +14,17 @@ Value* fold_constants(Value* root, Builder& builder, PassContext& /*context*/) {
                                                  : nullptr;
 }
 
-Value* drop_identity_arithmetic(Value* root, Builder& /*builder*/, PassContext& /*context*/) {
+Value* drop_identity_arithmetic(Value* root, Builder& builder, PassContext& /*context*/) {
   using namespace match;
   using enum PointwiseKind;
   if (root->defined_by<Cast>() != nullptr) {
-    return root->source()->type() == root->type() ? root->source() : nullptr;
+    Value* x = root->source();
+    // Float32 holds a 16-bit real exactly, so a cast to it changes nothing for a second cast.
+    if (x->defined_by<Cast>() != nullptr && x->element() == ElementType::kFloat32 &&
+        is_half(x->source()->element())) {
+      return builder.cast(x->source(), root->element());
+    }
+    return x->type() == root->type() ? x : nullptr;
   }
   if (!is_pointwise(root, kMul) && !is_pointwise(root, kDiv)) return nullptr;
   Value* x = nullptr;
@@ -42,8 +49,8 @@ Value* merge_biases(Value* root, Builder& builder, PassContext& /*context*/) {
   Value* first = nullptr;
   Value* second = nullptr;
   const Pattern biased =
-      op(kAdd, {bind(product, when(is_projection)), bind(first, when(is_channel_constant))});
-  if (!matches(root, op(kAdd, {biased, bind(second, when(is_channel_constant))}))) return nullptr;
+      op(kAdd, {bind(product, when(is_projection)), bind(first, when(is_channel_weight))});
+  if (!matches(root, op(kAdd, {biased, bind(second, when(is_channel_weight))}))) return nullptr;
   return builder.add(product, builder.add(first, second));
 }
 

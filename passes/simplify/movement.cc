@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/weights.h"
 #include "passes/simplify/simplify.h"
 
 namespace fuseline {
@@ -57,13 +58,24 @@ Value* slice_of_concat(Value* root, Builder& builder, PassContext& /*context*/) 
   return nullptr;
 }
 
+// A Transpose of a live weight goes last, where a product can read through it.
+Value* slice_before_transpose(Value* root, Builder& builder, PassContext& /*context*/) {
+  const auto* slice = root->defined_by<Slice>();
+  const auto* transpose = slice != nullptr ? root->source()->defined_by<Transpose>() : nullptr;
+  if (transpose == nullptr || !is_weight(root)) return nullptr;
+  Slice moved = *slice;
+  moved.axis = transpose->permutation[slice->axis];
+  return builder.emit(*transpose, {builder.emit(moved, {root->source()->source()})});
+}
+
 // f(transpose(x), transpose(y)) -> transpose(f(x, y)), so that elementwise work stays beside the
 // product that feeds it. Any other operand must be free to transpose back.
 Value* defer_transpose(Value* root, Builder& builder, PassContext& /*context*/) {
   const Node& node = *root->producer();
   if (!is_elementwise(node)) return nullptr;
   const auto is_movable = [&](const Value* operand) {
-    return operand->defined_by<Transpose>() != nullptr && operand->has_one_use();
+    return operand->defined_by<Transpose>() != nullptr &&
+           (operand->has_one_use() || is_weight(root));
   };
   const auto leader = std::ranges::find_if(node.operands(), [&](const Value* operand) {
     return is_movable(operand) && operand->shape() == root->shape();
@@ -102,7 +114,7 @@ Value* defer_row_flattening(Value* root, Builder& builder, PassContext& /*contex
   for (const int side : {0, 1}) {
     Value* rows = node.operand(side);
     Value* bias = node.operand(1 - side);
-    if (is_flattened(rows) && rows->has_one_use() && is_channel_constant(bias)) {
+    if (is_flattened(rows) && rows->has_one_use() && is_channel_weight(bias)) {
       return builder.reshape(builder.add(rows->source(), bias), root->shape());
     }
   }
@@ -112,9 +124,9 @@ Value* defer_row_flattening(Value* root, Builder& builder, PassContext& /*contex
 }  // namespace
 
 std::span<const Rule> movement_rules() {
-  static constexpr std::array<Rule, 6> kRules = {merge_reshapes,  merge_transposes,
-                                                 merge_slices,    slice_of_concat,
-                                                 defer_transpose, defer_row_flattening};
+  static constexpr std::array<Rule, 7> kRules = {
+      merge_reshapes,         merge_transposes, merge_slices,        slice_of_concat,
+      slice_before_transpose, defer_transpose,  defer_row_flattening};
   return kRules;
 }
 

@@ -5,7 +5,9 @@
 #include "ops/contract.h"
 #include "ops/movement.h"
 #include "ops/source.h"
+#include "ops/weights.h"
 #include "passes/match.h"
+#include "passes/projection/stages.h"
 #include "passes/simplify/simplify.h"
 
 namespace fuseline {
@@ -17,17 +19,17 @@ std::string permuted_letters(const std::string& letters, const std::vector<int>&
   return {moved.begin(), moved.end()};
 }
 
-// A constant matrix goes on the right, as [K, M].
+// A weight matrix goes on the right, as [K, M].
 Value* orient_weight(Value* root, Builder& builder, PassContext& /*context*/) {
   if (root->defined_by<Contract>() == nullptr) return nullptr;
   Contract op = *root->defined_by<Contract>();
   Value* lhs = root->source(0);
   Value* rhs = root->source(1);
-  if (constant_of(lhs) != nullptr && constant_of(rhs) == nullptr) {
+  if (is_weight(lhs) && !is_weight(rhs)) {
     std::swap(op.lhs, op.rhs);
     return builder.emit(op, {rhs, lhs});
   }
-  if (constant_of(rhs) == nullptr || rhs->rank() != 2 || op.summed() != op.rhs.substr(1)) {
+  if (!is_weight(rhs) || rhs->rank() != 2 || op.summed() != op.rhs.substr(1)) {
     return nullptr;
   }
   std::swap(op.rhs[0], op.rhs[1]);
@@ -38,21 +40,29 @@ Value* orient_weight(Value* root, Builder& builder, PassContext& /*context*/) {
 // its form, which is what the projection fusion looks for.
 const Contract* weightless_contraction(const Value* value) {
   const auto* op = value->defined_by<Contract>();
-  return op != nullptr && constant_of(value->source(1)) == nullptr ? op : nullptr;
+  return op != nullptr && !is_weight(value->source(1)) ? op : nullptr;
+}
+
+// The contraction `root` on what its operand at `side` is transposed from, or null if it is not.
+Value* through_transpose(const Value* root, int side, Builder& builder) {
+  Values operands = root->producer()->operands();
+  const auto* transpose = operands[side]->defined_by<Transpose>();
+  if (transpose == nullptr) return nullptr;
+  Contract op = *root->defined_by<Contract>();
+  std::string& letters = side == 0 ? op.lhs : op.rhs;
+  letters = permuted_letters(letters, inverse_permutation(transpose->permutation));
+  operands[side] = operands[side]->source();
+  return builder.emit(op, operands);
 }
 
 Value* absorb_operand_transposes(Value* root, Builder& builder, PassContext& /*context*/) {
   if (weightless_contraction(root) == nullptr) return nullptr;
-  Contract op = *root->defined_by<Contract>();
-  Values operands = root->producer()->operands();
-  for (const int side : {0, 1}) {
-    const auto* transpose = operands[side]->defined_by<Transpose>();
-    if (transpose == nullptr) continue;
-    std::string& letters = side == 0 ? op.lhs : op.rhs;
-    letters = permuted_letters(letters, inverse_permutation(transpose->permutation));
-    operands[side] = operands[side]->source();
-  }
-  return operands == root->producer()->operands() ? nullptr : builder.emit(op, operands);
+  Value* absorbed = through_transpose(root, 0, builder);
+  return absorbed != nullptr ? absorbed : through_transpose(root, 1, builder);
+}
+
+Value* absorb_weight_transpose(Value* root, Builder& builder, PassContext& /*context*/) {
+  return root->defined_by<Contract>() != nullptr ? through_transpose(root, 1, builder) : nullptr;
 }
 
 Value* absorb_result_transpose(Value* root, Builder& builder, PassContext& /*context*/) {
@@ -92,54 +102,94 @@ Value* restore_batch_axes(Value* root, Builder& builder, PassContext& /*context*
   return builder.reshape(product, root->shape());
 }
 
-// (normalize(x) * g + b) W -> normalize(x) (g W) + b W, where only projections need the sum.
-Value* fold_affine_into_weight(Value* root, Builder& builder, PassContext& /*context*/) {
+// Whether `product` may have `channels` folded into its weight. A live weight is folded in every
+// call, so only one that is packed then anyway, and only in a type that it cannot overflow.
+bool takes_folded_weight(const Node& product, const Value* channels, const PassOptions& options) {
+  if (!is_projection(product.result())) return false;
+  if (constant_of(product.operand(1)) != nullptr && constant_of(channels) != nullptr) return true;
+  const ElementType type = product.operand(0)->element();
+  return options.target.hopper_kernels && !projection_obstacle(product, options.target) &&
+         (type == ElementType::kBFloat16 ||
+          (type == ElementType::kFloat32 && options.precision == Precision::kFast));
+}
+
+// Whether nothing but such products reads `value`, as it is or through a Cast.
+bool feeds_only_folds(const Value* value, const Value* channels, const PassOptions& options) {
+  return !value->is_output() && std::ranges::all_of(value->users(), [&](const Node* user) {
+    return user->as<Cast>() != nullptr ? feeds_only_folds(user->result(), channels, options)
+                                       : takes_folded_weight(*user, channels, options);
+  });
+}
+
+bool overflowed(const Value* folded) {
+  const Tensor* values = constant_of(folded);
+  return values != nullptr &&
+         !std::ranges::all_of(reals_of(*values), [](double x) { return std::isfinite(x); });
+}
+
+// (normalize(x) * g + b) W -> normalize(x) (g W) + b W, where only projections need the sum. Under
+// mixed precision the sum is float32, and is cast to the weight's type.
+Value* fold_affine_into_weight(Value* root, Builder& builder, PassContext& context) {
   using namespace match;
   using enum PointwiseKind;
-  if (!is_projection(root) || root->element() != root->source()->element()) return nullptr;
+  const ElementType type = root->element();
+  if (!is_projection(root) || type != root->source()->element()) return nullptr;
   Value* operand = root->source(0);
-  Value* weight = root->source(1);
+  if (operand->defined_by<Cast>() != nullptr && is_half(type) &&
+      operand->source()->element() == ElementType::kFloat32) {
+    operand = operand->source();
+  }
   // Beside a larger product the scale costs nothing, and folding it would take seconds.
   constexpr std::int64_t kLargestWeight = 1 << 20;
-  if (constant_of(weight)->size() > kLargestWeight) return nullptr;
+  if (element_count(root->source(1)->shape()).constant() > kLargestWeight) return nullptr;
   Value* rest = nullptr;
   Value* channels = nullptr;
   const Pattern normalized =
       when([](const Value* x) { return x->defined_by<Normalize>() != nullptr; });
-  const Pattern scaled = op(kMul, {normalized, when(is_channel_constant)});
-  const Pattern applied = bind(channels, when(is_channel_constant));
+  const Pattern scaled = op(kMul, {normalized, when(is_channel_weight)});
+  const Pattern applied = bind(channels, when(is_channel_weight));
   if (!matches(operand, either({op(kAdd, {bind(rest, either({normalized, scaled})), applied}),
                                 op(kMul, {bind(rest, normalized), applied})})) ||
-      rest->shape() != operand->shape() || operand->is_output() ||
-      !std::ranges::all_of(operand->users(),
-                           [](const Node* user) { return is_projection(user->result()); })) {
+      rest->shape() != operand->shape() || !feeds_only_folds(operand, channels, context.options)) {
     return nullptr;
   }
-  const Dim& width = weight->shape()[0];
-  Value* row = builder.broadcast(builder.reshape(channels, {channels->shape().back()}), {width});
+  Value* weight = builder.cast(root->source(1), operand->element());
+  const Dim& depth = weight->shape()[0];
+  Value* row = builder.broadcast(builder.reshape(channels, {channels->shape().back()}), {depth});
   const bool is_bias = is_pointwise(operand, kAdd);
-  Value* folded = is_bias ? builder.project(row, weight)
-                          : builder.mul(weight, builder.reshape(row, {width, 1}));
-  const Tensor* values = constant_of(folded);
-  if (values == nullptr ||
-      !std::ranges::all_of(reals_of(*values), [](double x) { return std::isfinite(x); })) {
+  Value* folded = builder.cast(is_bias ? builder.project(row, weight)
+                                       : builder.mul(weight, builder.reshape(row, {depth, 1})),
+                               type);
+  if (overflowed(folded) || !is_weight(folded)) {
+    builder.graph().release_if_unused(folded->producer());
     return nullptr;
   }
-  return is_bias ? builder.add(builder.project(rest, weight), folded)
+  rest = builder.cast(rest, type);
+  return is_bias ? builder.add(builder.project(rest, root->source(1)), folded)
                  : builder.project(rest, folded);
 }
 
+// Whether no call would copy much to take every `step`th column of `weight`.
+bool is_cheap_to_slice(const Value* weight, std::int64_t step) {
+  constexpr std::int64_t kFewElements = 1 << 18;
+  return constant_of(weight) != nullptr ||
+         (step == 1 && weight->defined_by<Transpose>() != nullptr) ||
+         element_count(weight->shape()).constant() <= kFewElements;
+}
+
 // Whether slicing `value` along `axis` would reach the columns of a projection's weight.
-bool reaches_weight(const Value* value, int axis, int depth = 0) {
+bool reaches_weight(const Value* value, int axis, std::int64_t step, int depth = 0) {
   constexpr int kDeepest = 8;
-  if (is_projection(value)) return axis == value->rank() - 1;
+  if (is_projection(value)) {
+    return axis == value->rank() - 1 && is_cheap_to_slice(value->source(1), step);
+  }
   if (value->producer() == nullptr || depth == kDeepest || value->shape()[axis] == 1) return false;
   if (const auto* transpose = value->defined_by<Transpose>()) {
-    return reaches_weight(value->source(), transpose->permutation[axis], depth + 1);
+    return reaches_weight(value->source(), transpose->permutation[axis], step, depth + 1);
   }
   return is_elementwise(*value->producer()) &&
          std::ranges::any_of(value->producer()->operands(), [&](const Value* operand) {
-           return reaches_weight(operand, axis, depth + 1);
+           return reaches_weight(operand, axis, step, depth + 1);
          });
 }
 
@@ -158,7 +208,7 @@ const Slice* splitting_slice(const Value* root) {
 // Moves a slice of a packed projection one op nearer to the weight, and at last into it.
 Value* push_slice_to_weight(Value* root, Builder& builder, PassContext& /*context*/) {
   const Slice* slice = splitting_slice(root);
-  if (slice == nullptr || !reaches_weight(root->source(), slice->axis)) return nullptr;
+  if (slice == nullptr || !reaches_weight(root->source(), slice->axis, slice->step)) return nullptr;
   const auto sliced = [&](Value* x, int axis) {
     return builder.slice(x, axis, slice->start, slice->size, slice->step);
   };
@@ -191,13 +241,13 @@ Value* unpack_channels(Value* root, Builder& builder, PassContext& /*context*/) 
     Shape merged = split;
     merged[axis] = split[axis] * split[axis + 1];
     merged.erase(merged.begin() + axis + 1);
-    if (merged != packed->shape() || !reaches_weight(packed, axis)) continue;
     const Dim& inner = split[axis + 1];
-    return builder.reshape(
-        axis == slice->axis
-            ? builder.slice(packed, axis, slice->start * inner, inner)
-            : builder.slice(packed, axis, slice->start, split[axis], inner.constant()),
-        root->shape());
+    const std::int64_t step = axis == slice->axis ? 1 : inner.constant();
+    if (merged != packed->shape() || !reaches_weight(packed, axis, step)) continue;
+    return builder.reshape(axis == slice->axis
+                               ? builder.slice(packed, axis, slice->start * inner, inner)
+                               : builder.slice(packed, axis, slice->start, split[axis], step),
+                           root->shape());
   }
   return nullptr;
 }
@@ -210,6 +260,10 @@ std::span<const Rule> product_rules() {
                                                  fold_affine_into_weight, push_slice_to_weight,
                                                  unpack_channels};
   return kRules;
+}
+
+void read_weights_in_place(Graph& graph, PassContext& context) {
+  apply_rules(std::array<Rule, 1>{absorb_weight_transpose}, graph, context);
 }
 
 }  // namespace fuseline

@@ -1,7 +1,7 @@
 #include "passes/simplify/simplify.h"
 
 #include "ops/contract.h"
-#include "ops/source.h"
+#include "ops/weights.h"
 
 namespace fuseline {
 
@@ -19,12 +19,7 @@ void simplify(Graph& graph, PassContext& context) {
 
 bool is_projection(const Value* value) {
   return value->producer() != nullptr && is_row_product(*value->producer()) &&
-         constant_of(value->source(1)) != nullptr;
-}
-
-bool is_channel_constant(const Value* value) {
-  const Tensor* tensor = constant_of(value);
-  return tensor != nullptr && value->rank() > 0 && tensor->size() == tensor->shape().back();
+         is_weight(value->source(1));
 }
 
 }  // namespace fuseline

@@ -20,9 +20,11 @@ std::span<const Rule> raising_rules();
 // Gives contractions one form, and moves slices and LayerNorm's scale and bias into their weights.
 std::span<const Rule> product_rules();
 
-// Whether `value` is a row product with a constant weight.
+// Has each product that no fusion took read a live weight through its Transpose, so that no call
+// copies it. It undoes the form that fusions match, and so comes after them.
+void read_weights_in_place(Graph& graph, PassContext& context);
+
+// Whether `value` is a row product with a weight.
 bool is_projection(const Value* value);
-// Whether `value` is a constant that varies along its last axis at most.
-bool is_channel_constant(const Value* value);
 
 }  // namespace fuseline

@@ -13,6 +13,7 @@
 #include "ops/pointwise.h"
 #include "ops/recurrent.h"
 #include "ops/reduction.h"
+#include "ops/scaled_spelling.h"
 #include "ops/source.h"
 #include "ops/window.h"
 #include "serialization/export/body_writer.h"
@@ -364,6 +365,7 @@ void add_gate_functions(const std::vector<GateFunction>& functions, OnnxAttribut
 }
 
 ValueNames write_op(const Recurrent& op, const Outgoing& n) {
+  if (op.gate_places != kOnnxGatePlaces) unsupported("ONNX has only one order of gates");
   constexpr std::array kCells = {"RNN", "GRU", "LSTM"};
   constexpr std::array kDirections = {"forward", "reverse", "bidirectional"};
   OnnxAttributes attributes = {
@@ -386,6 +388,18 @@ ValueNames write_op(const Recurrent& op, const Outgoing& n) {
 
 ValueNames write_op(const Fusion& op, const Outgoing& n) {
   return n.out.call(op.attributes() + "_fusion", *op.body, n.x);
+}
+
+ValueNames write_spelled_out(BodyWriter& writer, const Node& node, const ValueNames& operands) {
+  Graph body;
+  Builder builder(body);
+  for (const Value* operand : node.operands()) body.add_input("", operand->type());
+  for (Value* result : spell_out_scaling(builder, node.op(), body.inputs())) {
+    body.add_output("", result);
+  }
+  if (body.outputs().empty()) unsupported(node.op().name(), " has no form in ONNX");
+  body.tidy();
+  return writer.call(node.op().name(), body, operands);
 }
 
 ValueNames write_op(const If& op, const Outgoing& n) {
@@ -437,7 +451,7 @@ ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& op
   results =
       write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather, Scatter,
                    TopK, CumSum, Convolution, Pool, Recurrent, ToPlanes, FromPlanes>(outgoing);
-  if (results.empty()) unsupported(node.op().name(), " has no form in ONNX");
+  if (results.empty()) return write_spelled_out(writer, node, operands);
   for (const Value* result : node.results()) {
     ValueName& name = results.at(result->index());
     const ElementType wanted = result->element();

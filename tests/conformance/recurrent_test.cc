@@ -142,6 +142,58 @@ CONFORMANCE_TEST(Recurrent, InputsAndStatesOutsideFloat16) {
   }
 }
 
+// A time stamp that the model ignores must not drown the other features of its frame.
+CONFORMANCE_TEST(Recurrent, AHugeFeatureWithoutWeight) {
+  for (const auto& [op, gates] : {std::pair("LSTM", 4), std::pair("GRU", 3)}) {
+    GraphBuilder graph;
+    const Tensor input_weights = random_tensor(kFloat32, {1, gates * 8, 6}, 1);
+    // The harness also reverses x, which swaps features 2 and 3.
+    for (int row = 0; row < gates * 8; ++row) {
+      for (const int feature : {2, 3}) set_real(input_weights, row * 6 + feature, 0);
+    }
+    std::vector<GraphBuilder::Attribute> attributes;
+    if (gates == 3) attributes.emplace_back("linear_before_reset", 1);
+    graph.output("y",
+                 graph.node(op,
+                            {graph.input("x", kFloat32, {4, 2, 6}), graph.constant(input_weights),
+                             graph.constant(random_tensor(kFloat32, {1, gates * 8, 8}, 2, 0.3))},
+                            attributes));
+    const Tensor x = random_tensor(kFloat32, {4, 2, 6}, 3);
+    for (int frame = 0; frame < 8; ++frame) set_real(x, frame * 6 + 2, 1.7e18);
+    expect_conforms(value_or_throw(graph.build()), {{.values = {{"x", x}}}});
+  }
+}
+
+// The output gate is all but shut, and the sequence is as small as it is.
+CONFORMANCE_TEST(Recurrent, AClosedGateKeepsItsPrecision) {
+  GraphBuilder graph;
+  const Tensor bias = random_tensor(kFloat32, {1, 64}, 1, 0.1);
+  for (int unit = 0; unit < 8; ++unit) set_real(bias, 8 + unit, -18);
+  graph.output("y", graph.node("LSTM", {graph.input("x", kFloat32, {4, 2, 6}),
+                                        graph.constant(random_tensor(kFloat32, {1, 32, 6}, 2, 0.4)),
+                                        graph.constant(random_tensor(kFloat32, {1, 32, 8}, 3)),
+                                        graph.constant(bias)}));
+  expect_conforms(value_or_throw(graph.build()));
+}
+
+CONFORMANCE_TEST(Recurrent, ALengthOutOfRangeFailsTheCall) {
+  const GraphSource source = source_of(StackModel{.has_lengths = true}.build());
+  for (const Configuration& configuration : configurations_of_test()) {
+    Engine engine(source, configuration.options);
+    const auto status_with = [&](std::int64_t length) {
+      return guarded([&] {
+        engine.run(make_inputs(source, ragged(3, {2, length})));
+        return absl::OkStatus();
+      });
+    };
+    for (const std::int64_t length : {-1, 4}) {
+      EXPECT_NE(status_with(length).message().find("sequence length"), std::string::npos)
+          << configuration.name << ": " << status_with(length);
+    }
+    EXPECT_TRUE(status_with(3).ok()) << configuration.name;
+  }
+}
+
 // As from the logarithm of silence. One in a frame or a state makes every sum infinite, not NaN.
 CONFORMANCE_TEST(Recurrent, AnInfinitySaturatesTheGates) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();

@@ -72,7 +72,7 @@ TEST(FuseRecurrent, LayersStandAloneWhereTheyCannotOverlap) {
 TEST(FuseRecurrent, NearMissesLeaveRemarks) {
   const FusedStacks fused(StackModel{.weights_are_inputs = true});
   EXPECT_TRUE(fused.stacks.empty());
-  EXPECT_NE(fused.remarks.find("a weight is not constant"), std::string::npos);
+  EXPECT_NE(fused.remarks.find("is not a weight"), std::string::npos);
 }
 
 // A CPU runs a stack layer by layer, so only a GPU would give wrong numbers for these.

@@ -68,9 +68,8 @@ std::string remarks_for_h100(Graph graph, Precision precision = Precision::kFast
 TEST(Projection, EveryTriangleFormIsTwoFusionsAroundAContraction) {
   for (const TriangleForm& form : kTriangleForms) {
     const Graph graph = optimized_for_h100(triangle_graph(form));
-    const bool scales_by_mask = form.mask && form.mask != kBool && form.type != kBFloat16;
     EXPECT_EQ(projection_fusions(graph), 2) << to_string(graph);
-    EXPECT_EQ(launches(graph), scales_by_mask ? 4 : 3) << to_string(graph);
+    EXPECT_EQ(launches(graph), 3) << to_string(graph);
   }
 }
 
@@ -100,7 +99,7 @@ CONFORMANCE_TEST(Projection, Transitions) {
 CONFORMANCE_TEST(Projection, ScalesKeepHugeAndTinyWeightsInRange) {
   for (const double scale : {3e4, 1e-3}) {
     const Graph graph = triangle_graph({.weight_scale = scale});
-    EXPECT_EQ(launches(optimized_for_h100(graph)), 4);
+    EXPECT_EQ(launches(optimized_for_h100(graph)), 3);
     expect_conforms(graph, {pairs_of(1, 6)});
   }
 }
@@ -115,6 +114,40 @@ CONFORMANCE_TEST(Projection, OneHeavyMaskEntryDoesNotDrownTheOtherLines) {
     expect_conforms(triangle_graph({.incoming = incoming}),
                     {{.values = {{"mask", tensor_of_reals(kFloat32, {1, kSide, kSide}, mask)}}}});
   }
+}
+
+// The sides end inside the tiles that sum odd lines again, and only some lines of each side are
+// odd.
+CONFORMANCE_TEST(Projection, OddLinesAreSummedAgain) {
+  constexpr std::int64_t kSide = 21;
+  std::vector<double> mask(2 * kSide * kSide, 1);
+  for (std::int64_t k = 0; k < kSide; ++k) {
+    mask[3 * kSide + k] = mask[(kSide + k) * kSide + 17] = 1e-6;
+  }
+  mask[18 * kSide + 2] = 1e9;
+  const InputSpec spec = {.values = {{"mask", tensor_of_reals(kFloat32, {2, kSide, kSide}, mask)}}};
+  for (const bool incoming : {false, true}) {
+    const Graph graph = triangle_graph({.hidden = 64, .incoming = incoming, .weight_scale = 1e3});
+    const GraphSource source = source_of(graph);
+    std::vector<Configuration> configurations = configurations_of_test();
+    for (Configuration& configuration : configurations) {
+      configuration.options.backend.passes.channel_groups = incoming ? 2 : 1;
+    }
+    const std::vector<DataSet> data = {{.inputs = make_inputs(source, spec)}};
+    expect_passed(check_case(source, data, configurations));
+  }
+}
+
+// Five products do not fit in registers, so no fusion takes the scaling of their sum.
+CONFORMANCE_TEST(Projection, ScalingAlsoRunsOutsideFusions) {
+  PairBlocks blocks({.mask = std::nullopt});
+  Builder& builder = blocks.builder();
+  Value* z = blocks.layer_norm(blocks.x());
+  Value* sum = blocks.linear(z, 64, 1e9);
+  for (int term = 0; term < 4; ++term) sum = builder.add(sum, blocks.linear(z, 64, 1e9));
+  const Graph graph = blocks.finish(blocks.linear(sum, 32));
+  EXPECT_EQ(projection_fusions(optimized_for_h100(graph)), 1);
+  expect_conforms(graph, {pairs_of(1, 5)});
 }
 
 CONFORMANCE_TEST(Projection, ValuesInsideTheFusionMayAlsoBeOutputs) {
@@ -164,7 +197,7 @@ CONFORMANCE_TEST(Projection, ChannelGroupsGiveTheSameResult) {
 TEST(Projection, WorkspaceIsEightBytesAChannelAndShrinksInGroups) {
   constexpr std::int64_t kSide = 1024;
   constexpr std::int64_t kPlanes = kSide * kSide * 128 * 2;
-  constexpr std::int64_t kSmall = 1 << 20;
+  constexpr std::int64_t kSmall = 24 * kSide * kSide;  // Exponents and units.
   const Graph graph = triangle_graph({.width = 128, .hidden = 128});
   EXPECT_LE(arena_bytes_at(optimized_for_h100(graph), kSide), 4 * kPlanes + kSmall);
   EXPECT_LE(arena_bytes_at(optimized_for_h100(graph, 4), kSide),
@@ -222,11 +255,7 @@ TEST(Projection, SaysWhyANearMissIsNotFused) {
   EXPECT_PRED2(contains,
                remarks_for_h100(variable.finish(
                    variable.builder().project(variable.layer_norm(variable.x()), weight))),
-               "the weight is not constant");
-
-  PairBlocks unbounded({});
-  EXPECT_PRED2(contains, remarks_for_h100(unbounded.finish(unbounded.linear(unbounded.x(), 32))),
-               "float16's range");
+               "the matrix is not a weight");
 }
 
 CONFORMANCE_TEST(Projection, OddWidthsTakeTheGeneralPath) {

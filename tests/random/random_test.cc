@@ -10,6 +10,7 @@
 #include "graph/print.h"
 #include "tests/random/random_model.h"
 #include "tests/support/conformance.h"
+#include "tests/support/live_weights.h"
 
 namespace fuseline {
 namespace {
@@ -70,6 +71,13 @@ std::vector<DataSet> large_data_sets(const GraphSource& source, int seed) {
   return all;
 }
 
+void make_weights_live(GraphSource& source, std::vector<DataSet>& data_sets,
+                       const WeightStorage& storage) {
+  const LiveGraph live(source.import({}), storage);
+  source = source_of(live.graph);
+  for (DataSet& data_set : data_sets) data_set.inputs = live.with_weights(data_set.inputs);
+}
+
 std::vector<Configuration> chosen_configurations() {
   std::vector<Configuration> all = configurations_of_test();
   if (const char* only = std::getenv("FUSELINE_RANDOM_ONLY")) {
@@ -83,11 +91,12 @@ void expect_random_models_conform(ModelScale scale, int shard, int count) {
   const int first = setting("FUSELINE_RANDOM_FIRST", 0);
   const int end = first + setting("FUSELINE_RANDOM_COUNT", count);
   for (int seed = first + shard; seed < end; seed += kShards) {
-    const GraphSource source = source_of(random_model(seed, scale));
+    GraphSource source = source_of(random_model(seed, scale));
     SCOPED_TRACE(
         absl::StrCat("seed ", seed, end == first + 1 ? "\n" + to_string(source.import({})) : ""));
-    const std::vector<DataSet> data_sets =
+    std::vector<DataSet> data_sets =
         scale == ModelScale::kSmall ? small_data_sets(source, seed) : large_data_sets(source, seed);
+    if (seed % 5 < 2) make_weights_live(source, data_sets, {.as_torch = seed % 5 == 0});
     expect_passed(check_case(source, data_sets, chosen_configurations(), {.allow_nan = true}));
   }
 }

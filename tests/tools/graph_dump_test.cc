@@ -80,7 +80,7 @@ TEST_F(GraphDumpProgram, SaysWhyAModelIsCompiledForEachShape) {
 
 TEST_F(GraphDumpProgram, WritesTheFusedGraphAsAModelThatRuns) {
   ASSERT_EQ(shell("graph-dump block.onnx --device h100 --output fused.onnx").exit_code, 0);
-  EXPECT_THAT(read_file(folder / "fused.onnx"), testing::HasSubstr("_fusion_0"));
+  EXPECT_THAT(read_file(folder / "fused.onnx"), testing::HasSubstr("projection_fusion_"));
   const auto outputs_of = [&](const std::string& model) {
     const std::string flags = " --input x=x.npy --input mask=mask.npy --output y.npz";
     EXPECT_EQ(shell("fuseline run " + model + flags).exit_code, 0);

@@ -13,6 +13,13 @@ __device__ __forceinline__ float exponential(float a) {
   return root * root;
 }
 
+constexpr float kLog2E = 1.44269504F;
+
+// 1 / (1 + 2^-a). Its error is relative to the result, where that of one made from tanh is not.
+__device__ __forceinline__ float binary_sigmoid(float a) {
+  return ptx::approximate_reciprocal(1 + ptx::approximate_power_of_two(-a));
+}
+
 __device__ __forceinline__ float sigmoid(float a) {
   return __fdividef(1.0F, 1.0F + exponential(-a));
 }

@@ -1,4 +1,4 @@
-// The fused projection kernel for sm_90a: prologues, products with constant weights, an epilogue.
+// The fused projection kernel for sm_90a: prologues, products with weights, an epilogue.
 //
 // Tiles.     A tile is 64 rows. Its prologues run in registers and leave there the left operands of
 //            wgmma; what does not fit is parked in shared memory. Its columns then go by in
@@ -23,6 +23,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/projection_rows.cuh"
+#include "backends/cuda/kernels/projection_scaling.cuh"
 #include "backends/cuda/kernels/projection_weights.cuh"
 
 namespace fuseline::cuda::projection {
@@ -222,6 +223,7 @@ template <class Config, class Fetch, class Body>
 FUSELINE_INLINE void run(Work work, Fetch fetch, Body body) {
   extern __shared__ __align__(1024) char memory[];
   const SharedMemory<Config> shared = {ptx::shared_address(memory)};
+  if constexpr (Config::kHasLiveWeights) ptx::wait_for_earlier_kernels();
   if (threadIdx.x == 0) set_up(shared, work.weights);
   if constexpr (Config::kSharedChannels > 0) {
     auto* copy = reinterpret_cast<float*>(memory + Config::kChannelsOffset);
@@ -231,7 +233,7 @@ FUSELINE_INLINE void run(Work work, Fetch fetch, Body body) {
     work.channels = copy;
   }
   __syncthreads();
-  ptx::wait_for_earlier_kernels();
+  if constexpr (!Config::kHasLiveWeights) ptx::wait_for_earlier_kernels();
   ptx::let_next_kernel_start();
 
   if constexpr (Config::kStreams) {

@@ -10,6 +10,7 @@
 // A source of slabs is anything with `slab(s)`, whose result gives element i by `[i]`.
 #pragma once
 
+#include "backends/cuda/kernels/approximate.cuh"
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/ptx.cuh"
 
@@ -152,7 +153,7 @@ constexpr bool kIsHeld = true;
 template <class Slabs>
 constexpr bool kIsHeld<Computed<Slabs>> = false;
 
-// A number for each channel, packed on the host so that a lane's eight lie together.
+// A number for each channel, packed so that a lane's eight lie together.
 struct Channels {
   const float* data;
 
@@ -172,8 +173,16 @@ class Normalized {
  public:
   FUSELINE_INLINE Normalized(const Source& source, float epsilon, float factor) : source_(source) {
     if constexpr (kCentered) row_means(mean_, [](float x, int /*row*/) { return x; });
-    row_means(scale_, [&](float x, int row) { return (x - mean_[row]) * (x - mean_[row]); });
-    for (float& scale : scale_) scale = rsqrtf(scale + epsilon) * factor;
+    row_means(variance_, [&](float x, int row) { return (x - mean_[row]) * (x - mean_[row]); });
+    for (int row = 0; row < 2; ++row) scale_[row] = rsqrtf(variance_[row] + epsilon) * factor;
+  }
+
+  // Of a row as it is given. It is too high, but never too low, where the squares underflow.
+  FUSELINE_INLINE float mean_square(int row) const {
+    return fmaxf(variance_[row], 0x1p-140F) * scale_[row] * scale_[row];
+  }
+  FUSELINE_INLINE void multiply_by(const float (&factors)[2]) {
+    for (int row = 0; row < 2; ++row) scale_[row] *= factors[row];
   }
 
   FUSELINE_INLINE Slab slab(int s) const {
@@ -202,6 +211,7 @@ class Normalized {
 
   const Source& source_;
   float mean_[2] = {};
+  float variance_[2];
   float scale_[2];
 };
 
@@ -210,12 +220,14 @@ FUSELINE_INLINE auto normalize(const Source& source, float epsilon, float factor
   return Normalized<kSlabs, kCentered, Source>(source, epsilon, factor);
 }
 
-// What `fast` precision puts in place of the exact functions: one hardware tanh each.
+// What `fast` precision puts in place of the exact functions. Their errors are relative.
 namespace approximate {
 
 FUSELINE_INLINE float hyp_tangent(float x) { return ptx::approximate_tanh(x); }
-FUSELINE_INLINE float sigmoid(float x) { return 0.5F * hyp_tangent(0.5F * x) + 0.5F; }
-FUSELINE_INLINE float silu(float x) { return 0.5F * x * hyp_tangent(0.5F * x) + 0.5F * x; }
+FUSELINE_INLINE float sigmoid(float x) {
+  return cuda::approximate::binary_sigmoid(cuda::approximate::kLog2E * x);
+}
+FUSELINE_INLINE float silu(float x) { return x * sigmoid(x); }
 
 }  // namespace approximate
 }  // namespace fuseline::cuda::projection

@@ -53,6 +53,13 @@ FUSELINE_PTX float approximate_tanh(float x) {
   return y;
 }
 
+// The bits of the nearest TF32 number.
+FUSELINE_PTX unsigned round_to_tf32(float x) {
+  unsigned word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+  return word;
+}
+
 // Rounds two floats into one word, `low` in its low half.
 FUSELINE_PTX unsigned pack_half(float low, float high) {
   unsigned word;
@@ -63,6 +70,12 @@ FUSELINE_PTX unsigned pack_half(float low, float high) {
 FUSELINE_PTX unsigned pack_bfloat16(float low, float high) {
   unsigned word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+FUSELINE_PTX unsigned multiply_halves(unsigned a, unsigned b) {
+  unsigned word;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
   return word;
 }
 
@@ -189,6 +202,15 @@ FUSELINE_PTX void store_matrices_transposed(SharedAddress row, const unsigned (&
 FUSELINE_PTX void warp_product(float (&d)[4], uint4 a, const unsigned* b) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));
+}
+
+// The same for a[16,8] and b[8,8] in TF32, where a word holds one element.
+FUSELINE_PTX void warp_product_tf32(float (&d)[4], uint4 a, const unsigned* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));

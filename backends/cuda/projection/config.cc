@@ -1,4 +1,5 @@
 #include "backends/cuda/projection/config.h"
+#include "ops/scaled.h"
 
 #include <algorithm>
 
@@ -7,7 +8,8 @@ namespace {
 
 // What a thread needs beside its slabs: addresses, per-row values and the slab being computed.
 constexpr int kOverheadRegisters = 32;
-constexpr int kStagingRegisters = 8;  // The part of that which only a store of planes needs.
+constexpr int kStagingRegisters = 8;      // The part of that which only a store of planes needs.
+constexpr int kScaledInputRegisters = 8;  // The exponents, and the factors in hand.
 constexpr int kMostRegisters = 255;
 // Operands wider than the first, together, keep only the second in registers.
 constexpr int kMostUnparkedWidth = 512;
@@ -25,6 +27,14 @@ int most_consumers(int registers) {
   return std::min(kPerLane / static_cast<int>(round_up(registers, 8)), 4);
 }
 
+// Whether a branch needs a whole row as floats, for its statistics or for its peak. The peak of a
+// scaled input follows from its exponents.
+bool sweeps_rows(const ProjectionBody::Branch& branch) {
+  const Value* computed = computed_value(branch.operand);
+  return branch.normalize != nullptr ||
+         (computed != branch.operand && computed->defined_by<Unscale>() == nullptr);
+}
+
 // Chooses how branches and sections use registers, and returns the most that a thread then needs.
 int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   int total_width = 0;
@@ -34,9 +44,9 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   int peak = 0;
   for (std::size_t b = 0; b < flow.branches.size(); ++b) {
     const Traffic& branch = flow.branches[b];
-    const bool normalizes = flow.parts.branches[b].normalize != nullptr;
-    const int floats = normalizes ? branch.width / 2 : branch.width / 4;
-    const int inputs = branch.input_registers(branch.width);
+    const int floats = sweeps_rows(flow.parts.branches[b]) ? branch.width / 2 : branch.width / 4;
+    const int inputs = branch.input_registers(branch.width) +
+                       kScaledInputRegisters * static_cast<int>(branch.scaled_inputs.size());
     // A lone input turns into the row in place.
     const int held = operands + (branch.row_major_inputs.size() + branch.plane_inputs.size() > 1
                                      ? floats + inputs
@@ -62,16 +72,6 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   return peak + kOverheadRegisters;
 }
 
-int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
-                       std::size_t section) {
-  int bytes = 0;
-  for (const ProjectionBody::Product& product : flow.parts.sections[section].products) {
-    bytes += packed_chunk_bytes(flow.branches[product.branch].width, config.chunk[section],
-                                config.streams);
-  }
-  return bytes;
-}
-
 int total_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config) {
   int bytes = 0;
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
@@ -89,7 +89,7 @@ void size_buffers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   }
   for (const auto* part : {&flow.branches, &flow.sections}) {
     for (const Traffic& traffic : *part) {
-      config.shared_channels += traffic.width * static_cast<int>(traffic.channel_constants.size());
+      config.shared_channels += traffic.width * static_cast<int>(traffic.channel_weights.size());
     }
   }
   if (config.shared_channels > kMostSharedChannels) config.shared_channels = 0;
@@ -149,6 +149,16 @@ void plan_stream(const ProjectionDataflow& flow, const Target& target, int regis
 int packed_chunk_bytes(int depth, int columns, bool streams) {
   const std::int64_t bytes = ceil_div(depth, kLineElements) * columns * kLineBytes;
   return static_cast<int>(streams ? round_up(bytes, kSlotBytes) : bytes);
+}
+
+int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
+                       std::size_t section) {
+  int bytes = 0;
+  for (const ProjectionBody::Product& product : flow.parts.sections[section].products) {
+    bytes += packed_chunk_bytes(flow.branches[product.branch].width, config.chunk[section],
+                                config.streams);
+  }
+  return bytes;
 }
 
 ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target) {

@@ -16,6 +16,9 @@ constexpr int kSlotBytes = 16 << 10;
 struct ProjectionConfig {
   int consumers = 0;     // Warpgroups.
   bool streams = false;  // The weights, through a ring of slots, rather than keeping them resident.
+  // Whether the call packs them, so that they cannot be fetched before earlier kernels have
+  // finished.
+  bool has_live_weights = false;
   int slots = 1;
   bool takes_turns = false;  // Whether one consumer at a time starts the products of a chunk.
 
@@ -30,7 +33,7 @@ struct ProjectionConfig {
   int parked_channels = 0;
   int staging_buffers = 0;  // For each consumer: up to 2.
   int staging_bytes = 0;
-  int shared_channels = 0;  // The per-channel constants; 0 leaves them in global memory.
+  int shared_channels = 0;  // The per-channel weights; 0 leaves them in global memory.
 
   // Shared memory, in this order after the weights.
   int planes_offset = 0;
@@ -47,5 +50,8 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
 
 // The packed size of `columns` columns of a weight of this depth. A stream pads it to whole slots.
 int packed_chunk_bytes(int depth, int columns, bool streams);
+// That of one chunk of all the products of a section.
+int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
+                       std::size_t section);
 
 }  // namespace fuseline::cuda

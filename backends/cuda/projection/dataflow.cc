@@ -4,7 +4,8 @@
 
 #include "ops/planes.h"
 #include "ops/reduction.h"
-#include "passes/simplify/simplify.h"
+#include "ops/scaled.h"
+#include "ops/weights.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -20,9 +21,12 @@ void add_leaves(const Values& roots, Traffic& traffic) {
       add_leaves({value->source()}, traffic);
     } else if (value->defined_by<FromPlanes>() != nullptr) {
       append_once(traffic.plane_inputs, value);
-    } else if (is_channel_constant(value)) {
-      append_once(traffic.channel_constants, value);
-    } else if (value->producer() == nullptr || value->producer()->operands().empty()) {
+    } else if (value->defined_by<Unscale>() != nullptr && value->source()->producer() == nullptr) {
+      append_once(traffic.row_major_inputs, value->source());
+      append_once(traffic.scaled_inputs, value);
+    } else if (is_channel_weight(value)) {
+      append_once(traffic.channel_weights, value);
+    } else if (value->producer() == nullptr || is_weight(value)) {
       append_once(traffic.row_major_inputs, value);
     }
   }
@@ -47,7 +51,7 @@ int Traffic::input_registers(int channels) const {
 ProjectionDataflow::ProjectionDataflow(const Graph& body) : parts(analyze_projection(body)) {
   for (const ProjectionBody::Branch& branch : parts.branches) {
     Traffic& traffic = branches.emplace_back(Traffic{.width = width_of(branch.operand)});
-    add_leaves({branch.operand}, traffic);
+    add_leaves({computed_value(branch.operand)}, traffic);
     for (Value* planes : traffic.plane_inputs) append_once(plane_inputs, planes);
   }
   for (const ProjectionBody::Section& section : parts.sections) {
@@ -56,7 +60,7 @@ ProjectionDataflow::ProjectionDataflow(const Graph& body) : parts(analyze_projec
       Value* output = body.outputs()[position];
       (output == row_major_value(output) ? traffic.row_major_outputs : traffic.plane_outputs)
           .push_back(output);
-      add_leaves({row_major_value(output)}, traffic);
+      add_leaves({computed_value(output)}, traffic);
     }
   }
   for (const auto* part : {&branches, &sections}) {

@@ -13,9 +13,10 @@ constexpr int kTileRows = 64;
 // The full-width values that one branch or one section takes from memory or gives to it.
 struct Traffic {
   int width = 0;
-  Values row_major_inputs;  // Inputs of the body, and constants that vary along the rows.
+  Values row_major_inputs;  // Inputs of the body, and weights that vary along the rows.
   Values plane_inputs;      // Results of FromPlanes.
-  Values channel_constants;
+  Values scaled_inputs;     // Results of Unscale, each of a row-major input.
+  Values channel_weights;
   Values row_major_outputs;
   Values plane_outputs;  // Results of ToPlanes.
 

@@ -8,6 +8,7 @@
 #include "ops/fusion.h"
 #include "ops/planes.h"
 #include "ops/source.h"
+#include "ops/weights.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -24,19 +25,22 @@ Extents row_space(const Extents& sizes, const Extents& walked) {
 
 class ProjectionLowering final : public Lowering {
  public:
-  ProjectionLowering(const Graph& body, const LoweringContext& context)
-      : body_(body),
-        flow_(body),
+  ProjectionLowering(const Node& node, const LoweringContext& context)
+      : body_(*node.as<Fusion>()->body),
+        flow_(body_),
         config_(choose_projection_config(flow_, context.options.target)),
         processors_(context.options.target.processors),
-        weights_(context.add_constant(pack_weights(flow_, config_))),
-        channels_(context.add_constant(pack_channel_constants(flow_))) {
-    ProjectionSource source = write_projection(body, flow_, config_, context.options.precision);
+        weights_(pack_matrices(node, flow_, config_, *context.packer)),
+        channels_(pack_channel_weights(node, flow_, *context.packer)) {
+    config_.has_live_weights =
+        weights_.space != Space::kConstant || channels_.space != Space::kConstant;
+    ProjectionSource source = write_projection(body_, flow_, config_, context.options.precision);
     kernel_ = std::make_shared<const Kernel>(std::move(source.kernel));
     parameters_ = std::move(source.parameters);
     for (const Value* value : parameters_) {
-      const Tensor* data = constant_of(value);
-      if (data != nullptr && !scalar_of(value)) constants_[value] = context.add_constant(*data);
+      if (value->producer() != nullptr && is_weight(value) && !scalar_of(value)) {
+        kept_[value] = context.packer->keep(node, value);
+      }
     }
   }
 
@@ -54,7 +58,8 @@ class ProjectionLowering final : public Lowering {
         .threads = config_.threads(),
         .shared_bytes = config_.shared_bytes,
         .starts_early = true,
-        .arguments = {weights_, channels_, TicketCounter(), static_cast<std::int32_t>(tiles),
+        .arguments = {planner.packed(weights_), planner.packed(channels_), TicketCounter(),
+                      static_cast<std::int32_t>(tiles),
                       row_space(evaluate(flow_.parts.rows, planner.sizes), walked)}};
     for (const Value* value : parameters_) {
       launch.arguments.push_back(argument(value, rows, planner));
@@ -88,7 +93,7 @@ class ProjectionLowering final : public Lowering {
     };
     if (value->producer() == nullptr) return planner.operand(value->index());
     if (const auto factor = scalar_of(value)) return static_cast<float>(*factor);
-    if (constant_of(value) != nullptr) return constants_.at(value);
+    if (kept_.contains(value)) return planner.packed(kept_.at(value));
     if (const auto* size = value->defined_by<SizeValue>()) {
       return size->size.evaluate(planner.sizes);
     }
@@ -113,13 +118,13 @@ class ProjectionLowering final : public Lowering {
   Location channels_;
   std::shared_ptr<const Kernel> kernel_;
   Values parameters_;
-  std::unordered_map<const Value*, Location> constants_;
+  std::unordered_map<const Value*, Location> kept_;  // The weights among the parameters.
 };
 
 }  // namespace
 
 std::unique_ptr<Lowering> lower_projection(const Node& node, const LoweringContext& context) {
-  return std::make_unique<ProjectionLowering>(*node.as<Fusion>()->body, context);
+  return std::make_unique<ProjectionLowering>(node, context);
 }
 
 }  // namespace fuseline::cuda

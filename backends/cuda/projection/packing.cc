@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "graph/host_tensor.h"
-#include "ops/source.h"
-
 namespace fuseline::cuda {
 namespace {
 
@@ -14,55 +11,69 @@ int channel_at(int position, int run) {
   return position - in_slab + slab_channel(run, in_slab % 8 / 2, in_slab / 8 * 2 + in_slab % 2);
 }
 
-void pack_chunk(const Tensor& weight, const Traffic& branch, const Traffic& section,
-                int first_column, int columns, std::uint16_t* panels) {
-  const auto* from = static_cast<const std::uint16_t*>(weight.data());
-  const int depth_run = branch.run();
-  const int column_run = section.run();
-  for (int k = 0; k < branch.width; ++k) {
-    const std::uint16_t* row = from + std::int64_t{channel_at(k, depth_run)} * section.width;
-    for (int column = 0; column < columns; ++column) {
-      const int line = k / kLineElements * columns + column;
-      const int swizzled = k % kLineElements ^ column % 8 * 8;
-      panels[line * kLineElements + swizzled] = row[channel_at(first_column + column, column_run)];
-    }
+// A matrix whose first chunk starts at element `first`, and the others `pitch` after each other.
+Arrangement matrix_arrangement(const Value* weight, const Traffic& branch, const Traffic& section,
+                               int chunk, int first, int pitch) {
+  Arrangement arrangement = {.weight = weight,
+                             .type = weight->element(),
+                             .length = branch.width,
+                             .by_columns = true,
+                             .lines = Offsets(section.width),
+                             .elements = Offsets(branch.width),
+                             .is_swizzled = true};
+  for (int column = 0; column < section.width; ++column) {
+    arrangement.lines[channel_at(column, section.run())] =
+        first + column / chunk * pitch + column % chunk * kLineElements;
   }
+  for (int k = 0; k < branch.width; ++k) {
+    arrangement.elements[channel_at(k, branch.run())] =
+        k / kLineElements * chunk * kLineElements + k % kLineElements;
+  }
+  return arrangement;
 }
 
 }  // namespace
 
-Tensor pack_weights(const ProjectionDataflow& flow, const ProjectionConfig& config) {
-  Tensor packed = host_tensor(ElementType::kUInt16, {config.weight_bytes / 2});
-  std::ranges::fill(packed.values<std::uint16_t>(), 0);
-  auto* next = static_cast<std::uint16_t*>(packed.data());
+Location pack_matrices(const Node& fusion, const ProjectionDataflow& flow,
+                       const ProjectionConfig& config, WeightPacker& packer) {
+  std::vector<PackJob> jobs;
+  int section_start = 0;
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
-    for (int column = 0; column < flow.sections[s].width; column += config.chunk[s]) {
-      for (const ProjectionBody::Product& product : flow.parts.sections[s].products) {
-        const Traffic& branch = flow.branches[product.branch];
-        pack_chunk(*product.weight, branch, flow.sections[s], column, config.chunk[s], next);
-        next += packed_chunk_bytes(branch.width, config.chunk[s], config.streams) / 2;
-      }
+    const int pitch = chunk_weight_bytes(flow, config, s) / 2;
+    int first = section_start;
+    for (const ProjectionBody::Product& product : flow.parts.sections[s].products) {
+      const Traffic& branch = flow.branches[product.branch];
+      jobs.push_back({matrix_arrangement(product.weight, branch, flow.sections[s], config.chunk[s],
+                                         first, pitch)});
+      first += packed_chunk_bytes(branch.width, config.chunk[s], config.streams) / 2;
     }
+    section_start += flow.sections[s].width / config.chunk[s] * pitch;
   }
-  return packed;
+  return packer.pack(fusion, config.weight_bytes, jobs);
 }
 
-Tensor pack_channel_constants(const ProjectionDataflow& flow) {
-  std::vector<double> packed;
+Location pack_channel_weights(const Node& fusion, const ProjectionDataflow& flow,
+                              WeightPacker& packer) {
+  std::vector<PackJob> jobs;
+  std::int64_t bytes = 0;
   for (const auto* part : {&flow.branches, &flow.sections}) {
     for (const Traffic& traffic : *part) {
-      for (const Value* constant : traffic.channel_constants) {
-        for (int i = 0; i < traffic.width; ++i) {
-          const int in_slab = i % kSlabChannels;
-          packed.push_back(
-              real_at(*constant_of(constant),
-                      i - in_slab + slab_channel(traffic.run(), in_slab / 8, in_slab % 8)));
-        }
+      Offsets places(traffic.width);
+      for (int i = 0; i < traffic.width; ++i) {
+        const int in_slab = i % kSlabChannels;
+        places[i - in_slab + slab_channel(traffic.run(), in_slab / 8, in_slab % 8)] = i;
+      }
+      for (const Value* weight : traffic.channel_weights) {
+        jobs.push_back({{.weight = weight,
+                         .type = ElementType::kFloat32,
+                         .length = 1,
+                         .lines = places,
+                         .start = bytes}});
+        bytes += std::int64_t{4} * traffic.width;
       }
     }
   }
-  if (packed.empty()) packed.push_back(0);  // The kernel still takes an address.
-  return tensor_of_reals(ElementType::kFloat32, {std::ssize(packed)}, packed);
+  return packer.pack(fusion, std::max<std::int64_t>(bytes, 1), jobs);  // An address in any case.
 }
 
 }  // namespace fuseline::cuda

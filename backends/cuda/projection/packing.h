@@ -1,15 +1,18 @@
-// Constants in the order and the layout that kernels/projection.cuh reads them.
+// Weights in the order and the layout that kernels/projection.cuh reads them.
 #pragma once
 
 #include "backends/cuda/projection/config.h"
+#include "backends/cuda/weights/packer.h"
 
 namespace fuseline::cuda {
 
 // By section, chunk and product: panels of 64 values of k, a swizzled line for each column. Rows
 // and columns are permuted to match the channels that the lanes hold.
-Tensor pack_weights(const ProjectionDataflow& flow, const ProjectionConfig& config);
+Location pack_matrices(const Node& fusion, const ProjectionDataflow& flow,
+                       const ProjectionConfig& config, WeightPacker& packer);
 
-// The per-channel constants of each branch and then each section, as float32, in lane order.
-Tensor pack_channel_constants(const ProjectionDataflow& flow);
+// The per-channel weights of each branch and then each section, as float32, in lane order.
+Location pack_channel_weights(const Node& fusion, const ProjectionDataflow& flow,
+                              WeightPacker& packer);
 
 }  // namespace fuseline::cuda

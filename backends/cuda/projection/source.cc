@@ -11,7 +11,9 @@
 #include "ops/planes.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
+#include "ops/scaled.h"
 #include "ops/source.h"
+#include "ops/weights.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -22,6 +24,7 @@ std::string config_source(const ProjectionConfig& config) {
   const std::vector<std::pair<const char*, int>> constants = {
       {"kConsumers", config.consumers},
       {"kStreams", config.streams},
+      {"kHasLiveWeights", config.has_live_weights},
       {"kSlots", config.slots},
       {"kSlotBytes", config.streams ? kSlotBytes : config.weight_bytes},
       {"kTakesTurns", config.takes_turns},
@@ -43,13 +46,10 @@ std::string config_source(const ProjectionConfig& config) {
   return text + "};\n";
 }
 
-bool is_computed(const Value* value) {
-  return value->producer() != nullptr && is_elementwise(*value->producer());
-}
-
 // Storing or packing `value` rounds it, so a Cast that only does that rounding is left out.
 Value* before_rounding(Value* value) {
-  return value->defined_by<Cast>() != nullptr && value->source()->element() == ElementType::kFloat32
+  return is_tile_arithmetic(value) && value->defined_by<Cast>() != nullptr &&
+                 value->source()->element() == ElementType::kFloat32
              ? value->source()
              : value;
 }
@@ -80,8 +80,8 @@ class ProjectionWriter {
     for (const Node* node : body.nodes()) {
       if (!scalar_of(node->result())) numbers_.emplace(node->result(), numbers_.size());
     }
-    for (const Traffic& branch : flow.branches) place_channel_constants(branch);
-    for (const Traffic& section : flow.sections) place_channel_constants(section);
+    for (const Traffic& branch : flow.branches) place_channel_weights(branch);
+    for (const Traffic& section : flow.sections) place_channel_weights(section);
     write_tile(body);
   }
 
@@ -133,9 +133,9 @@ $4  });
     return absl::StrCat("p", index);
   }
 
-  void place_channel_constants(const Traffic& traffic) {
+  void place_channel_weights(const Traffic& traffic) {
     channel_offsets_[&traffic] = channel_count_;
-    channel_count_ += traffic.width * static_cast<int>(traffic.channel_constants.size());
+    channel_count_ += traffic.width * static_cast<int>(traffic.channel_weights.size());
   }
 
   [[nodiscard]] int first_line_of(const Value* planes) const {
@@ -160,7 +160,7 @@ $4  });
   [[nodiscard]] std::string use(const Value* value, const std::string& row) const {
     if (scalar_of(value)) return literal(*constant_of(value));
     if (is_per_row(value)) return Substitute("$0[$1]", name(value), row);
-    return is_computed(value) ? name(value) : name(value) + "_slab[i]";
+    return is_tile_arithmetic(value) ? name(value) : name(value) + "_slab[i]";
   }
 
   std::string expression(const Value* value, const std::string& row) {
@@ -181,10 +181,10 @@ $4  });
   void write_per_row(Value* value) {
     if (!is_per_row(value) || scalar_of(value) || !written_.insert(value).second) return;
     const char* type = compute_type_name(value->element());
-    if (is_computed(value)) {
+    if (is_tile_arithmetic(value)) {
       line(0, "const $0 $1[] = {$2, $3};", type, name(value), expression(value, "0"),
            expression(value, "1"));
-    } else if (value->producer() != nullptr && constant_of(value) == nullptr) {
+    } else if (value->producer() != nullptr && !is_weight(value)) {
       line(0, "const $0 $1[] = {$2, $2};", type, name(value), parameter(value->source()));
     } else {
       line(
@@ -203,7 +203,7 @@ $4  });
 
   // Writes a function called `function` from the number of a slab to that slab of `root`.
   void write_slabs(int depth, const std::string& function, Value* root) {
-    if (!is_computed(root)) {
+    if (!is_tile_arithmetic(root)) {
       line(depth, "const auto $0 = [&](int s) { return $1.slab(s); };", function, name(root));
       return;
     }
@@ -211,11 +211,12 @@ $4  });
     cone.erase(std::ranges::remove_if(cone, is_per_row).begin(), cone.end());
     line(depth, "const auto $0 = [&](int s) {", function);
     for (const Value* leaf : cone) {
-      if (!is_computed(leaf)) line(depth + 1, "const auto $0_slab = $0.slab(s);", name(leaf));
+      if (!is_tile_arithmetic(leaf))
+        line(depth + 1, "const auto $0_slab = $0.slab(s);", name(leaf));
     }
     line(depth + 1, "return make_slab([&](int i) {");
     for (const Value* value : cone) {
-      if (is_computed(value)) {
+      if (is_tile_arithmetic(value)) {
         line(depth + 2, "const float $0 = $1;", name(value), expression(value, "row_of(i)"));
       }
     }
@@ -237,12 +238,17 @@ $4  });
       line(1, "const auto $0 = $1;", name(input),
            held_slabs > 0 ? Substitute("hold<$0>($1)", held_slabs, source) : source);
     }
+    for (const Value* scaled : traffic.scaled_inputs) {
+      line(1, "const auto $0 = unscale<$1, $2>($3, $4, rows.in_tensor());", name(scaled),
+           scaled->defined_by<Unscale>()->least, traffic.slabs(), name(scaled->source(0)),
+           parameter(scaled->source(1)));
+    }
     for (const Value* planes : traffic.plane_inputs) {
       line(1, "const auto $0 = consumer.planes<$1, $2>($3);", name(planes),
            storage_type_name(planes->element()), traffic.run(), first_line_of(planes));
     }
     for (int offset = channel_offsets_.at(&traffic);
-         const Value* constant : traffic.channel_constants) {
+         const Value* constant : traffic.channel_weights) {
       line(1, "const auto $0 = consumer.channels($1 + $2);", name(constant), offset, column);
       offset += traffic.width;
     }
@@ -258,14 +264,57 @@ $4  });
     }
   }
 
+  // Writes `slabs` for a branch's operand, and sets the factors that undo its scales.
+  void write_scaled_rows(std::size_t index, Value* root, int least) {
+    const int slabs = flow_.branches[index].slabs();
+    if (root->defined_by<Normalize>() != nullptr && least < kTopExponent) {
+      line(1, "unscale$0 = scale_normalized<$1>($2);", index, least, name(root));
+      write_slabs(1, "slabs", root);
+      return;
+    }
+    std::string wide = name(root);
+    if (is_tile_arithmetic(root)) {
+      write_slabs(1, "computed", root);
+      wide = "wide";
+      line(1,
+           config_.holds_row[index] ? "const auto wide = hold<$0>(Computed{computed});"
+                                    : "const auto wide = Computed{computed};",
+           slabs);
+    }
+    line(1, "const int2 exponents = row_exponents<$0>($1);", slabs, wide);
+    line(1, "unscale$0 = RowFactors::of<$1>(exponents, -1);", index, least);
+    line(1, "const RowFactors up = RowFactors::of<$0>(exponents, 1);", least);
+    line(1, "const auto slabs = [&](int s) { return scale_slab($0, s, up); };", wide);
+  }
+
+  // Writes the function that gives the slabs of `output` as they are stored, and returns its name.
+  std::string write_output_slabs(Value* output, const Traffic& traffic) {
+    const std::string function = name(output) + "_slabs";
+    Value* stored = row_major_value(output);
+    const auto* scaling = stored->defined_by<ScaleToHalf>();
+    if (scaling == nullptr) {
+      write_slabs(1, function, before_rounding(stored));
+      return function;
+    }
+    write_slabs(1, function + "_wide", stored->source(0));
+    line(1, "const auto $0 = [&](int s) {", function);
+    line(2, "return scale_block<$0, $1>($2_wide(s), $3, rows.in_tensor(), rows.exists,",
+         scaling->least, traffic.slabs(), function, parameter(stored->source(1)));
+    line(4, "column / kSlabChannels + s);");
+    line(1, "};");
+    return function;
+  }
+
   void write_branch(std::size_t index) {
     const auto& [operand, normalize] = flow_.parts.branches[index];
     const Traffic& traffic = flow_.branches[index];
     const bool holds = config_.holds_row[index];
-    write_per_row_values(operand);
+    const auto* scaling = operand->defined_by<ScaleToHalf>();
+    write_per_row_values(computed_value(operand));
+    if (scaling != nullptr) line(0, "HeldFactors unscale$0;", index);
     line(0, "const auto operand$0 = [&] {", index);
     write_sources(traffic, "0", holds ? traffic.slabs() : 0);
-    Value* root = before_rounding(operand);
+    Value* root = before_rounding(computed_value(operand));
     if (normalize != nullptr) {
       const Normalize& op = *normalize->as<Normalize>();
       const double epsilon = op.epsilon;
@@ -279,11 +328,15 @@ $4  });
       line(1,
            holds ? "const auto row = hold<$0>(Computed{raw});" : "const auto row = Computed{raw};",
            traffic.slabs());
-      line(1, "const auto $0 = normalize<$1, $2>(row, $3, $4);", name(normalize->result()),
+      line(1, "auto $0 = normalize<$1, $2>(row, $3, $4);", name(normalize->result()),
            traffic.slabs(), op.centered,
            literal(tensor_of_reals(ElementType::kFloat32, {}, {&epsilon, 1})), factor);
     }
-    write_slabs(1, "slabs", root);
+    if (scaling != nullptr) {
+      write_scaled_rows(index, root, scaling->least);
+    } else {
+      write_slabs(1, "slabs", root);
+    }
     line(1, "return consumer.operand<$0, $1, $2>($3, slabs);",
          storage_type_name(operand->element()), traffic.slabs(),
          config_.kept[index] / kSlabChannels, parked_lines_);
@@ -296,7 +349,7 @@ $4  });
     const int chunk = config_.chunk[index];
     const int slabs = chunk / kSlabChannels;
     for (const Values* outputs : {&traffic.row_major_outputs, &traffic.plane_outputs}) {
-      for (Value* output : *outputs) write_per_row_values(row_major_value(output));
+      for (Value* output : *outputs) write_per_row_values(computed_value(output));
     }
     line(0, "#pragma unroll 1");
     line(0, "for (int column = 0; column < $0; column += $1) {", traffic.width, chunk);
@@ -309,16 +362,19 @@ $4  });
       line(1, "consumer.weights.multiply($0, operand$1);", products.back(), product.branch);
     }
     line(1, "consumer.weights.finish($0);", absl::StrJoin(products, ", "));
+    for (const ProjectionBody::Product& product : flow_.parts.sections[index].products) {
+      if (product.result->defined_by<Unscale>() == nullptr) continue;
+      line(1, "unscale$0.apply_to($1.sums);", product.branch, name(product.result));
+    }
     for (Value* output : traffic.row_major_outputs) {
-      write_slabs(1, name(output) + "_slabs", before_rounding(output));
-      line(1, "$0.store<$1>(rows.exists, $2_slabs);", row_major(output, traffic, "column"), slabs,
-           name(output));
+      const std::string function = write_output_slabs(output, traffic);
+      line(1, "$0.store<$1>(rows.exists, $2);", row_major(output, traffic, "column"), slabs,
+           function);
     }
     for (Value* output : traffic.plane_outputs) {
-      write_slabs(1, name(output) + "_slabs", before_rounding(output->source()));
-      line(1, "consumer.store_planes<$0, $1, $2>($3, column, rows.exists, $4_slabs);",
-           storage_type_name(output->element()), traffic.run(), slabs, parameter(output),
-           name(output));
+      const std::string function = write_output_slabs(output, traffic);
+      line(1, "consumer.store_planes<$0, $1, $2>($3, column, rows.exists, $4);",
+           storage_type_name(output->element()), traffic.run(), slabs, parameter(output), function);
     }
     line(0, "}");
   }
@@ -327,7 +383,12 @@ $4  });
     line(0, "const Rows rows(space, consumer.tile);");
 
     // Per-row inputs are asked for first, so that they arrive during the prologues.
-    for (Value* input : body.inputs()) write_per_row(input);
+    Values inputs = body.inputs();
+    const auto is_read_elsewhere = [](const Value* input) {
+      return input->is_weight_input() || std::ranges::any_of(input->users(), &Node::as<Unscale>);
+    };
+    inputs.erase(std::ranges::remove_if(inputs, is_read_elsewhere).begin(), inputs.end());
+    for (Value* input : inputs) write_per_row(input);
     // Branches on planes go first, so that the next tile's planes have the longest time to arrive.
     for (const bool on_planes : {true, false}) {
       for (std::size_t index = 0; index < flow_.branches.size(); ++index) {
@@ -337,7 +398,7 @@ $4  });
     }
     line(0, "consumer.weights.rewind(consumer.is_on_last_tile());");
 
-    for (Value* input : body.inputs()) {
+    for (Value* input : inputs) {
       if (config_.prefetch_parts == 0 || !is_per_row(input)) continue;
       line(0, "Rows(space, consumer.next_tile()).prefetch_values<$0>($1);", flow_.axes_of(input),
            parameter(input));

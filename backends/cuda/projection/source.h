@@ -7,13 +7,13 @@
 
 namespace fuseline::cuda {
 
-// The kernel's parameters are the packed weights, the packed channel constants, a ticket counter,
+// The kernel's parameters are the packed weights, the packed channel weights, a ticket counter,
 // the number of tiles, the RowSpace, and then one for each of `parameters`:
 //   - a float for a constant factor, once for each use. Scales follow from the weights, and blocks
 //     that differ only in those should share a kernel;
 //   - an int64 for a SizeValue;
 //   - a tensor map for a result of FromPlanes or ToPlanes;
-//   - a pointer for any other input, constant or output of the body.
+//   - a pointer for any other input, weight or output of the body.
 struct ProjectionSource {
   Kernel kernel;
   Values parameters;

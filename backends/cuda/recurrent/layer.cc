@@ -5,8 +5,10 @@
 
 #include "absl/strings/substitute.h"
 #include "backends/cuda/expression.h"
+#include "backends/cuda/weights/packer.h"
 #include "ops/fusion.h"
-#include "ops/source.h"
+#include "ops/movement.h"
+#include "ops/weights.h"
 #include "passes/fuse_recurrent.h"
 
 namespace fuseline::cuda {
@@ -35,14 +37,17 @@ int stack_parts(const RecurrentStack& stack, const PassOptions& options) {
 std::string common_config(const RecurrentStack& stack) {
   constexpr std::array kCells = {"kRnn", "kGru", "kLstm"};
   const Recurrent& op = stack.op();
+  int gate_places = 0;
+  for (int gate = 0; gate < 4; ++gate) gate_places |= op.gate_places[gate] << 2 * gate;
   return absl::Substitute(R"(  using Element = $0;
   static constexpr Cell kCell = Cell::$1;
   static constexpr int kDirections = $2;
-  static constexpr bool kReversed = $3, kBatchMajorInput = $4, kBatchMajorOutput = $5;)",
+  static constexpr bool kReversed = $3, kBatchMajorInput = $4, kBatchMajorOutput = $5;
+  static constexpr int kGatePlaces = $6;)",
                           storage_type_name(stack.element()),
                           kCells.at(static_cast<std::size_t>(op.cell)), op.directions(),
                           op.direction == Direction::kReverse, stack.input.is_batch_major,
-                          stack.output && stack.output->is_batch_major);
+                          stack.output && stack.output->is_batch_major, gate_places);
 }
 
 std::string state_parameters(int layer) {
@@ -74,9 +79,13 @@ ElementType sum_type(ElementType element) {
   return is_half(element) ? ElementType::kFloat32 : element;
 }
 
+bool is_isolated_zeros(const Value* value) {
+  return value->defined_by<Broadcast>() != nullptr && is_zeros(value);
+}
+
 StackMemory::StackMemory(const Node& node, const RecurrentStack& stack,
                          const LoweringContext& context)
-    : stack_(stack), operands_(node.operands()), results_(node.results()) {
+    : node_(node), stack_(stack), operands_(node.operands()), results_(node.results()) {
   const Graph* body = fusion_body(node, FusionKind::kRecurrent);
   if (body == nullptr) return;
   operands_ = body->inputs();
@@ -84,26 +93,33 @@ StackMemory::StackMemory(const Node& node, const RecurrentStack& stack,
   keep(stack.input.value, context);
   for (const Node* layer : stack.layers) {
     for (const Value* value : std::span(layer->operands()).subspan(Recurrent::kHidden)) {
-      keep(value, context);
+      if (!is_isolated_zeros(value)) keep(value, context);
     }
   }
 }
 
+std::optional<int> StackMemory::operand_position(const Value* value) const {
+  const auto found = std::ranges::find(operands_, value);
+  if (found != operands_.end()) return static_cast<int>(found - operands_.begin());
+  return value != nullptr && value->defined_by<Reshape>() != nullptr
+             ? operand_position(value->source())
+             : std::nullopt;
+}
+
 void StackMemory::keep(const Value* value, const LoweringContext& context) {
-  const Tensor* data = constant_of(value);
-  if (data != nullptr && !constants_.contains(value) && std::ranges::count(operands_, value) == 0) {
-    constants_[value] = context.add_constant(*data);
+  if (!operand_position(value) && !kept_.contains(value) && is_weight(value)) {
+    kept_[value] = context.packer->keep(node_, value);
   }
 }
 
 std::optional<Location> StackMemory::find(const NodePlanner& planner, const Value* value) const {
-  if (const auto found = std::ranges::find(operands_, value); found != operands_.end()) {
-    return planner.operand(static_cast<int>(found - operands_.begin()));
+  if (const std::optional<int> position = operand_position(value)) {
+    return planner.operand(*position);
   }
   if (const auto found = std::ranges::find(results_, value); found != results_.end()) {
     return planner.result(static_cast<int>(found - results_.begin()));
   }
-  if (constants_.contains(value)) return constants_.at(value);
+  if (kept_.contains(value)) return planner.packed(kept_.at(value));
   return std::nullopt;
 }
 
@@ -126,6 +142,12 @@ void StackMemory::append_shared_arguments(const NodePlanner& planner,
       pointer(planner, stack_.op().has_lengths ? first.operands().back() : nullptr));
   arguments.emplace_back(sizes.steps);
   arguments.emplace_back(sizes.batch);
+  // An alarm costs the call a launch, so a layer that cannot raise one passes zeros.
+  arguments.push_back(
+      stack_.op().has_lengths
+          ? Argument(
+                Alarm(first, "a sequence length is negative, or more than the number of steps"))
+          : Argument(Extents(2)));
 
   const bool has_cell = stack_.op().cell == Cell::kLstm;
   for (const Node* layer : stack_.layers) {

@@ -16,7 +16,7 @@ constexpr std::int64_t kRecurrentTileRows = 8;
 // Fills what the blocks of a persistent kernel await from each other.
 constexpr std::uint8_t kAwaitedByte = 0xFF;
 
-// How many float16 parts a persistent kernel gives each operand of this stack.
+// How many parts a persistent kernel gives each operand of this stack.
 int stack_parts(const RecurrentStack& stack, const PassOptions& options);
 
 // The members of a kernel's Config that every path has, as CUDA text.
@@ -47,6 +47,9 @@ struct LayerSizes {
 // The type of sums: float32, unless the elements are wider.
 ElementType sum_type(ElementType element);
 
+// Whether a bias or a state of a fusion's body is the zeros that a null pointer stands for.
+bool is_isolated_zeros(const Value* value);
+
 // Says where the values that a stack's layers use are in memory, whether the stack is a fusion's
 // body or one node of the planned graph.
 class StackMemory {
@@ -55,7 +58,7 @@ class StackMemory {
   // lengths.
   StackMemory(const Node& node, const RecurrentStack& stack, const LoweringContext& context);
 
-  // Keeps `value` on the device, if it is a constant of a fusion's body.
+  // Gives a weight of a fusion's body a place in memory, unless it has one as an operand.
   void keep(const Value* value, const LoweringContext& context);
 
   [[nodiscard]] Location at(const NodePlanner& planner, const Value* value) const;
@@ -70,12 +73,15 @@ class StackMemory {
   [[nodiscard]] bool updates_state(int operand, int result) const;
 
  private:
+  // Which operand `value` is, or is a Reshape of.
+  [[nodiscard]] std::optional<int> operand_position(const Value* value) const;
   [[nodiscard]] std::optional<Location> find(const NodePlanner& planner, const Value* value) const;
 
+  const Node& node_;
   RecurrentStack stack_;
   Values operands_;
   Values results_;
-  std::unordered_map<const Value*, Location> constants_;
+  std::unordered_map<const Value*, Location> kept_;
 };
 
 // A product of these rows, columns and depth into sums, without its matrices.

@@ -1,11 +1,10 @@
-// Weights as scaled float16. For the order that they have on chip, see
+// A stack's weights as the recurrent kernels read them. For the order that they have on chip, see
 // kernels/recurrent/persistent.cuh.
 #pragma once
 
 #include <cstdint>
-#include <span>
 
-#include "backends/cuda/lowering.h"
+#include "backends/cuda/weights/packer.h"
 #include "ops/recurrent_stack.h"
 
 namespace fuseline::cuda {
@@ -18,29 +17,36 @@ struct WarpShare {
   int groups;
   int runs;
   int parts;
+  // Whether the products are TF32 rather than float16. Such a matrix is packed as it is, in one
+  // part and without scales.
+  bool is_tf32 = false;
 
+  [[nodiscard]] int padded_units() const { return groups * units; }
   // What of one warp's share does not fit in its registers.
   [[nodiscard]] int shared_bytes() const;
 };
 
+// Each row of a float16 matrix is scaled to the top of its range.
 struct PackedWeights {
   Location values;
-  Location scales;  // float [layer,direction]: what the values must be multiplied by.
+  Location scales;  // What each row must be multiplied by, as float.
 };
 
-// Packs the input weights or the state weights of each layer, as `operand` says: a ResidentWeights
-// for each [layer,direction,group,run].
-PackedWeights pack_weights(std::span<const Node* const> layers, Recurrent::Operand operand,
-                           const WarpShare& share, const LoweringContext& context);
+// All of these take the stack's fusion.
+
+// The input or the state weights, as `operand` says, of `count` layers from `first` on: a
+// ResidentWeights for each [layer,direction,group,run], and scales [layer,direction,units,4].
+PackedWeights pack_weights(const Node& fusion, int first, int count, Recurrent::Operand operand,
+                           const WarpShare& share, WeightPacker& packer);
 
 // A layer's state weights in their own order, for the library.
-PackedWeights narrow_state_weights(const Node& layer, const LoweringContext& context);
+PackedWeights narrow_state_weights(const Node& fusion, WeightPacker& packer);
 
 // float [layer,direction,units,4]: each gate's two biases summed, but for a GRU's last gate, whose
 // state bias comes fourth.
-Location pack_biases(const RecurrentStack& stack, int units, const LoweringContext& context);
+Location pack_biases(const Node& fusion, int units, WeightPacker& packer);
 
 // float [columns,units + 1], with the bias last.
-Location pack_head(const RecurrentStack::Head& head, int units, const LoweringContext& context);
+Location pack_head(const Node& fusion, int units, WeightPacker& packer);
 
 }  // namespace fuseline::cuda

@@ -10,6 +10,7 @@
 #include "backends/cuda/recurrent/paths.h"
 #include "graph/host_tensor.h"
 #include "ops/fusion.h"
+#include "ops/source.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -34,27 +35,26 @@ extern "C" __global__ void recurrent_step(
     const Config::Real* recalled, Config::Operand* operand, Config::Real* carried, float* peaks,
     const float* weight_scales, const Config::Element* bias, const Config::Element* peepholes,
     Config::Element* output, const int* lengths, int steps, int rows,
-    $8) {
+    Alarm alarm, $8) {
   Step<Config>::run({step, only_resets, hidden, products, recalled, operand, carried, peaks,
-                     weight_scales, bias, peepholes, output, {lengths, steps, rows}, $9});
+                     weight_scales, bias, peepholes, output, {lengths, steps, rows, alarm}, $9});
 }
 }
 )";
-
-bool resets_first(const Recurrent& op) { return op.cell == Cell::kGru && !op.linear_before_reset; }
 
 std::string float_literal(float value) {
   const double wide = value;
   return literal(tensor_of_reals(ElementType::kFloat32, {}, {&wide, 1}));
 }
 
-// What a layer's arithmetic may save. Only a fused one, with its constant weights and its bounded
-// sigmoid and tanh, saves anything.
+// What a layer's arithmetic may save. Only a fused one, with its bounded sigmoid and tanh, saves
+// anything. The library reads a live weight as it lies.
 struct Shortcuts {
   Shortcuts(const Node& node, const RecurrentStack& stack, Precision precision)
       : approximates(fusion_body(node, FusionKind::kRecurrent) != nullptr &&
                      (precision == Precision::kFast || is_half(stack.element()))),
-        narrows(approximates && stack.element() == ElementType::kFloat32),
+        narrows(approximates && stack.element() == ElementType::kFloat32 &&
+                constant_of(stack.layers.front()->operand(Recurrent::kStateWeights)) != nullptr),
         operand(narrows ? ElementType::kFloat16 : stack.element()) {}
 
   bool approximates;
@@ -83,7 +83,7 @@ Kernel step_kernel(const RecurrentStack& stack, const Shortcuts& shortcuts) {
   const Dim& hidden = stack.layers.front()->operand(Recurrent::kStateWeights)->shape()[2];
   const float clip = std::min(op.clip.value_or(0), std::numeric_limits<float>::max());
   return {"recurrent_step",
-          absl::Substitute(kStepSource, common_config(stack), op.coupled_gates, resets_first(op),
+          absl::Substitute(kStepSource, common_config(stack), op.coupled_gates, op.resets_first(),
                            op.has_peepholes, absl::StrFormat("%a", clip),
                            hidden.is_constant() ? hidden.constant() : 0,
                            storage_type_name(shortcuts.operand), gate_function_cases(op, shortcuts),
@@ -120,9 +120,11 @@ class StepwiseLowering final : public Lowering {
         memory_(node, stack, context),
         kernel_(std::make_shared<Kernel>(step_kernel(stack, shortcuts_))) {
     memory_.keep(layer_.operand(Recurrent::kInputWeights), context);
-    memory_.keep(layer_.operand(Recurrent::kBias), context);
+    if (const Value* bias = layer_.operand(Recurrent::kBias); !is_isolated_zeros(bias)) {
+      memory_.keep(bias, context);
+    }
     if (shortcuts_.narrows) {
-      narrowed_ = narrow_state_weights(layer_, context);
+      narrowed_ = narrow_state_weights(node, *context.packer);
     } else {
       memory_.keep(layer_.operand(Recurrent::kStateWeights), context);
     }
@@ -153,7 +155,7 @@ class StepwiseLowering final : public Lowering {
 
     run_cell(-1, false);
     for (int step = 0; step < sizes.steps; ++step) {
-      if (resets_first(stack_.op())) {
+      if (stack_.op().resets_first()) {
         planner.add(state_product(planner, sizes, 0, 2));
         run_cell(step, true);
         planner.add(state_product(planner, sizes, 2, 1));

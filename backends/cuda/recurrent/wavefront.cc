@@ -24,16 +24,16 @@ $0
   static constexpr bool kProjected = $2;
 };
 extern "C" __global__ void __launch_bounds__(256, 1) recurrent_wavefront(
-    const void* input, const uint4* state_weights, const float* state_scales,
-    const uint4* first_weights, const float* first_scales, const uint4* upper_weights,
-    const float* upper_scales, const float4* biases, const float* head_weights,
+    const void* input, const uint4* state_weights, const float4* state_scales,
+    const uint4* first_weights, const uint4* upper_weights, const float4* upper_scales,
+    const float4* biases, const float* head_weights,
     Config::Element* head, uint32_t* ticket, float* handed_scales, Job<Config>::State* handed,
     int tiles, Config::Element* output, const int* lengths, int steps, int rows,
-    $3) {
+    Alarm alarm, $3) {
   run_wavefront<Config>(
-      {input, {state_weights, state_scales}, {first_weights, first_scales},
+      {input, {state_weights, state_scales}, first_weights,
        {upper_weights, upper_scales}, biases, head_weights, head, ticket, handed_scales, handed,
-       tiles, output, {lengths, steps, rows}},
+       tiles, output, {lengths, steps, rows, alarm}},
       [&](int layer) { return pick(layer, $4); });
 }
 }
@@ -51,16 +51,22 @@ struct WavefrontShape {
         depth(is_projected ? 32 : static_cast<int>(round_up(inputs, 32))) {}
 
   [[nodiscard]] int blocks() const { return units / kBlockUnits; }
-  [[nodiscard]] WarpShare share(int columns) const {
-    return {.units = 8, .columns = columns, .groups = units / 8, .runs = 1, .parts = parts};
+  [[nodiscard]] WarpShare square_share() const {
+    return {.units = 8, .columns = units, .groups = units / 8, .runs = 1, .parts = parts};
+  }
+  [[nodiscard]] WarpShare first_share() const {
+    WarpShare share = square_share();
+    share.columns = depth;
+    share.is_tf32 = true;
+    return share;
   }
   [[nodiscard]] int state_bytes() const { return parts * units * 16; }
   // At least the size of the kernel's `Shared`, which it checks.
   [[nodiscard]] int shared_bytes() const {
     const int states = kMaxClusterTiles * 2 * state_bytes();
-    const int staged_inputs = 2 * parts * std::max(units, depth + 8) * 16;
-    const int weights =
-        4 * (share(units).shared_bytes() + share(std::max(units, depth)).shared_bytes());
+    const int staged_inputs = 2 * parts * std::max(units, 2 * depth + 8) * 16;
+    const int square = square_share().shared_bytes();
+    const int weights = 4 * (square + std::max(square, first_share().shared_bytes()));
     return states + staged_inputs + weights + (13 << 10);
   }
 
@@ -83,7 +89,7 @@ Kernel wavefront_kernel(const RecurrentStack& stack, const WavefrontShape& shape
       "kLayers = $0, kInputs = $1, kHidden = $2, kUnits = $3, kDepth = $4, kParts = $5, "
       "kHeadWidth = $6, kSharedBytes = $7",
       shape.layers, shape.inputs, stack.hidden(), shape.units, shape.depth, shape.parts,
-      stack.head ? stack.head->weights.shape()[1] : 0, shape.shared_bytes());
+      stack.head ? stack.head->weights->shape()[1].constant() : 0, shape.shared_bytes());
   return {
       "recurrent_wavefront",
       absl::Substitute(kWavefrontSource, common_config(stack), sizes, shape.is_projected,
@@ -98,20 +104,20 @@ class WavefrontLowering final : public Lowering {
         shape_(stack, context.options),
         memory_(node, stack, context),
         kernel_(std::make_shared<Kernel>(wavefront_kernel(stack, shape_))),
-        state_weights_(pack_weights(stack.layers, Recurrent::kStateWeights,
-                                    shape_.share(shape_.units), context)),
-        biases_(pack_biases(stack, shape_.units, context)) {
-    if (stack.head) head_weights_ = pack_head(*stack.head, shape_.units, context);
-    const std::span layers = stack.layers;
+        state_weights_(pack_weights(node, 0, shape_.layers, Recurrent::kStateWeights,
+                                    shape_.square_share(), *context.packer)),
+        biases_(pack_biases(node, shape_.units, *context.packer)) {
+    WeightPacker& packer = *context.packer;
+    if (stack.head) head_weights_ = pack_head(node, shape_.units, packer);
     if (shape_.is_projected) {
-      memory_.keep(layers.front()->operand(Recurrent::kInputWeights), context);
+      memory_.keep(stack.layers.front()->operand(Recurrent::kInputWeights), context);
     } else {
-      first_weights_ = pack_weights(layers.first(1), Recurrent::kInputWeights,
-                                    shape_.share(shape_.depth), context);
+      first_weights_ =
+          pack_weights(node, 0, 1, Recurrent::kInputWeights, shape_.first_share(), packer).values;
     }
-    if (layers.size() > 1) {
-      upper_weights_ = pack_weights(layers.subspan(1), Recurrent::kInputWeights,
-                                    shape_.share(shape_.units), context);
+    if (shape_.layers > 1) {
+      upper_weights_ = pack_weights(node, 1, shape_.layers - 1, Recurrent::kInputWeights,
+                                    shape_.square_share(), packer);
     }
   }
 
@@ -146,11 +152,15 @@ class WavefrontLowering final : public Lowering {
         .threads = 256,
         .cluster = shape_.blocks(),
         .shared_bytes = shape_.shared_bytes(),
-        .arguments = {input, state_weights_.values, state_weights_.scales, first_weights_.values,
-                      first_weights_.scales, upper_weights_.values, upper_weights_.scales, biases_,
-                      head_weights_,
-                      memory_.pointer(planner, stack_.head ? stack_.head->result : nullptr), ticket,
-                      ticket + kTicketBytes, ticket + header_bytes(sizes), tiles}};
+        .arguments = {input}};
+    for (const Location& weights :
+         {state_weights_.values, state_weights_.scales, first_weights_, upper_weights_.values,
+          upper_weights_.scales, biases_, head_weights_}) {
+      launch.arguments.emplace_back(planner.packed(weights));
+    }
+    launch.arguments.insert(launch.arguments.end(),
+                            {memory_.pointer(planner, stack_.head ? stack_.head->result : nullptr),
+                             ticket, ticket + kTicketBytes, ticket + header_bytes(sizes), tiles});
     memory_.append_shared_arguments(planner, launch.arguments);
     planner.add(std::move(launch));
   }
@@ -197,10 +207,11 @@ class WavefrontLowering final : public Lowering {
   StackMemory memory_;
   std::shared_ptr<const Kernel> kernel_;
   PackedWeights state_weights_;
-  PackedWeights first_weights_;
-  PackedWeights upper_weights_;
   Location biases_;
-  Location head_weights_;
+  // A stack that lacks one of these passes the kernel another address, which it does not read.
+  Location first_weights_ = biases_;
+  PackedWeights upper_weights_ = state_weights_;
+  Location head_weights_ = biases_;
 };
 
 }  // namespace

@@ -21,11 +21,11 @@ $0
   static constexpr int kHidden = $1, kUnits = $2, kParts = $3, kSharedBytes = $4;
 };
 extern "C" __global__ void __launch_bounds__(256, 1) recurrent_wide(
-    const float* products, const uint4* weights, const float* scales, const float4* biases,
+    const float* products, const uint4* weights, const float4* scales, const float4* biases,
     uint4* exchanged, Config::Element* output, const int* lengths, int steps, int rows,
-    $5) {
+    Alarm alarm, $5) {
   WideLayer<Config>::run(
-      {products, {weights, scales}, biases, exchanged, output, {lengths, steps, rows}, $6});
+      {products, {weights, scales}, biases, exchanged, output, {lengths, steps, rows, alarm}, $6});
 }
 }
 )";
@@ -52,8 +52,8 @@ class WideLowering final : public Lowering {
         share_(wide_share(stack, context.options)),
         memory_(node, stack, context),
         stepwise_(lower_stepwise(node, stack, context)),
-        weights_(pack_weights(stack.layers, Recurrent::kStateWeights, share_, context)),
-        biases_(pack_biases(stack, share_.columns * kWideWarps, context)),
+        weights_(pack_weights(node, 0, 1, Recurrent::kStateWeights, share_, *context.packer)),
+        biases_(pack_biases(node, share_.padded_units(), *context.packer)),
         kernel_(std::make_shared<Kernel>(Kernel{
             "recurrent_wide",
             absl::Substitute(kWideSource, common_config(stack), stack.hidden(),
@@ -93,7 +93,8 @@ class WideLowering final : public Lowering {
         .threads = 32 * kWideWarps,
         .shared_bytes = wide_shared_bytes(share_),
         .is_cooperative = true,
-        .arguments = {products, weights_.values, weights_.scales, biases_, exchanged}};
+        .arguments = {products, planner.packed(weights_.values), planner.packed(weights_.scales),
+                      planner.packed(biases_), exchanged}};
     memory_.append_shared_arguments(planner, launch.arguments);
     planner.add(std::move(launch));
   }

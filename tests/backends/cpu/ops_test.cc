@@ -34,7 +34,7 @@ void expect_layer_conforms(const Recurrent& op, const LayerSizes& sizes,
   if (op.has_peepholes) operands.push_back(graph.weight({sides, 3 * units}, 0.5, type));
   if (op.has_lengths) {
     Extents lengths;
-    for (std::int64_t row = 0; row < batch; ++row) lengths.push_back(row * 2 % (steps + 2));
+    for (std::int64_t row = 0; row < batch; ++row) lengths.push_back(row * 2 % (steps + 1));
     operands.push_back(graph.constant(tensor_of_integers(kInt32, {batch}, lengths)));
   }
   graph.output(graph.emit_all(op, operands));

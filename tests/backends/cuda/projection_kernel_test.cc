@@ -27,12 +27,12 @@ TEST_P(ProjectionKernel, CompilesWithoutSpillsOrSerializedProducts) {
   optimize(graph, options);
   int compiled = 0;
   for (const auto& kernel : cuda::kernels_of(graph, options)) {
-    if (kernel->entry != "fused_projection") continue;
+    if (kernel->entry != "fused_projection" && kernel->entry != "repair_sums") continue;
     const cuda::CompiledKernel result = cuda::compile(*kernel, options.target);
     EXPECT_EQ(result.spilled_bytes(), 0) << result.log;
     EXPECT_EQ(result.log.find("Performance Loss"), std::string::npos) << result.log;
     EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log;
-    ++compiled;
+    compiled += kernel->entry == "fused_projection" ? 1 : 0;
   }
   EXPECT_EQ(compiled, 2);
 }
@@ -91,6 +91,7 @@ INSTANTIATE_TEST_SUITE_P(
         KernelCase{
             "BFloat16",
             {.type = kBFloat16, .width = 128, .hidden = 128, .mask = kBFloat16, .gate_last = true}},
+        KernelCase{"Float32Transition", {.width = 128, .hidden = 512, .mask = std::nullopt}, true},
         KernelCase{"Transition",
                    {.type = kBFloat16, .width = 128, .hidden = 512, .mask = std::nullopt},
                    true}),

@@ -2,6 +2,7 @@
 // sequences of a call, and their states.
 #pragma once
 
+#include "backends/cuda/kernels/alarm.cuh"
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/ptx.cuh"
 
@@ -13,6 +14,12 @@ template <Cell kCell>
 constexpr int kGates = kCell == Cell::kLstm  ? 4
                        : kCell == Cell::kGru ? 3
                                              : 1;
+
+// Where a gate lies among the blocks of a layer's own weights and biases, and so of their products.
+template <class Config>
+__device__ constexpr int place_of_gate(int gate) {
+  return Config::kGatePlaces >> 2 * gate & 3;
+}
 
 constexpr unsigned kAllLanes = ~0U;
 
@@ -30,10 +37,15 @@ struct Batch {
   const int* lengths;  // Null if all have every step.
   int steps;
   int rows;
+  Alarm alarm;
 
   // Rows past the batch, which pad a tile, have no steps.
   __device__ int length(int row) const {
-    return row >= rows ? 0 : lengths != nullptr ? max(min(lengths[row], steps), 0) : steps;
+    if (row >= rows) return 0;
+    if (lengths == nullptr) return steps;
+    const int length = lengths[row];
+    if (length < 0 || length > steps) alarm.raise();
+    return max(min(length, steps), 0);
   }
   // Whether the row starts from its initial state, and not from zeros.
   __device__ bool has_state(int row) const {

@@ -1,12 +1,13 @@
 // What the two persistent recurrent kernels share: weights held on chip, the cell, and the
 // hand-over of states through L2.
 //
-// Both multiply with mma.m16n8k16. The weights are its left operand, and 8 sequences are the
+// Both multiply with mma.m16n8. The weights are its left operand, and 8 sequences are the
 // columns of its right one. Two tiles of 16 rows hold the four gates of 8 units, so a thread ends
 // up with all gates of unit `lane / 4` for sequences `2 * (lane % 4)` and the next. Unused gates
 // are zero.
 #pragma once
 
+#include "backends/cuda/kernels/approximate.cuh"
 #include "backends/cuda/kernels/recurrent/common.cuh"
 
 namespace fuseline::cuda::recurrent {
@@ -15,13 +16,23 @@ constexpr int kTileRows = 8;  // Sequences.
 // What is read in step order may be in DRAM, which is more than a step away.
 constexpr int kPrefetchSteps = 4;
 
-// An exact operand has two float16 parts: the rounded value, and this many times the rest.
+// An exact operand has two parts: the rounded value, and this many times the rest.
 constexpr float kRestScale = 2048;
 
 // Part 0 or 1 of two scaled values.
 __device__ __forceinline__ uint32_t pack_part(int part, float a, float b) {
   const auto rest = [](float value) { return (value - widen(narrow<Half>(value))) * kRestScale; };
   return part == 0 ? ptx::pack_half(a, b) : ptx::pack_half(rest(a), rest(b));
+}
+
+// Part 0 or 1 of a value in TF32, which has float32's range and so needs no scale.
+__device__ __forceinline__ uint4 tf32_part(int part, float4 values) {
+  const auto of = [&](float value) {
+    const uint32_t rounded = ptx::round_to_tf32(value);
+    return part == 0 ? rounded
+                     : ptx::round_to_tf32((value - __uint_as_float(rounded)) * kRestScale);
+  };
+  return {of(values.x), of(values.y), of(values.z), of(values.w)};
 }
 
 // The value of two parts, or of sums of their products. The rest of an infinity is NaN, or has the
@@ -32,12 +43,13 @@ __device__ __forceinline__ float join_parts(float rounded, float rest) {
 
 struct PackedWeights {
   const uint4* fragments;  // One ResidentWeights for each [layer,direction,block,warp].
-  const float* scales;     // [layer,direction]
+  const float4* scales;    // [layer,direction,unit]: one for each gate.
 };
 
 // A warp's matrix of `kTiles` x `kSteps` mma tiles in `kParts` parts, packed as [part][tile][step]
-// [lane]. The first 32 fragments stay in registers and the others in shared memory.
-template <int kTiles, int kSteps, int kParts>
+// [lane]. The first 32 fragments stay in registers and the others in shared memory. A TF32 matrix
+// is packed as float32, and split into its parts as it is loaded.
+template <int kTiles, int kSteps, int kParts, bool kIsTf32 = false>
 class ResidentWeights {
  public:
   static constexpr int kFragments = kParts * kTiles * kSteps;
@@ -48,11 +60,20 @@ class ResidentWeights {
   // it wrote, so no barrier follows.
   __device__ ResidentWeights(const uint4* packed, int64_t index, uint4* shared, int slot)
       : shared_(shared + slot * kInShared * 32 + threadIdx.x % 32) {
-    packed += index * kFragments * 32 + threadIdx.x % 32;
+    constexpr int kPacked = kIsTf32 ? kTiles * kSteps : kFragments;
+    packed += index * kPacked * 32 + threadIdx.x % 32;
+    const auto fragment = [&](int i) {
+      if constexpr (kIsTf32) {
+        return tf32_part(i / kPacked,
+                         __ldg(reinterpret_cast<const float4*>(packed) + i % kPacked * 32));
+      } else {
+        return __ldg(packed + i * 32);
+      }
+    };
 #pragma unroll 16
-    for (int i = 0; i < kInShared; ++i) shared_[i * 32] = __ldg(packed + (kInRegisters + i) * 32);
+    for (int i = 0; i < kInShared; ++i) shared_[i * 32] = fragment(kInRegisters + i);
 #pragma unroll
-    for (int i = 0; i < kInRegisters; ++i) registers_[i] = __ldg(packed + i * 32);
+    for (int i = 0; i < kInRegisters; ++i) registers_[i] = fragment(i);
   }
 
   // sums[2 * tile + row / 8][column % 2] = weights x operand. `operand(pair, part, words)` gives
@@ -94,8 +115,12 @@ class ResidentWeights {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int i = (part * kTiles + tile) * kSteps + step;
-      ptx::warp_product(
-          sums[tile], i < kInRegisters ? registers_[i] : shared_[(i - kInRegisters) * 32], operand);
+      const uint4 weights = i < kInRegisters ? registers_[i] : shared_[(i - kInRegisters) * 32];
+      if constexpr (kIsTf32) {
+        ptx::warp_product_tf32(sums[tile], weights, operand);
+      } else {
+        ptx::warp_product(sums[tile], weights, operand);
+      }
     }
   }
 
@@ -112,23 +137,25 @@ struct UnitState {
 // the state's product. A GRU's fourth input is the bias that its reset gate scales.
 template <Cell kCell, bool kExact>
 __device__ __forceinline__ UnitState advance(UnitState state, float4 input, float4 recalled,
-                                             float scale) {
+                                             float4 scale) {
   const auto squash = [](float x) { return kExact ? tanhf(x) : ptx::approximate_tanh(x); };
-  const auto gate = [&](float sum, float product) {
-    if constexpr (kExact) return 1 / (1 + expf(-fmaf(product, scale, sum)));
-    return fmaf(squash(fmaf(product, 0.5F * scale, 0.5F * sum)), 0.5F, 0.5F);
+  const auto gate = [](float product, float by, float sum) {
+    if constexpr (kExact) return 1 / (1 + expf(-fmaf(product, by, sum)));
+    using approximate::kLog2E;
+    return approximate::binary_sigmoid(fmaf(product, kLog2E * by, kLog2E * sum));
   };
   if constexpr (kCell == Cell::kLstm) {
-    const float added = gate(input.x, recalled.x) * squash(fmaf(recalled.w, scale, input.w));
-    const float cell = fmaf(gate(input.z, recalled.z), state.cell, added);
-    return {gate(input.y, recalled.y) * squash(cell), cell};
+    const float added =
+        gate(recalled.x, scale.x, input.x) * squash(fmaf(recalled.w, scale.w, input.w));
+    const float cell = fmaf(gate(recalled.z, scale.z, input.z), state.cell, added);
+    return {gate(recalled.y, scale.y, input.y) * squash(cell), cell};
   } else if constexpr (kCell == Cell::kGru) {
-    const float reset = gate(input.y, recalled.y);
-    const float update = gate(input.x, recalled.x);
-    const float candidate = squash(fmaf(reset, fmaf(recalled.z, scale, input.w), input.z));
+    const float reset = gate(recalled.y, scale.y, input.y);
+    const float update = gate(recalled.x, scale.x, input.x);
+    const float candidate = squash(fmaf(reset, fmaf(recalled.z, scale.z, input.w), input.z));
     return {fmaf(1 - update, candidate, update * state.hidden), 0};
   } else {
-    return {squash(fmaf(recalled.x, scale, input.x)), 0};
+    return {squash(fmaf(recalled.x, scale.x, input.x)), 0};
   }
 }
 
@@ -143,14 +170,21 @@ __device__ __forceinline__ void store_final_state(const States<Element>& states,
 }
 
 // A unit's gates in a product made beforehand, [gates,kHidden].
-template <Cell kCell, int kHidden>
+template <class Config>
 __device__ __forceinline__ float4 load_gates(const float* first) {
-  const auto gate = [&](int index) { return index < kGates<kCell> ? first[index * kHidden] : 0; };
+  const auto gate = [&](int index) {
+    return index < kGates<Config::kCell> ? first[place_of_gate<Config>(index) * Config::kHidden]
+                                         : 0;
+  };
   return {gate(0), gate(1), gate(2), gate(3)};
 }
 
 __device__ __forceinline__ float4 operator+(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+__device__ __forceinline__ float4 operator*(float4 a, float b) {
+  return {a.x * b, a.y * b, a.z * b, a.w * b};
 }
 
 // A word that another block awaits is its own flag: its place is filled with these bits beforehand.

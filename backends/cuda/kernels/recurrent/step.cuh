@@ -4,6 +4,7 @@
 // state stays in global memory between launches. The grid is [batch,runs of units,directions].
 #pragma once
 
+#include "backends/cuda/kernels/approximate.cuh"
 #include "backends/cuda/kernels/recurrent/common.cuh"
 #include "backends/cuda/kernels/simple.cuh"
 #include "ops/scalar_functions.h"
@@ -27,7 +28,7 @@ FUSELINE_GATE_FUNCTION(HardSigmoid, scalar::minimum(scalar::relu(fma(alpha, x, b
 FUSELINE_GATE_FUNCTION(Elu, x < 0 ? (alpha * expm1(x)) : x)
 FUSELINE_GATE_FUNCTION(Softsign, x / (1 + fabs(x)))
 FUSELINE_GATE_FUNCTION(Softplus, scalar::softplus(x))
-FUSELINE_GATE_FUNCTION(ApproximateSigmoid, fma(ptx::approximate_tanh(x / 2), T(0.5), T(0.5)))
+FUSELINE_GATE_FUNCTION(ApproximateSigmoid, approximate::binary_sigmoid(approximate::kLog2E* x))
 FUSELINE_GATE_FUNCTION(ApproximateTanh, ptx::approximate_tanh(x))
 #undef FUSELINE_GATE_FUNCTION
 
@@ -52,7 +53,7 @@ class Step : Config {
     Operand* operand;      // [directions,batch,hidden], as `carried` is for each of the two states.
     Real* carried;
     float* peaks;                // [directions,batch]. These two serve a scaled operand.
-    const float* weight_scales;  // [directions]
+    const float* weight_scales;  // [directions,gates,hidden]
     const Element* bias;         // This and the output may be null.
     const Element* peepholes;
     Element* output;
@@ -179,7 +180,8 @@ class Step : Config {
   }
 
   __device__ Sums load_sums(int gate) const {
-    const Real scale = kScaled ? state_scale(step_).down * arguments_.weight_scales[side_] : 1;
+    const Real scale =
+        kScaled ? state_scale(step_).down * arguments_.weight_scales[at(side_, gate)] : 1;
     const auto bias = [&](int which) -> Real {
       return arguments_.bias != nullptr ? widen(arguments_.bias[at(2 * side_ + which, gate)]) : 0;
     };
@@ -187,7 +189,7 @@ class Step : Config {
             arguments_.recalled[at(sequence_, gate)] * scale + bias(1)};
   }
   __device__ int64_t at(int64_t row, int gate) const {
-    return (row * kGates<kCell> + gate) * units_ + unit_;
+    return (row * kGates<kCell> + place_of_gate<Config>(gate)) * units_ + unit_;
   }
 
   static __device__ void write(Element* to, int64_t index, Real value) {

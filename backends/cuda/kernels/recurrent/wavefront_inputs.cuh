@@ -35,7 +35,7 @@ class InputWarps {
   // biases, to the state warp.
   template <class SumsOf>
   __device__ __forceinline__ void feed(SumsOf sums_of) const {
-    const float4 bias = job_.arguments.biases[job_.scale_index() * Config::kUnits + job_.unit];
+    const float4 bias = job_.arguments.biases[job_.scale_index()];
     int buffer = 0;
     for (Turn turn; turn.step < batch_.steps; turn = job_.after(turn), buffer ^= 1) {
       float4 sums[2];
@@ -47,19 +47,17 @@ class InputWarps {
     }
   }
 
-  // Waits until the operand is staged, multiplies it, and undoes both scales.
+  // Waits until the operand is staged, and multiplies it.
   template <class Weights, class Operand>
-  __device__ __forceinline__ void multiply(const Weights& weights, float weight_scale,
-                                           Operand operand, const float* input_scales,
-                                           float4 (&scaled)[2]) const {
+  __device__ __forceinline__ void multiply(const Weights& weights, Operand operand,
+                                           float4 (&gates)[2]) const {
     ptx::sync_threads(kInputWarps, kRoleThreads);
     float sums[4][2];
     weights.multiply(operand, sums);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float scale = input_scales[job_.column + i] * weight_scale;
-      scaled[i] = {sums[0][i] * scale, sums[1][i] * scale, sums[2][i] * scale,
-                   Config::kCell == Cell::kLstm ? sums[3][i] * scale : 0};
+      gates[i] = {sums[0][i], sums[1][i], sums[2][i],
+                  Config::kCell == Cell::kLstm ? sums[3][i] : 0};
     }
   }
 
@@ -67,7 +65,7 @@ class InputWarps {
     const PackedWeights& packed = job_.arguments.upper_weights;
     const typename Job<Config>::SquareWeights weights(packed.fragments, job_.matrix_index(1),
                                                       shared_.input_weights.upper, job_.warp);
-    const float weight_scale = packed.scales[job_.scale_index(1)];
+    const float4 weight_scale = packed.scales[job_.scale_index(1)];
     if (job_.thread < job_.tiles * kTileRows / 4) {
       const uint4* from =
           reinterpret_cast<const uint4*>(job_.handed_scales(job_.layer - 1)) + job_.thread;
@@ -104,15 +102,19 @@ class InputWarps {
         ptx::load_matrices_transposed(words, ptx::shared_address(staged + job_.lane) +
                                                  16 * (part * Config::kUnits + 32 * pair));
       };
-      multiply(weights, weight_scale, operand, shared_.input_scales[turn.tile], sums);
+      multiply(weights, operand, sums);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float4 by = weight_scale * shared_.input_scales[turn.tile][job_.column + i];
+        sums[i] = {sums[i].x * by.x, sums[i].y * by.y, sums[i].z * by.z, sums[i].w * by.w};
+      }
     });
   }
 
+  // In TF32, since a frame's features may differ by more than float16's range.
   __device__ __forceinline__ void multiply_sequence() const {
-    const PackedWeights& packed = job_.arguments.first_weights;
-    const typename Job<Config>::FirstWeights weights(packed.fragments, job_.matrix_index(),
-                                                     shared_.input_weights.first, job_.warp);
-    const float weight_scale = packed.scales[job_.scale_index()];
+    const typename Job<Config>::FirstWeights weights(
+        job_.arguments.first_weights, job_.matrix_index(), shared_.input_weights.first, job_.warp);
     const int column = job_.thread / 16;
     const int first = job_.thread % 16 * 4;
     auto frame = job_.template walk_frames<Config::kBatchMajorInput>(
@@ -143,7 +145,7 @@ class InputWarps {
             ptx::shared_address(
                 &shared_.inputs.first[buffer][part][job_.lane % 8][4 * pair + job_.lane / 8]));
       };
-      multiply(weights, weight_scale, operand, shared_.input_scales[buffer], sums);
+      multiply(weights, operand, sums);
     });
   }
 
@@ -163,24 +165,13 @@ class InputWarps {
     }
   }
 
-  // Scales each sequence's input by its own peak, so that no magnitude overflows or vanishes.
   __device__ __forceinline__ void stage_sequence(const float4 (&quads)[kQuads], int buffer) const {
-    float peak = 0;
-#pragma unroll
-    for (const float4& v : quads) {
-      peak = fmaxf(peak, fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
-    }
-    const Scale scale(max_over_lanes<16>(peak));
-    if (job_.thread % 16 == 0) shared_.input_scales[buffer][job_.thread / 16] = scale.down;
 #pragma unroll
     for (int i = 0; i < kParts * kQuads; ++i) {
-      const int part = i % kParts;
       const unsigned quad = 16 * (i / kParts) + job_.thread % 16;
       if (4 * quad >= Config::kDepth) continue;
-      const float4& v = quads[i / kParts];
-      reinterpret_cast<uint2*>(shared_.inputs.first[buffer][part][job_.thread / 16])[quad] = {
-          pack_part(part, v.x * scale.up, v.y * scale.up),
-          pack_part(part, v.z * scale.up, v.w * scale.up)};
+      shared_.inputs.first[buffer][i % kParts][job_.thread / 16][quad] =
+          tf32_part(i % kParts, quads[i / kParts]);
     }
   }
 
@@ -202,7 +193,7 @@ class InputWarps {
       for (int i = 0; i < 2; ++i) {
         if (turn.step >= batch_.steps || job_.row_of(turn.tile, job_.column + i) >= rows) continue;
         const float* from = frame.get() + i * next_row;
-        products[i] = load_gates<Config::kCell, kHidden>(from);
+        products[i] = load_gates<Config>(from);
         if (turn.step + kPrefetchSteps < batch_.steps) ptx::prefetch_line(from + ahead);
       }
     };

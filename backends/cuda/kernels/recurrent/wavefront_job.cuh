@@ -50,7 +50,7 @@ struct Job {
   static constexpr int kParts = Config::kParts;
   static constexpr int kBlocks = kUnits / 32;
   using SquareWeights = ResidentWeights<2, kUnits / 16, kParts>;
-  using FirstWeights = ResidentWeights<2, Config::kDepth / 16, kParts>;
+  using FirstWeights = ResidentWeights<2, Config::kDepth / 8, kParts, true>;
 
   // A tile's hidden state: for each unit, its 8 sequences in scaled float16.
   using State = uint4[kParts][kUnits];
@@ -58,7 +58,7 @@ struct Job {
   struct Arguments {
     const void* input;  // Elements, or with kProjected float [directions,gates,hidden] a frame.
     PackedWeights state_weights;
-    PackedWeights first_weights;  // For the input of the first layer,
+    const uint4* first_weights;   // For the input of the first layer,
     PackedWeights upper_weights;  // and of the others.
     const float4* biases;         // [layer,direction,unit]
     const float* head_weights;    // [kHeadWidth,kUnits + 1], the bias last.
@@ -76,12 +76,12 @@ struct Job {
     State states[kMaxTiles][2];
     union {
       State handed[2];
-      uint4 first[2][kParts][kTileRows][Config::kDepth / 8 + 1];  // Padded against bank conflicts.
+      uint4 first[2][kParts][kTileRows][Config::kDepth / 4 + 1];  // Padded against bank conflicts.
     } inputs;
     float4 sums[2][kRoleThreads];
     float4 carried[kMaxTiles][kRoleThreads];  // Each thread's two UnitStates.
     Row<Config::kCell> rows[kMaxTiles][kTileRows];
-    float input_scales[kMaxTiles][kTileRows];  // By tile; in the first layer, by buffer.
+    float input_scales[kMaxTiles][kTileRows];
     uint64_t arrived[kMaxTiles][2];
     uint64_t sums_full[kRoleWarps];
     uint64_t sums_empty[kRoleWarps];
@@ -119,11 +119,9 @@ struct Job {
   // Which of a PackedWeights' scales, and which of its matrices, counting layers from
   // `first_layer`.
   __device__ int scale_index(int first_layer = 0) const {
-    return (layer - first_layer) * Config::kDirections + side;
+    return ((layer - first_layer) * Config::kDirections + side) * kUnits + unit;
   }
-  __device__ int matrix_index(int first_layer = 0) const {
-    return (scale_index(first_layer) * kBlocks + block) * 4 + warp;
-  }
+  __device__ int matrix_index(int first_layer = 0) const { return scale_index(first_layer) / 8; }
 
   // Through a sequence of `width` elements a frame, from the cluster's sequence `column`.
   template <bool kBatchMajor, class T>

@@ -134,13 +134,13 @@ class StateWarps {
     if (job_.thread == 0) ptx::arrive_expecting(arrived(next), kParts * kPartBytes);
     float4& carried = shared_.carried[turn.tile][job_.thread];
     UnitState states[2] = {{carried.x, carried.y}, {carried.z, carried.w}};
-    float down[2];
+    float4 down[2];
     float up[2];
     bool is_live[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Row<kCell> row = shared_.rows[turn.tile][job_.column + i];
-      down[i] = state_scale(row, turn.step).down * weight_scale_;
+      down[i] = weight_scale_ * state_scale(row, turn.step).down;
       up[i] = state_scale(row, next.step).up;
       is_live[i] =
           job_.time_of(turn.step) < row.length && (kHidden == kUnits || job_.unit < kHidden);
@@ -228,7 +228,7 @@ class StateWarps {
   const Batch& batch_;
   typename Job<Config>::Shared& shared_;
   const typename Job<Config>::SquareWeights weights_;
-  const float weight_scale_;
+  const float4 weight_scale_;
 };
 
 }  // namespace fuseline::cuda::recurrent

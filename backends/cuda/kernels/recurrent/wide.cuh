@@ -25,7 +25,7 @@ class WideLayer : Config {
   struct Arguments {
     const float* products;  // [directions,gates,hidden] a frame.
     PackedWeights weights;
-    const float4* biases;  // [direction,kUnits]
+    const float4* biases;  // [direction,the units of all blocks]
     // The state that each step starts from, as right fragments: [direction,tile,step,part,pair of
     // blocks,lane]. Starts as kAwaited.
     uint4* exchanged;
@@ -86,8 +86,8 @@ class WideLayer : Config {
     shared_.peaks[warp_] = initial(states.initial_hidden, tile_ * kTileRows + warp_).peak();
     __syncthreads();
     const Row<kCell> row = {shared_.peaks[column_], has_cell_ ? batch_.length(row_) : 0};
-    const float4 bias = arguments_.biases[side_ * kUnits + unit_];
-    const float weight_scale = arguments_.weights.scales[side_];
+    const float4 bias = arguments_.biases[side_ * 16 * kBlocks + unit_];
+    const float4 weight_scale = arguments_.weights.scales[side_ * 16 * kBlocks + unit_];
 
     // The first exchange shows that every block has read the initial state, which the final one may
     // overwrite.
@@ -97,13 +97,13 @@ class WideLayer : Config {
       // Polling before this block has published would only crowd the way to L2.
       __syncthreads();
       const bool is_live = time_of(step) < row.length;
-      const float4 input = is_live ? load_gates<kCell, kHidden>(products(step)) : float4{};
+      const float4 input = is_live ? load_gates<Config>(products(step)) : float4{};
       prefetch(step + kPrefetchSteps);
       multiply_state(weights, step);
       __syncthreads();
       if (is_live) {
         state = advance<kCell, kParts == 2>(state, input + bias, add_partial_sums(),
-                                            scale.down * weight_scale);
+                                            weight_scale * scale.down);
       }
       if (has_cell_ && arguments_.output != nullptr) {
         const int64_t frame = batch_.frame<Config::kBatchMajorOutput>(time_of(step), row_);
