@@ -20,6 +20,9 @@ constexpr std::int64_t kDenseColumnColumns = 8;
 // Threads share a matrix in runs of this many columns, which no panel or block straddles.
 constexpr std::int64_t kSharedColumns = 64;
 
+// The most terms that are added up in one float32.
+constexpr std::int64_t kRunTerms = 4096;
+
 void widen_run(ElementType type, const std::byte* from, float* to, std::int64_t count) {
   if (type == ElementType::kFloat32) {
     std::memcpy(to, from, count * sizeof(float));
@@ -145,7 +148,11 @@ void WeightMatrix::multiply_columns(Rows<const float> lhs, std::int64_t rows,
                                     Rows<const float> start, Rows<float> result, std::int64_t first,
                                     std::int64_t last) const {
   if (!is_packed()) {
-    multiply_in_place(lhs, rows, start, result, first, last);
+    if (depth_ <= kRunTerms) {
+      multiply_in_place(lhs, rows, start, result, first, last);
+    } else {
+      multiply_in_runs(lhs, rows, start, result, first, last);
+    }
     return;
   }
   for (std::int64_t column = first; column < last;) {
@@ -192,6 +199,41 @@ void WeightMatrix::multiply_in_place(Rows<const float> lhs, std::int64_t rows,
       k += block.rows;
     } while (k < depth_);
     column += product.columns;
+  }
+}
+
+void WeightMatrix::multiply_in_runs(Rows<const float> lhs, std::int64_t rows,
+                                    Rows<const float> start, Rows<float> result, std::int64_t first,
+                                    std::int64_t last) const {
+  for (std::int64_t column = first; column < last; column += kSharedColumns) {
+    const WeightMatrix strip = columns(column, std::min(kSharedColumns, last - column));
+    for (std::int64_t row = 0; row < rows; row += kSharedColumns) {
+      const auto corner = [&]<class T>(Rows<T> matrix) -> Rows<T> {
+        return {matrix.data ? matrix.data + row * matrix.stride + column : nullptr, matrix.stride};
+      };
+      strip.add_up_runs({lhs.data + row * lhs.stride, lhs.stride},
+                        std::min(kSharedColumns, rows - row), corner(start), corner(result));
+    }
+  }
+}
+
+void WeightMatrix::add_up_runs(Rows<const float> lhs, std::int64_t rows, Rows<const float> start,
+                               Rows<float> result) const {
+  // NOLINTBEGIN(*-member-init): only written parts are read.
+  std::array<float, kSharedColumns * kSharedColumns> sums;
+  std::array<double, kSharedColumns * kSharedColumns> totals;
+  // NOLINTEND(*-member-init)
+  std::fill_n(totals.begin(), rows * columns_, 0);
+  for (std::int64_t k = 0; k < depth_; k += kRunTerms, start = {}) {
+    View view = view_;
+    view.data = static_cast<std::byte*>(view.data) + k * view.row_stride * size_of(type_);
+    in_place(type_, view, std::min(kRunTerms, depth_ - k), columns_)
+        .multiply_in_place({lhs.data + k, lhs.stride}, rows, start, {sums.data(), columns_}, 0,
+                           columns_);
+    for (std::int64_t i = 0; i < rows * columns_; ++i) totals[i] += sums[i];
+  }
+  for (std::int64_t row = 0; row < rows; ++row) {
+    std::copy_n(&totals[row * columns_], columns_, result.data + row * result.stride);
   }
 }
 

@@ -73,6 +73,12 @@ class WeightMatrix {
   // The rest is for a matrix in place.
   void multiply_in_place(Rows<const float> lhs, std::int64_t rows, Rows<const float> start,
                          Rows<float> result, std::int64_t first, std::int64_t last) const;
+  // The same for a deep matrix, whose sums go in runs that are added up in float64.
+  void multiply_in_runs(Rows<const float> lhs, std::int64_t rows, Rows<const float> start,
+                        Rows<float> result, std::int64_t first, std::int64_t last) const;
+  // One tile of that, for all columns.
+  void add_up_runs(Rows<const float> lhs, std::int64_t rows, Rows<const float> start,
+                   Rows<float> result) const;
   [[nodiscard]] bool has_dense_columns() const { return view_.column_stride != 1; }
   // The largest block that starts at this place and ends before column `last`.
   [[nodiscard]] Block block_at(std::int64_t row, std::int64_t column, std::int64_t last) const;

@@ -1,5 +1,6 @@
 #include <map>
 
+#include "backends/cpu/packed_weights.h"
 #include "ops/contract.h"
 #include "ops/planes.h"
 #include "tests/backends/cpu/support.h"
@@ -77,6 +78,32 @@ TEST(CpuContract, OperandsWhoseStridesCrowdTheCache) {
   graph.output({graph.emit(Contract{"ki", "kj", "ij", {}, 0.5}, {wide, narrow}),
                 graph.emit(Contract{"ki", "kj", "ji"}, {wide, narrow})});
   expect_kernels_conform(graph.graph());
+}
+
+TEST(CpuContract, WeightsInPlaceKeepALongSumAccurate) {
+  constexpr std::int64_t kDepth = 100'000;
+  constexpr std::int64_t kSide = 65;  // Past one tile.
+  std::vector<float> lhs(kSide * kDepth, 0.1F);
+  std::vector<float> by_rows(kDepth * kSide);
+  std::vector<float> by_columns(kDepth * kSide);
+  std::vector<float> bias(kSide);
+  for (std::int64_t i = 0; i < kSide; ++i) {
+    lhs[i * kDepth + kDepth - 1] += static_cast<float>(10 * i);
+    bias[i] = static_cast<float>(100 * i);
+    for (std::int64_t k = 0; k < kDepth; ++k) {
+      by_rows[k * kSide + i] = by_columns[i * kDepth + k] = i % 3 == 0 ? 2 : 1;
+    }
+  }
+  for (const View& view : {View{by_rows.data(), kSide}, View{by_columns.data(), 1, kDepth}}) {
+    std::vector<float> result(kSide * kSide);
+    WeightMatrix::in_place(kFloat32, view, kDepth, kSide)
+        .multiply({lhs.data(), kDepth}, kSide, {bias.data(), 0}, {result.data(), kSide});
+    for (std::int64_t i = 0; i < kSide * kSide; ++i) {
+      const std::int64_t row_sum = kDepth / 10 + 10 * (i / kSide);
+      const double expected = bias[i % kSide] + by_rows[i % kSide] * row_sum;
+      ASSERT_NEAR(result[i], expected, 1e-4 * expected) << i;
+    }
+  }
 }
 
 // Two gated projections of a normalised input, as planes; and a plain one beside them.
