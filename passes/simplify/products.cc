@@ -127,6 +127,15 @@ bool overflowed(const Value* folded) {
          !std::ranges::all_of(reals_of(*values), [](double x) { return std::isfinite(x); });
 }
 
+// A bias this large may be there to cancel most of the scaled values. Folded, it would cancel
+// after the product, and magnify the rounding of its operands.
+bool may_cancel_values(const Value* bias) {
+  constexpr double kLargest = 16;
+  const Tensor* values = constant_of(bias);
+  return values != nullptr &&
+         std::ranges::any_of(reals_of(*values), [](double x) { return std::abs(x) > kLargest; });
+}
+
 // (normalize(x) * g + b) W -> normalize(x) (g W) + b W, where only projections need the sum. Under
 // mixed precision the sum is float32, and is cast to the weight's type.
 Value* fold_affine_into_weight(Value* root, Builder& builder, PassContext& context) {
@@ -153,10 +162,11 @@ Value* fold_affine_into_weight(Value* root, Builder& builder, PassContext& conte
       rest->shape() != operand->shape() || !feeds_only_folds(operand, channels, context.options)) {
     return nullptr;
   }
+  const bool is_bias = is_pointwise(operand, kAdd);
+  if (is_bias && may_cancel_values(channels)) return nullptr;
   Value* weight = builder.cast(root->source(1), operand->element());
   const Dim& depth = weight->shape()[0];
   Value* row = builder.broadcast(builder.reshape(channels, {channels->shape().back()}), {depth});
-  const bool is_bias = is_pointwise(operand, kAdd);
   Value* folded = builder.cast(is_bias ? builder.project(row, weight)
                                        : builder.mul(weight, builder.reshape(row, {depth, 1})),
                                type);

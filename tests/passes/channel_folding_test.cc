@@ -37,5 +37,33 @@ TEST(ChannelFolding, LetsALargeMeanCancelBeforeTheScale) {
   EXPECT_FALSE(check_batch_norm_at(50000));
 }
 
+// One large feature leaves the others all near -1 / sqrt(63). The scale and bias spread them again.
+CONFORMANCE_TEST(ChannelFolding, LetsALayerNormsLargeBiasCancelBeforeTheProduct) {
+  constexpr ElementType kType = ElementType::kFloat32;
+  constexpr std::int64_t kWidth = 64;
+  constexpr double kFeature = 32000;
+  const double root = std::sqrt(kWidth - 1);
+  std::vector<double> scale(kWidth, kFeature * root / kWidth);
+  std::vector<double> bias(kWidth, kFeature / kWidth);
+  scale[0] = 1;
+  bias[0] = -root;
+  Sketch sketch;
+  const auto channels = [&](const std::vector<double>& values) {
+    return sketch.constant(tensor_of_reals(kType, {kWidth}, values));
+  };
+  Value* normal = sketch.emit(Normalize{1e-5}, {sketch.input(kType, {sketch.n, kWidth})});
+  sketch.output(sketch.project(sketch.add(sketch.mul(normal, channels(scale)), channels(bias)),
+                               sketch.constant(random_tensor(kType, {kWidth, kWidth}, 1))));
+  const Tensor x = random_tensor(kType, {32, kWidth}, 2);
+  for (std::int64_t i = 0; i < x.size(); i += kWidth) set_real(x, i, kFeature);
+  // The model magnifies float32's own rounding past what `strict` allows, fused or not.
+  std::vector<Configuration> fast = configurations_of_test();
+  std::erase_if(fast, [](const Configuration& one) {
+    return one.options.backend.passes.precision != Precision::kFast;
+  });
+  const std::vector<DataSet> data_sets = {{"a large feature", {{"x0", x}}, {}}};
+  expect_passed(check_case(source_of(sketch.graph()), data_sets, fast));
+}
+
 }  // namespace
 }  // namespace fuseline
