@@ -10,8 +10,8 @@
 namespace fuseline {
 namespace {
 
-constexpr std::size_t kCachedBindings = 1024;
-constexpr std::size_t kCachedFeedingEngines = 8;
+constexpr std::size_t kBindingCacheBytes = 4 << 20;
+constexpr std::size_t kCachedFeedingEngines = 4;
 
 bool is_on_gpu(const Tensor& tensor) { return tensor.device() == Device::kCuda; }
 
@@ -36,6 +36,12 @@ std::string binding_key(std::span<const Tensor> inputs, const std::set<std::size
                     is_on_gpu(inputs[i]) ? copy_of(inputs[i], Device::kCpu, stream) : inputs[i]);
   }
   return key;
+}
+
+// About what an entry of the cache takes.
+std::size_t entry_bytes(const std::string& key, const Binding& binding) {
+  constexpr std::size_t kBytesPerPart = 96;
+  return key.capacity() + kBytesPerPart * (4 + binding.sizes.size() + binding.output_shapes.size());
 }
 
 std::vector<Tensor> ordered_outputs(const Tensors& outputs, const Binding& binding) {
@@ -76,7 +82,9 @@ void run_through_host(Executable& executable, const Call& call) {
   const Stream stream = call.stream.value_or(Stream());
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
-  for (const Tensor& input : call.inputs) inputs.push_back(copy_of(input, Device::kCpu, stream));
+  for (const Tensor& input : call.inputs) {
+    inputs.push_back(is_on_gpu(input) ? copy_of(input, Device::kCpu, stream) : input);
+  }
   for (const Tensor& output : call.outputs) {
     outputs.push_back(allocate_tensor(output.type(), output.shape(), Device::kCpu));
   }
@@ -97,7 +105,7 @@ Engine::Engine(GraphSource source, EngineOptions options)
     : device_(options.reference ? Device::kCpu : options.backend.passes.target.device),
       specializer_(std::move(source), std::move(options)),
       decisive_(std::make_shared<std::set<std::size_t>>(specializer_.decisive_inputs())),
-      bindings_(kCachedBindings),
+      bindings_(kBindingCacheBytes),
       feeding_engines_(kCachedFeedingEngines) {}
 
 Tensors Engine::run(const Tensors& inputs) {
@@ -140,6 +148,8 @@ Engine::BoundCall Engine::bind_call(const Tensors& inputs, Stream stream) {
   }
   BoundCall call = {.inputs = ordered_inputs(inputs)};
   call.binding = binding_for(call.inputs, stream);
+  const std::vector<Tensor>& weights = call.binding->variant->weights;
+  call.inputs.insert(call.inputs.end(), weights.begin(), weights.end());
   return call;
 }
 
@@ -207,7 +217,8 @@ std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs,
     decisive_ = std::make_shared<std::set<std::size_t>>(decisive);
     bindings_.clear();
   }
-  if (bindings_.find(key) == nullptr) bindings_.insert(std::move(key), binding);
+  const std::size_t bytes = entry_bytes(key, *binding);
+  if (bindings_.find(key) == nullptr) bindings_.insert(std::move(key), binding, bytes);
   return binding;
 }
 

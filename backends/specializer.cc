@@ -1,5 +1,7 @@
 #include "backends/specializer.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <limits>
 #include <map>
@@ -7,13 +9,19 @@
 
 #include "absl/strings/str_join.h"
 #include "backends/device.h"
+#include "backends/large_weights.h"
 #include "backends/reference/backend.h"
+#include "ops/source.h"
 #include "passes/pipeline.h"
 
 namespace fuseline {
 namespace {
 
-constexpr std::size_t kCachedVariants = 32;
+// Each variant counts for a share of the cache within these bounds. A few always fit, as a caller
+// that goes back and forth between them would otherwise compile in every call.
+constexpr std::int64_t kVariantCacheBytes = 128 << 20;
+constexpr std::int64_t kFewestVariants = 4;
+constexpr std::int64_t kMostVariants = 32;
 constexpr int kMostChannelGroups = 8;
 
 void keep_wanted_outputs(Graph& graph, const std::vector<std::string>& wanted) {
@@ -37,7 +45,7 @@ std::optional<Sizes> sizes_if_covered(const Graph& graph, std::span<const Tensor
   Sizes sizes;
   try {
     const std::vector<DeclaredInput> types = inputs_of(graph);
-    for (std::size_t i = 0; i < types.size(); ++i) bind_shape(types[i], inputs[i].shape(), sizes);
+    for (std::size_t i = 0; i < inputs.size(); ++i) bind_shape(types[i], inputs[i].shape(), sizes);
     for (const Dim& size : graph.assumptions()) {
       if (size.evaluate(sizes) < 0) return std::nullopt;
     }
@@ -85,6 +93,33 @@ std::string describe_known_shapes(const InputFacts& facts) {
   });
 }
 
+// Adds the data of the constants in `graph` to `seen`, and returns about how many bytes its nodes,
+// their lowerings and the constants that were not yet there take.
+std::int64_t bytes_added_by(const Graph& graph, std::set<const void*>& seen) {
+  constexpr std::int64_t kBytesPerNode = 1024;
+  std::int64_t bytes = kBytesPerNode * std::ssize(graph.nodes());
+  for (const Node* node : graph.nodes()) {
+    const auto* constant = node->as<Constant>();
+    if (constant != nullptr && seen.insert(constant->value.data()).second) {
+      bytes += constant->value.size_bytes();
+    }
+    for (const Graph* region : node->op().regions()) bytes += bytes_added_by(*region, seen);
+  }
+  return bytes;
+}
+
+// Weights that `variant` shares with the one before it cost nothing. Nor does the first variant.
+std::size_t cache_cost(const Variant* variant, const Variant* before) {
+  std::int64_t bytes = 0;
+  if (variant != nullptr && before != nullptr) {
+    std::set<const void*> seen;
+    bytes_added_by(*before->graph, seen);
+    bytes = bytes_added_by(*variant->graph, seen);
+  }
+  return std::clamp(bytes, kVariantCacheBytes / kMostVariants,
+                    kVariantCacheBytes / kFewestVariants);
+}
+
 Binding binding_of(std::shared_ptr<const Variant> variant, Sizes sizes) {
   Binding binding = {std::move(variant), std::move(sizes), {}};
   for (const Value* output : binding.variant->graph->outputs()) {
@@ -106,7 +141,7 @@ void append_data_key(std::string& key, const Tensor& tensor) {
 }
 
 Specializer::Specializer(GraphSource source, EngineOptions options)
-    : source_(std::move(source)), options_(std::move(options)), variants_(kCachedVariants) {
+    : source_(std::move(source)), options_(std::move(options)), variants_(kVariantCacheBytes) {
   if (options_.backend.memory_limit < 0) {
     invalid("the memory limit must be 0 or more, not ", options_.backend.memory_limit);
   }
@@ -149,9 +184,13 @@ std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
   backend.passes.channel_groups = channel_groups;
   const auto graph = std::make_shared<Graph>(source_.import(facts));
   keep_wanted_outputs(*graph, options_.outputs);
+  std::vector<Tensor> weights = lift_large_weights(*graph, backend.passes);
   std::vector<Remark> remarks = optimize(*graph, backend.passes);
+  if (backend.passes.target.device == Device::kCuda && !weights.empty()) {
+    *graph = with_weights_as_constants(*graph, std::exchange(weights, {}));  // To be uploaded.
+  }
   return std::make_shared<const Variant>(Variant{
-      facts, graph, std::move(remarks),
+      facts, graph, std::move(weights), std::move(remarks),
       options_.reference ? reference::make_executable(graph) : make_executable(graph, backend)});
 }
 
@@ -171,7 +210,11 @@ std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
   } catch (const UnknownSize&) {
     if (facts.shapes.size() == source_.inputs.size()) throw;
   }
-  if (variants_.insert(std::move(key), variant)) ++evictions_;
+  const std::size_t cost = cache_cost(variant.get(), newest_.lock().get());
+  if (variants_.insert(std::move(key), variant, cost)) ++evictions_;
+  if (variant == nullptr) return nullptr;
+  // It has made copies of weights only to find them held already, and malloc would keep the holes.
+  if (!std::exchange(newest_, variant).expired()) malloc_trim(0);
   return variant;
 }
 

@@ -31,6 +31,7 @@ constexpr std::int64_t kMostDecisiveBytes = 64 << 10;
 struct Variant {
   InputFacts facts;                    // What it was imported with.
   std::shared_ptr<const Graph> graph;  // Optimised.
+  std::vector<Tensor> weights;         // For the graph's last inputs; see large_weights.h.
   std::vector<Remark> remarks;
   std::unique_ptr<Executable> executable;
 };
@@ -57,7 +58,7 @@ class Specializer {
 
   // The positions of the inputs whose data has been found to decide the graph. It only grows.
   [[nodiscard]] const std::set<std::size_t>& decisive_inputs() const { return decisive_; }
-  // How many variants the cache has dropped.
+  // How often the cache has dropped variants.
   [[nodiscard]] std::int64_t evictions() const { return evictions_; }
   [[nodiscard]] const GraphSource& source() const { return source_; }
   [[nodiscard]] const EngineOptions& options() const { return options_; }
@@ -74,6 +75,7 @@ class Specializer {
   std::set<std::size_t> decisive_;
   // Null where the facts are too few, so that the import is not tried again.
   LruCache<std::shared_ptr<const Variant>> variants_;
+  std::weak_ptr<const Variant> newest_;
   std::int64_t evictions_ = 0;
 };
 

@@ -9,6 +9,7 @@
 #include "ops/division.h"
 #include "ops/movement.h"
 #include "ops/recurrent.h"
+#include "ops/shared_copy.h"
 #include "ops/source.h"
 #include "ops/window.h"
 
@@ -53,8 +54,8 @@ Values Builder::emit_all(const Op& op, Values operands) {
     return {constant(reshaped(tensors[0], evaluate(types[0].shape, {})))};
   }
   Values results;
-  for (Tensor& result : interpret(op, tensors, types, {})) {
-    results.push_back(constant(std::move(result)));
+  for (const Tensor& result : interpret(op, tensors, types, {})) {
+    results.push_back(constant(shared_copy(result)));
   }
   return results;
 }

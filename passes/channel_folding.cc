@@ -4,6 +4,7 @@
 
 #include "graph/host_tensor.h"
 #include "ops/contract.h"
+#include "ops/shared_copy.h"
 #include "ops/source.h"
 #include "ops/window.h"
 #include "passes/rewrite.h"
@@ -116,7 +117,7 @@ std::optional<Tensor> scaled_weights(const Node& product, const std::vector<doub
   const double least_normal = weights.type() == ElementType::kFloat16 ? 0x1p-14 : 0x1p-126;
   const bool underflows =
       std::ranges::any_of(largest, [&](double x) { return x > 0 && x < least_normal; });
-  return underflows ? std::nullopt : std::optional(scaled);
+  return underflows ? std::nullopt : std::optional(shared_copy(scaled));
 }
 
 // Whether the model takes a mean off that dwarfs the product's spread, and scales what is left.

@@ -138,13 +138,24 @@ Value* Conversion::remove_axis(Value* x, int axis) {
   return reshape(x, std::move(shape));
 }
 
+// No pass goes into the body of an If or a Loop, so there it is now or in every call.
+Value* Conversion::reorder_axes(Value* x, std::vector<int> permutation) {
+  constexpr std::int64_t kFewestElements = 1 << 16;
+  const Tensor* constant = constant_of(x);
+  if (constant == nullptr || constant->size() < kFewestElements || !is_real(x->element()) ||
+      permutation != std::vector{1, 0} || !scope_.region().is_outermost()) {
+    return transpose(x, std::move(permutation));
+  }
+  return graph().add(Transpose{std::move(permutation)}, {x}, node_.label())->result();
+}
+
 Value* Conversion::move_axis(Value* x, int from, int to) {
   require_axis(from, x->rank());
   require_axis(to, x->rank());
   std::vector<int> permutation = identity_permutation(x->rank());
   permutation.erase(permutation.begin() + from);
   permutation.insert(permutation.begin() + to, from);
-  return transpose(x, std::move(permutation));
+  return reorder_axes(x, std::move(permutation));
 }
 
 Value* Conversion::reverse(Value* x, int axis) {

@@ -84,6 +84,8 @@ class Conversion : public Builder {
   Value* insert_axis(Value* x, int axis);
   // The axis must have size 1.
   Value* remove_axis(Value* x, int axis);
+  // Like `transpose`, but a large weight is left as it lies, for a product to read it so.
+  Value* reorder_axes(Value* x, std::vector<int> permutation);
   Value* move_axis(Value* x, int from, int to);
   Value* reverse(Value* x, int axis);
 

@@ -17,6 +17,7 @@ class Region {
   Region& operator=(const Region&) = delete;
 
   Graph& graph() { return graph_; }
+  [[nodiscard]] bool is_outermost() const { return outer_ == nullptr; }
   // The tidy graph. Its assumptions become the outer region's too.
   Graph finish();
   // The nodes added since the last call.

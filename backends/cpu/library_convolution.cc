@@ -10,7 +10,9 @@
 #include "backends/cpu/convolution_cut.h"
 #include "backends/cpu/library.h"
 #include "backends/cpu/parallel.h"
+#include "graph/host_tensor.h"
 #include "graph/interrupt.h"
+#include "ops/shared_copy.h"
 #include "ops/source.h"
 #include "ops/window.h"
 
@@ -115,19 +117,21 @@ class ReorderedWeights {
   void* find(float* weights, const Layout& plain, const Layout& wanted) {
     if (plain == wanted) return weights;
     const std::scoped_lock lock(mutex_);
-    std::vector<dnnl::memory>& copies = copies_[weights];
-    for (const dnnl::memory& copy : copies) {
-      if (copy.get_desc() == wanted) return copy.get_data_handle();
+    std::vector<std::pair<Layout, Tensor>>& copies = copies_[weights];
+    for (const auto& [layout, copy] : copies) {
+      if (layout == wanted) return copy.data();
     }
+    const Tensor copy =
+        host_tensor(ElementType::kUInt8, {static_cast<std::int64_t>(wanted.get_size())});
     dnnl::memory from(plain, cpu_engine(), weights);
-    dnnl::memory to(wanted, cpu_engine());
+    dnnl::memory to(wanted, cpu_engine(), copy.data());
     dnnl::reorder(from, to).execute(dnnl::stream(cpu_engine()), from, to);
-    return copies.emplace_back(to).get_data_handle();
+    return copies.emplace_back(wanted, shared_copy(copy)).second.data();
   }
 
  private:
   std::mutex mutex_;
-  std::map<const float*, std::vector<dnnl::memory>> copies_;
+  std::map<const float*, std::vector<std::pair<Layout, Tensor>>> copies_;
 };
 
 constexpr int kInput = 0;

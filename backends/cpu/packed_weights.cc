@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "backends/cpu/kernels/dots.h"
 #include "backends/cpu/kernels/elementwise.h"
 #include "backends/cpu/parallel.h"
 #include "graph/host_tensor.h"
+#include "ops/shared_copy.h"
 
 namespace fuseline::cpu {
 namespace {
@@ -44,7 +46,7 @@ void widen_run(ElementType type, const std::byte* from, float* to, std::int64_t 
 
 Tensor as_float32(const Tensor& tensor) {
   if (tensor.type() == ElementType::kFloat32) return tensor;
-  return tensor_of_reals(ElementType::kFloat32, tensor.shape(), reals_of(tensor));
+  return shared_copy(tensor_of_reals(ElementType::kFloat32, tensor.shape(), reals_of(tensor)));
 }
 
 WeightMatrix WeightMatrix::in_place(ElementType type, const View& view, std::int64_t depth,
@@ -176,30 +178,40 @@ void WeightMatrix::multiply_columns(Rows<const float> lhs, std::int64_t rows,
 void WeightMatrix::multiply_in_place(Rows<const float> lhs, std::int64_t rows,
                                      Rows<const float> start, Rows<float> result,
                                      std::int64_t first, std::int64_t last) const {
+  // Dense rows go a band at a time, so that each streams from memory. A prefetcher follows only a
+  // few of them, but a thin band costs many rows more in sums loaded and stored than it gains.
+  const std::int64_t dense_band = rows <= 8 ? 16 : 64;
+  const std::int64_t band = has_dense_columns() ? depth_ : dense_band;
   std::array<float, kBlockFloats> buffer;  // NOLINT(*-member-init): only written parts are read.
-  for (std::int64_t column = first; column < last;) {
-    PanelProduct product = {.lhs_stride = lhs.stride,
-                            .start = start.data == nullptr ? nullptr : start.data + column,
-                            .start_stride = start.stride,
-                            .result = result.data + column,
-                            .result_stride = result.stride,
-                            .rows = rows};
-    std::int64_t k = 0;
-    do {
-      const Block block = block_at(k, column, last);
-      const View weights = floats_of(block, buffer.data());
-      product.lhs = lhs.data + k;
-      product.rhs = static_cast<const float*>(weights.data);
-      product.rhs_stride = has_dense_columns() ? weights.column_stride : weights.row_stride;
-      product.depth = block.rows;
-      product.columns = block.columns;
-      (has_dense_columns() ? multiply_by_dots : multiply_panel)(product);
-      product.start = product.result;
-      product.start_stride = result.stride;
-      k += block.rows;
-    } while (k < depth_);
-    column += product.columns;
-  }
+  std::int64_t end = 0;
+  do {
+    const std::int64_t top = std::exchange(end, std::min(depth_, end + band));
+    for (std::int64_t column = first; column < last;) {
+      PanelProduct product = {.lhs_stride = lhs.stride,
+                              .start = start.data == nullptr ? nullptr : start.data + column,
+                              .start_stride = start.stride,
+                              .result = result.data + column,
+                              .result_stride = result.stride,
+                              .rows = rows};
+      std::int64_t k = top;
+      do {
+        Block block = block_at(k, column, last);
+        block.rows = std::min(block.rows, end - k);
+        const View weights = floats_of(block, buffer.data());
+        product.lhs = lhs.data + k;
+        product.rhs = static_cast<const float*>(weights.data);
+        product.rhs_stride = has_dense_columns() ? weights.column_stride : weights.row_stride;
+        product.depth = block.rows;
+        product.columns = block.columns;
+        (has_dense_columns() ? multiply_by_dots : multiply_panel)(product);
+        product.start = product.result;
+        product.start_stride = result.stride;
+        k += block.rows;
+      } while (k < end);
+      column += product.columns;
+    }
+    start = {result.data, result.stride};
+  } while (end < depth_);
 }
 
 void WeightMatrix::multiply_in_runs(Rows<const float> lhs, std::int64_t rows,
@@ -239,8 +251,10 @@ void WeightMatrix::add_up_runs(Rows<const float> lhs, std::int64_t rows, Rows<co
 
 PackedWeights::PackedWeights(const View& matrix, std::int64_t depth, std::int64_t columns,
                              ElementType type)
-    : panels_(host_tensor(ElementType::kFloat32, {panel_floats(depth, columns)})),
-      matrix_(WeightMatrix::in_place(type, matrix, depth, columns)
-                  .packed_in(static_cast<float*>(panels_.data()), 1)) {}
+    : panels_(host_tensor(ElementType::kFloat32, {panel_floats(depth, columns)})) {
+  WeightMatrix::in_place(type, matrix, depth, columns).packed_in(panels_.values<float>().data(), 1);
+  panels_ = shared_copy(panels_);
+  matrix_ = WeightMatrix::in_panels(panels_.values<float>().data(), depth, columns);
+}
 
 }  // namespace fuseline::cpu

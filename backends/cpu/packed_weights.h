@@ -43,6 +43,7 @@ class WeightMatrix {
 
   [[nodiscard]] std::int64_t depth() const { return depth_; }
   [[nodiscard]] bool is_packed() const { return panel_columns_ > 0; }
+  [[nodiscard]] const float* panels() const { return static_cast<const float*>(view_.data); }
 
   // These three are for a matrix in place.
   [[nodiscard]] WeightMatrix columns(std::int64_t first, std::int64_t count) const;

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/parallel.h"
 #include "graph/host_tensor.h"
+#include "ops/shared_copy.h"
 #include "ops/source.h"
 
 namespace fuseline::cpu {
@@ -36,8 +37,20 @@ RecurrentLayer::RecurrentLayer(const Node& node)
     if (constant == nullptr) return;
     *source++ = static_cast<float*>(constant->data());
   }
-  memory_ = host_tensor(ElementType::kFloat32, {op.directions(), direction_floats(true)});
-  constant_ = arrange(sources, static_cast<float*>(memory_.data()), true, 1);
+  const Tensor arranged =
+      host_tensor(ElementType::kFloat32, {op.directions(), direction_floats(true)});
+  const std::span<float> own = arranged.values<float>();
+  std::ranges::fill(own, 0);
+  constant_ = arrange(sources, own.data(), true, 1);
+  memory_ = shared_copy(arranged);
+  const auto shared = [&](const float* place) {
+    return memory_.values<float>().data() + (place - own.data());
+  };
+  for (DirectionWeights& side : std::span(*constant_).first(op.directions())) {
+    side = {WeightMatrix::in_panels(shared(side.input.panels()), inputs, width),
+            WeightMatrix::in_panels(shared(side.state.panels()), units, width), shared(side.biases),
+            shared(side.peepholes)};
+  }
 }
 
 std::int64_t RecurrentLayer::direction_floats(bool packs) const {

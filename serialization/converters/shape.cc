@@ -161,7 +161,7 @@ Values convert_transpose(Conversion& node) {
     permutation.clear();
     for (const std::int64_t axis : *given) permutation.push_back(resolve_axis(axis, x->rank()));
   }
-  return {node.transpose(x, std::move(permutation))};
+  return {node.reorder_axes(x, std::move(permutation))};
 }
 
 Values convert_expand(Conversion& node) {

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "absl/strings/match.h"
 #include "backends/engine.h"
 #include "ops/builder.h"
 #include "passes/pipeline.h"
@@ -34,7 +35,10 @@ TEST(Export, EachFusionIsAFunctionForAllSizes) {
       fused.nodes(), [](const Node* node) { return node->op().name() == "Fusion"; });
   ASSERT_GT(fusions, 0);
   const Model model = exported_model(fused);
-  EXPECT_EQ(ModelAccess::source(model).onnx.functions.size(), fusions);
+  const auto is_fusion = [](const auto& function) {
+    return absl::StrContains(function.first[1], "_fusion_");
+  };
+  EXPECT_EQ(std::ranges::count_if(ModelAccess::source(model).onnx.functions, is_fusion), fusions);
   for (const std::int64_t n : {1, 5}) expect_same_results(original, model, n);
 }
 

@@ -89,12 +89,12 @@ TEST(Limits, SubgraphsThatNest) {
 }
 
 TEST(Limits, ConstantsThatDouble) {
-  const std::vector<OnnxNode> step = {{"Cast", {"in"}, {"wide"}, {{"to", 3}}},
-                                      {"Cast", {"wide"}, {"copy"}, {{"to", 2}}},
-                                      {"Concat", {"in", "copy"}, {"out"}, {{"axis", 0}}}};
-  const Tensor one = tensor_of_integers(ElementType::kUInt8, {1}, Extents{1});
+  const std::vector<OnnxNode> step = {{"Cast", {"in"}, {"truths"}, {{"to", 9}}},
+                                      {"Cast", {"truths"}, {"ones"}, {{"to", 2}}},
+                                      {"Concat", {"in", "ones"}, {"out"}, {{"axis", 0}}}};
+  const Tensor two = tensor_of_integers(ElementType::kUInt8, {1}, Extents{2});
   expect_import_says("the constants that the model computes pass the limit",
-                     with_repeated({.initializers = {{"v0", one}}}, 50, step));
+                     with_repeated({.initializers = {{"v0", two}}}, 50, step));
 }
 
 TEST(Limits, AConstantJoinedToItselfIsNotComputed) {

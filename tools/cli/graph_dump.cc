@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "backends/engine.h"
+#include "backends/large_weights.h"
 #include "serialization/export.h"
 #include "serialization/files.h"
 #include "tools/cli/commands.h"
@@ -32,7 +33,9 @@ std::string render(const Dump& dump, const Variant& variant, const std::string& 
   if (format == "json") return to_json(dump);
   if (format == "dot") return to_dot(dump);
   if (format == "svg") return to_svg(dump);
-  if (format == "onnx") return export_onnx(dump.graph, variant.facts.values);
+  if (format == "onnx")
+    return export_onnx(with_weights_as_constants(dump.graph, variant.weights),
+                       variant.facts.values);
   return to_text(dump);
 }
 

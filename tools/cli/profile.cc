@@ -75,7 +75,9 @@ class NodeProfiler {
       : sizes_(binding.sizes), options_(options), seconds_(seconds) {
     const Graph& graph = *binding.variant->graph;
     for (const Value* input : graph.inputs()) {
-      live_[input] = {copy_of(inputs.at(graph.input_names()[input->index()]), device()),
+      const std::size_t i = input->index();
+      live_[input] = {i < inputs.size() ? copy_of(inputs.at(graph.input_names()[i]), device())
+                                        : binding.variant->weights.at(i - inputs.size()),
                       input->users().size()};
     }
   }

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/runtime/shared_by_key.h"
+#include "graph/shared_by_key.h"
 
 namespace fuseline::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #include "backends/cuda/runtime/modules.h"
 
 #include "backends/cuda/runtime/kernel_cache.h"
-#include "backends/cuda/runtime/shared_by_key.h"
+#include "graph/shared_by_key.h"
 
 namespace fuseline::cuda {
 namespace {

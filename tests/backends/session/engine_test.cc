@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
 #include "tools/conformance/inputs.h"
@@ -107,6 +109,20 @@ TEST_F(EngineTest, ForgetsOldVariants) {
   EXPECT_FALSE(variant.expired());
   for (int k = 1; k < 100; ++k) EXPECT_EQ(call(engine, 2, k)[1], k);
   EXPECT_TRUE(variant.expired());
+}
+
+TEST_F(EngineTest, KeepsFewVariantsThatHaveLargeConstantsOfTheirOwn) {
+  Engine engine = engine_for([](Builder& b, Value* x, const InputFacts& facts) {
+    const Tensor table = host_tensor(ElementType::kFloat32, {16 << 20});
+    return b.slice(b.concat({x, b.constant(table)}, 0), 0, value_of_k(facts), 1);
+  });
+  std::vector<std::weak_ptr<const Variant>> variants;
+  for (std::int64_t k = 0; k < 12; ++k) {
+    const Tensors inputs = {{"x", host_tensor(ElementType::kFloat32, {20})},
+                            {"k", Tensor::borrow(&k, {})}};
+    variants.emplace_back(engine.bind(inputs)->variant);
+  }
+  EXPECT_EQ(std::ranges::count_if(variants, [](const auto& one) { return !one.expired(); }), 4);
 }
 
 }  // namespace

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <unordered_map>
 
-namespace fuseline::cuda {
+namespace fuseline {
 
-// Lets executables share equal things. It keeps none of them alive. Thread-safe.
+// Lets sessions share equal things. It keeps none of them alive. Thread-safe.
 template <class Key, class Item>
 class SharedByKey {
  public:
@@ -32,4 +32,4 @@ class SharedByKey {
   std::size_t size_after_sweep_ = 0;
 };
 
-}  // namespace fuseline::cuda
+}  // namespace fuseline

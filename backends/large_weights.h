@@ -1,0 +1,21 @@
+// Passes fold constants into new ones, and back ends pack them, while the Model keeps the original.
+// That buys speed for small weights, and only costs memory for large ones. So while a graph is
+// optimised its large weights are inputs, which nothing copies and kernels read where they lie.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "graph/graph.h"
+#include "passes/pass.h"
+
+namespace fuseline {
+
+// Makes the large constants of `graph` weight inputs, after its other inputs, and returns their
+// data. Without fusion it lifts nothing, and evaluates the transposes that import has put off.
+std::vector<Tensor> lift_large_weights(Graph& graph, const PassOptions& options);
+
+// `graph`, with `weights` as constants in place of its last inputs.
+Graph with_weights_as_constants(const Graph& graph, std::span<const Tensor> weights);
+
+}  // namespace fuseline
