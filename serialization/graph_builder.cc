@@ -1,5 +1,7 @@
 #include "fuseline/graph_builder.h"
 
+#include <algorithm>
+
 #include "graph/host_tensor.h"
 #include "serialization/arrays.h"
 #include "serialization/model_source.h"
@@ -29,15 +31,54 @@ OnnxAttribute to_onnx_attribute(const GraphBuilder::Attribute::Data& data) {
       data);
 }
 
-// ONNX wants each output's type stated. Where the graph is not general, only import can tell it.
-void declare_output_types(OnnxModel& onnx) {
-  try {
-    const Graph graph = import_graph(ModelAccess::create(onnx));
-    for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
-      onnx.graph.outputs[i] = port_of(graph.output_names()[i], graph.outputs()[i]->type());
+// The graph where each open size is `size`, and each element that decides anything is `element`.
+Graph import_with_guess(const Model& model, std::int64_t size, double element) {
+  InputFacts facts;
+  for (const DeclaredInput& input : declared_inputs(model)) {
+    Extents& extents = facts.shapes[input.name];
+    for (const Dim& axis : input.shape.value_or(Shape())) {
+      extents.push_back(axis.is_constant() ? axis.constant() : size);
     }
+  }
+  while (true) {
+    try {
+      return import_graph(model, facts);
+    } catch (const UnknownValues& need) {
+      for (const DeclaredInput& input : declared_inputs(model)) {
+        if (std::ranges::count(need.inputs, input.name) == 0) continue;
+        const Extents& shape = facts.shapes.at(input.name);
+        facts.values[input.name] =
+            tensor_of_reals(input.element, shape, std::vector(element_count(shape), element));
+      }
+    }
+  }
+}
+
+// ONNX wants each output's element type and rank stated, and only import can tell them. Where no
+// graph serves all inputs, one for any inputs that work will do, less its sizes.
+void declare_output_types(OnnxModel& onnx) {
+  const auto declare = [&](const Graph& graph, bool with_sizes) {
+    for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
+      const Type& type = graph.outputs()[i]->type();
+      onnx.graph.outputs[i] = port_of(graph.output_names()[i], type);
+      if (!with_sizes) onnx.graph.outputs[i].shape.emplace(type.rank(), std::string());
+    }
+  };
+  const Model model = ModelAccess::create(onnx);
+  try {
+    declare(import_graph(model), true);
+    return;
   } catch (const Error& error) {
     if (error.code() != absl::StatusCode::kFailedPrecondition) throw;
+  }
+  for (const std::int64_t size : {16, 2, 256, 1}) {
+    for (const double element : {1, 0}) {
+      const auto graph = guarded(
+          [&]() -> absl::StatusOr<Graph> { return import_with_guess(model, size, element); });
+      if (!graph.ok()) continue;
+      declare(*graph, false);
+      return;
+    }
   }
 }
 

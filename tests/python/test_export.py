@@ -40,7 +40,13 @@ BODIES = {
     "hyperbolic": ("p = Softsign(a) q = Atanh(p) y = Sinh(q)", ["float64"]),
     "log sigmoid": ("p = Sigmoid(a) y = Log(p)", REALS),
 }
-CONSTANTS = {"pads": [0, 1, 2, 0, 2, 1], "last": [-1], "axis": 1, "two": [2], "step": np.float32(0.01)}
+CONSTANTS = {
+    "pads": [0, 1, 2, 0, 2, 1],
+    "last": [-1],
+    "axis": 1,
+    "two": [2],
+    "step": np.float32(0.01),
+}
 
 
 def exported(model, folder):

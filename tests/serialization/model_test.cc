@@ -70,6 +70,17 @@ TEST(Model, ABuiltModelSurvivesSaving) {
   EXPECT_THAT(first_output(model, floats({2, 2}, {1, 2, 3, 4})), ElementsAre(3, 7, -1, -2));
 }
 
+TEST(Model, ABuiltModelStatesItsOutputsEvenIfItsInputsDecideTheGraph) {
+  GraphBuilder graph;
+  const auto x = graph.input("x", ElementType::kFloat16, {"rows", 3});
+  const auto axes = graph.input("axes", ElementType::kInt64, {1});
+  graph.output("y", graph.node("Unsqueeze", {graph.node("Squeeze", {x}), axes}));
+  const Model model = value_or_throw(graph.build());
+  const OnnxPort& y = ModelAccess::source(model).onnx.graph.outputs[0];
+  EXPECT_EQ(y.element, ElementType::kFloat16);
+  EXPECT_EQ(y.shape, std::vector<OnnxSize>(3, ""));
+}
+
 TEST(Model, TheBuilderReportsMistakes) {
   GraphBuilder graph;
   const auto x = graph.input("x", ElementType::kFloat32, {3});
