@@ -124,7 +124,7 @@ CONFORMANCE_TEST(Projection, OddLinesAreSummedAgain) {
   for (std::int64_t k = 0; k < kSide; ++k) {
     mask[3 * kSide + k] = mask[(kSide + k) * kSide + 17] = 1e-6;
   }
-  mask[18 * kSide + 2] = 1e9;
+  mask[18 * kSide + 2] = 1e5;
   const InputSpec spec = {.values = {{"mask", tensor_of_reals(kFloat32, {2, kSide, kSide}, mask)}}};
   for (const bool incoming : {false, true}) {
     const Graph graph = triangle_graph({.hidden = 64, .incoming = incoming, .weight_scale = 1e3});

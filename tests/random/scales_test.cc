@@ -2,6 +2,7 @@
 // decades. `fast` must be right wherever TF32 is.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -93,14 +94,35 @@ bool is_well_conditioned(Engine& exact, const Tensors& inputs) {
   return true;
 }
 
+// `graph` with what its LayerNorms read as its only outputs.
+Graph norm_operands_of(const Graph& graph) {
+  Graph copy = graph.clone();
+  copy.keep_outputs({});
+  for (const Node* node : copy.nodes()) {
+    if (node->as<Normalize>() == nullptr) continue;
+    copy.add_output(absl::StrCat("y", copy.outputs().size()), node->operand(0));
+  }
+  copy.tidy();
+  return copy;
+}
+
+// The reference computes a variance in float64, and so does not overflow where TF32 would.
+bool squares_fit_float32(const Tensors& tensors) {
+  return std::ranges::all_of(tensors, [](const auto& entry) {
+    return std::ranges::all_of(reals_of(entry.second), [](double x) { return std::abs(x) < 1e18; });
+  });
+}
+
 // `draw` gives the inputs for a seed, the weights among them.
 void expect_right_at_all_scales(const Graph& graph, const std::function<Tensors(int seed)>& draw) {
   const GraphSource source = source_of(graph);
   Engine exact(source, CheckOptions().baseline);
+  Engine norm_operands(source_of(norm_operands_of(graph)), CheckOptions().baseline);
   std::vector<DataSet> data_sets;
   for (int seed = 0; seed < as_time_allows(kDraws, 4); ++seed) {
     Tensors inputs = draw(seed);
-    if (!is_well_conditioned(exact, inputs)) continue;
+    if (!squares_fit_float32(norm_operands.run(inputs)) || !is_well_conditioned(exact, inputs))
+      continue;
     data_sets.push_back({absl::StrCat("seed ", seed), std::move(inputs), {}});
   }
   EXPECT_GE(std::ssize(data_sets), as_time_allows(kDraws / 2, 1));
