@@ -78,7 +78,7 @@ def load_submission(file: Path) -> Rival:
 def measure(
     problem: Problem, program: Path, rivals: dict[str, Rival]
 ) -> tuple[dict[str, float], list[float]]:
-    """The times of Fuseline and the rivals, and those of Fuseline's four steps."""
+    """The times of Fuseline and the rivals, and those of Fuseline's three steps."""
     block, inputs = problem.make()
     expected = models.exact_result(block, inputs)
     with tempfile.TemporaryDirectory() as folder:
@@ -111,11 +111,11 @@ def main(argv: list[str]) -> None:
     print(ceilings)
     columns, stage_rows = [], []
     for problem in PROBLEMS:
-        times, (mask, *stages) = measure(problem, arguments.fuseline, rivals)
+        times, stages = measure(problem, arguments.fuseline, rivals)
         floors = stage_floors_us(problem, ceilings)
         columns.append({"three-stage floor": sum(floors), **times})
         cells = (f"{time:.0f} ({floor:.0f})" for time, floor in zip(stages, floors, strict=True))
-        stage_rows.append([problem, mask, *cells])
+        stage_rows.append([problem, *cells])
         print(problem, {name: round(time) for name, time in times.items()}, file=sys.stderr)
     rows = {name: [column[name] for column in columns] for name in columns[0]}
     common.print_table(
@@ -123,4 +123,4 @@ def main(argv: list[str]) -> None:
         ([name, *times, statistics.geometric_mean(times)] for name, times in rows.items()),
     )
     print("Each step on its own, with a launch, and its floor:")
-    common.print_table(["us at N,B,D", "mask", "projections", "contraction", "output"], stage_rows)
+    common.print_table(["us at N,B,D", "projections", "contraction", "output"], stage_rows)

@@ -1,6 +1,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/compiler.h"
 #include "backends/device.h"
+#include "backends/engine.h"
 #include "passes/pipeline.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
