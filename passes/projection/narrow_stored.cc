@@ -70,17 +70,18 @@ ScaledSums contract_scaled(Builder& builder, const Node& contraction) {
   Values magnitudes;
   for (const Value* planes : contraction.operands()) {
     Value* wide = as_float32(builder, planes->source());
-    // This brings a typical magnitude to just under 2^kTypicalExponent.
-    Value* scales = builder.mul(
-        float16_scales(builder, typical_magnitudes(builder, wide)),
-        float32_scalar(builder,
-                       std::ldexp(1, ScaledContract::kTypicalExponent - kTopExponent - 1)));
+    Value* magnitude = builder.pointwise(
+        PointwiseKind::kMax, {typical_magnitudes(builder, wide), float32_scalar(builder, 0x1p-60)});
+    magnitude =
+        builder.pointwise(PointwiseKind::kMin, {magnitude, float32_scalar(builder, 0x1p60)});
+    // A block's peak, which is what counts, is a few times that.
+    magnitudes.push_back(builder.mul(magnitude, float32_scalar(builder, 1.5)));
+    Value* scales = builder.div(float32_scalar(builder, 1 << ScaledContract::kTypicalExponent),
+                                magnitudes.back());
     Value* scaled = builder.mul(wide, scales);
     Value* exponents = builder.emit(PeakExponents{kScaledBlock}, {scaled});
     Value* narrow = builder.emit(ScaleToHalf{ScaledContract::kLeastExponent}, {scaled, exponents});
     operands.insert(operands.end(), {builder.emit(ToPlanes{}, {narrow}), exponents});
-    magnitudes.push_back(
-        builder.div(float32_scalar(builder, 1 << ScaledContract::kTypicalExponent), scales));
   }
   const Values results = builder.emit_all(op, operands);
   Value* length =

@@ -71,20 +71,38 @@ class HeldFactors {
   unsigned both_;
 };
 
-// Scales slab `block` of the rows, and stores its exponents in a tensor of `kBlocks` a row.
-template <int kLeast, int kBlocks, class AnySlab>
-FUSELINE_INLINE Slab scale_block(const AnySlab& slab, uint8_t* exponents, uint2 rows,
-                                 const bool (&exists)[2], int block) {
-  Peaks peaks;
-  peaks.meet(slab);
-  const int2 own = peaks.exponents();
-  const unsigned thread = thread_anew();
-  const bool is_second = thread % 2 == 1;
-  if (thread % 4 < 2 && (is_second ? exists[1] : exists[0])) {
-    exponents[uint64_t{is_second ? rows.y : rows.x} * kBlocks + block] = is_second ? own.y : own.x;
+// Scales the one or two slabs of a chunk of an output, which has `kBlocks` slabs in all, and
+// gathers their exponents.
+template <int kLeast, int kBlocks, int kChunkSlabs>
+class BlockScaler {
+ public:
+  template <class AnySlab>
+  FUSELINE_INLINE Slab scale(const AnySlab& slab, int s) {
+    Peaks peaks;
+    peaks.meet(slab);
+    const int2 exponents = peaks.exponents();
+    of_rows_ |= (exponents.x | exponents.y << 16) << 8 * s;
+    return RowFactors::of<kLeast>(exponents, 1).times(slab);
   }
-  return RowFactors::of<kLeast>(own, 1).times(slab);
-}
+
+  // Comes after the chunk's own store, whose fence would otherwise wait for this one.
+  FUSELINE_INLINE void store(uint8_t* exponents, uint2 rows, const bool (&exists)[2],
+                             int first_block) const {
+    const unsigned thread = thread_anew();
+    const bool is_second = thread % 2 == 1;
+    if (thread % 4 >= 2 || !(is_second ? exists[1] : exists[0])) return;
+    uint8_t* to = exponents + uint64_t{is_second ? rows.y : rows.x} * kBlocks + first_block;
+    const unsigned own = is_second ? of_rows_ >> 16 : of_rows_;
+    if constexpr (kChunkSlabs == 2) {
+      *reinterpret_cast<uint16_t*>(to) = own;
+    } else {
+      *to = own;
+    }
+  }
+
+ private:
+  unsigned of_rows_ = 0;  // A byte for each slab, in one half for each of the lane's rows.
+};
 
 // A source of slabs that were stored that way, at their true size.
 template <int kLeast, int kSlabs, class Source>

@@ -288,20 +288,16 @@ $4  });
   }
 
   // Writes the function that gives the slabs of `output` as they are stored, and returns its name.
-  std::string write_output_slabs(Value* output, const Traffic& traffic) {
+  std::string write_output_slabs(Value* output) {
     const std::string function = name(output) + "_slabs";
     Value* stored = row_major_value(output);
-    const auto* scaling = stored->defined_by<ScaleToHalf>();
-    if (scaling == nullptr) {
+    if (stored->defined_by<ScaleToHalf>() == nullptr) {
       write_slabs(1, function, before_rounding(stored));
       return function;
     }
     write_slabs(1, function + "_wide", stored->source(0));
-    line(1, "const auto $0 = [&](int s) {", function);
-    line(2, "return scale_block<$0, $1>($2_wide(s), $3, rows.in_tensor(), rows.exists,",
-         scaling->least, traffic.slabs(), function, parameter(stored->source(1)));
-    line(4, "column / kSlabChannels + s);");
-    line(1, "};");
+    line(1, "const auto $0 = [&](int s) { return $1_scaler.scale($0_wide(s), s); };", function,
+         name(output));
     return function;
   }
 
@@ -348,8 +344,13 @@ $4  });
     const Traffic& traffic = flow_.sections[index];
     const int chunk = config_.chunk[index];
     const int slabs = chunk / kSlabChannels;
+    Values scaled_outputs;
     for (const Values* outputs : {&traffic.row_major_outputs, &traffic.plane_outputs}) {
-      for (Value* output : *outputs) write_per_row_values(computed_value(output));
+      for (Value* output : *outputs) {
+        write_per_row_values(computed_value(output));
+        if (row_major_value(output)->defined_by<ScaleToHalf>() != nullptr)
+          scaled_outputs.push_back(output);
+      }
     }
     line(0, "#pragma unroll 1");
     line(0, "for (int column = 0; column < $0; column += $1) {", traffic.width, chunk);
@@ -366,15 +367,24 @@ $4  });
       if (product.result->defined_by<Unscale>() == nullptr) continue;
       line(1, "unscale$0.apply_to($1.sums);", product.branch, name(product.result));
     }
+    for (Value* output : scaled_outputs) {
+      line(1, "BlockScaler<$0, $1, $2> $3_scaler;",
+           row_major_value(output)->defined_by<ScaleToHalf>()->least, traffic.slabs(), slabs,
+           name(output));
+    }
     for (Value* output : traffic.row_major_outputs) {
-      const std::string function = write_output_slabs(output, traffic);
+      const std::string function = write_output_slabs(output);
       line(1, "$0.store<$1>(rows.exists, $2);", row_major(output, traffic, "column"), slabs,
            function);
     }
     for (Value* output : traffic.plane_outputs) {
-      const std::string function = write_output_slabs(output, traffic);
+      const std::string function = write_output_slabs(output);
       line(1, "consumer.store_planes<$0, $1, $2>($3, column, rows.exists, $4);",
            storage_type_name(output->element()), traffic.run(), slabs, parameter(output), function);
+    }
+    for (Value* output : scaled_outputs) {
+      line(1, "$0_scaler.store($1, rows.in_tensor(), rows.exists, column / kSlabChannels);",
+           name(output), parameter(row_major_value(output)->source(1)));
     }
     line(0, "}");
   }

@@ -185,6 +185,10 @@ $4$5  }
     for (const Value* operand : node.operands()) {
       operands.push_back(read(operand, strides_to_broadcast(operand)));
     }
+    // Every scale is such a power, and `pow` would be most of a job's work.
+    if (is_pointwise(node.result(), PointwiseKind::kPow) && scalar_of(x) == 2) {
+      return absl::StrCat("exp2(", operands[1], ")");
+    }
     return elementwise_expression(node, operands);
   }
 
