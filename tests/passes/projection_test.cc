@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <array>
 
 #include "graph/host_tensor.h"
+#include "graph/interpret.h"
 #include "graph/print.h"
 #include "ops/contract.h"
 #include "ops/fusion.h"
+#include "ops/scaled.h"
 #include "passes/memory_plan.h"
 #include "passes/pipeline.h"
 #include "passes/projection/stages.h"
@@ -113,6 +116,55 @@ CONFORMANCE_TEST(Projection, OneHeavyMaskEntryDoesNotDrownTheOtherLines) {
   for (const bool incoming : {false, true}) {
     expect_conforms(triangle_graph({.incoming = incoming}),
                     {{.values = {{"mask", tensor_of_reals(kFloat32, {1, kSide, kSide}, mask)}}}});
+  }
+}
+
+// Without a LayerNorm's bias, the block's result is as small as its input and its gates make it.
+CONFORMANCE_TEST(Projection, TinyInputsClosedGatesAndSteepMasksKeepTheirPrecision) {
+  const auto block = [](double gate_bias, double value_scale) {
+    PairBlocks blocks({});
+    Builder& builder = blocks.builder();
+    Value* z = builder.emit(Normalize{1e-5F}, {blocks.x()});
+    Value* mask = builder.graph().inputs()[1];
+    mask = builder.reshape(mask, {mask->shape()[0], mask->shape()[1], mask->shape()[2], 1});
+    const auto side = [&] {
+      Value* logit = builder.add(blocks.linear(z, 32), builder.scalar(kFloat32, gate_bias));
+      Value* gate = builder.pointwise(PointwiseKind::kSigmoid, {logit});
+      return builder.mul(builder.mul(blocks.linear(z, 32, value_scale), gate), mask);
+    };
+    Value* t = builder.emit(Contract{"bikc", "bjkc", "bijc"}, {side(), side()});
+    return blocks.finish(blocks.linear(builder.emit(Normalize{1e-5F}, {t}), 32));
+  };
+  constexpr std::int64_t kSide = 7;
+  std::vector<double> nearness(kSide * kSide);
+  for (std::int64_t i = 0; i < std::ssize(nearness); ++i) {
+    nearness[i] = 1 / (static_cast<double>(std::abs(i / kSide - i % kSide)) + 1e-8);
+  }
+  InputSpec tiny = pairs_of(1, kSide);
+  tiny.values["x"] = random_tensor(kFloat32, {1, kSide, kSide, 32}, 1, 1e-9);
+  expect_conforms(block(0, 1), {tiny});
+  expect_conforms(block(-20, 1e8), {pairs_of(1, kSide)});
+  expect_conforms(block(0, 1),
+                  {{.values = {{"mask", tensor_of_reals(kFloat32, {1, kSide, kSide}, nearness)}}}});
+}
+
+// A repair takes many times as long as the block.
+TEST(Projection, OrdinaryDataHasNoOddLines) {
+  for (const TriangleForm& form : {TriangleForm{.mask = kInt64, .biases = true},
+                                   TriangleForm{.width = 384, .weight_scale = 1e4}}) {
+    const Graph graph = triangle_graph(form);
+    Graph fused = optimized_for_h100(graph);
+    const Node* contraction = *std::ranges::find_if(fused.nodes(), &Node::as<ScaledContract>);
+    fused.keep_outputs({});
+    fused.add_output("lhs", contraction->result(ScaledContract::kOddLhs));
+    fused.add_output("rhs", contraction->result(ScaledContract::kOddRhs));
+    fused.tidy();
+    const InputSpec spec = pairs_of(1, 32);
+    const Tensors inputs = make_inputs(source_of(graph), spec);
+    for (const Tensor& odd :
+         interpret(fused, std::array{inputs.at("x"), inputs.at("mask")}, spec.sizes)) {
+      EXPECT_EQ(integers_of(odd), Extents(32, 0));
+    }
   }
 }
 
