@@ -128,11 +128,11 @@ bool overflowed(const Value* folded) {
 }
 
 // A bias this large may be there to cancel most of the scaled values. Folded, it would cancel
-// after the product, and magnify the rounding of its operands.
+// after the product, and magnify the rounding of its operands. A live one may become so.
 bool may_cancel_values(const Value* bias) {
   constexpr double kLargest = 16;
   const Tensor* values = constant_of(bias);
-  return values != nullptr &&
+  return values == nullptr ||
          std::ranges::any_of(reals_of(*values), [](double x) { return std::abs(x) > kLargest; });
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "graph/host_tensor.h"
+#include "tests/support/live_weights.h"
 #include "tests/support/sketch.h"
 
 namespace fuseline {
@@ -63,6 +64,9 @@ CONFORMANCE_TEST(ChannelFolding, LetsALayerNormsLargeBiasCancelBeforeTheProduct)
   });
   const std::vector<DataSet> data_sets = {{"a large feature", {{"x0", x}}, {}}};
   expect_passed(check_case(source_of(sketch.graph()), data_sets, fast));
+  const LiveGraph live(sketch.graph());
+  const std::vector<DataSet> with_weights = {{"live", live.with_weights({{"x0", x}}), {}}};
+  expect_passed(check_case(source_of(live.graph), with_weights, fast));
 }
 
 }  // namespace
