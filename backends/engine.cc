@@ -232,10 +232,6 @@ void Engine::execute(const Binding& binding, std::span<const Tensor> inputs,
     return;
   }
   executable.run(call);
-  if (executable.is_pinned()) {
-    const std::scoped_lock lock(cache_mutex_);
-    pinned_.insert(binding.variant);
-  }
 }
 
 }  // namespace fuseline

@@ -59,7 +59,6 @@ class Engine {
   std::shared_ptr<const std::set<std::size_t>> decisive_;
   LruCache<std::shared_ptr<const Binding>> bindings_;
   LruCache<std::shared_ptr<Engine>> feeding_engines_;
-  std::set<std::shared_ptr<const Variant>> pinned_;
 };
 
 }  // namespace fuseline

@@ -82,10 +82,6 @@ class Executable {
   // had, throws kResourceExhausted with the bytes needed, before any output is written. Bad data
   // in a call that only enqueues poisons its outputs, and goes to the options' `deferred_error`.
   virtual void run(const Call& call) = 0;
-
-  // Whether a caller's stream capture refers to its memory, so that it lives as long as the
-  // Session.
-  [[nodiscard]] virtual bool is_pinned() const { return false; }
 };
 
 }  // namespace fuseline

@@ -95,12 +95,10 @@ class Runner : public std::enable_shared_from_this<Runner> {
       }
       release_for_dead_graphs();
       keep_for_graph(lane, shared_from_this());
-      is_pinned_ = true;
     }
     Invocation(call, prepared, std::move(staging), lane, resources_).run();
   }
 
-  [[nodiscard]] bool is_pinned() const { return is_pinned_; }
   void keep_for_ever() { self_ = shared_from_this(); }
 
  private:
@@ -176,7 +174,6 @@ class Runner : public std::enable_shared_from_this<Runner> {
   std::shared_future<std::shared_ptr<const Modules>> modules_;
   std::mutex plans_mutex_;
   LruCache<std::shared_ptr<CachedPlan>> plans_{kCachedPlanBytes};
-  std::atomic<bool> is_pinned_ = false;
   std::shared_ptr<Runner> self_;
   CallResources resources_;  // Last, so that it waits for work in flight before the rest goes.
 };
@@ -196,7 +193,6 @@ class GpuExecutable final : public Executable {
     return runner_->describe(sizes);
   }
   void run(const Call& call) override { runner_->run(call); }
-  [[nodiscard]] bool is_pinned() const override { return runner_->is_pinned(); }
 
  private:
   std::shared_ptr<Runner> runner_;

@@ -108,7 +108,6 @@ TEST_F(GpuHostFramework, NoWorkspaceIsHeldForACallOrACapture) {
   FrameworkMemory memory(1, stream.get());
   const Call call = {sizes, {&x, 1}, {&y, 1}, stream.get(), memory.allocator()};
   const Owned<CUgraphExec> replay = capture(stream.get(), [&] { executable->run(call); });
-  EXPECT_TRUE(executable->is_pinned());
   EXPECT_EQ(workspace_bytes_in_process(), 0);
   for (int round = 0; round < 3; ++round) {
     copy_tensor(x, y, stream.get());

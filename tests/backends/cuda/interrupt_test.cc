@@ -43,6 +43,7 @@ TEST(GpuInterrupt, EndsAnEndlessLoop) {
 // The stream stands still until the test lets it go, so only an interrupt can end the waits.
 TEST(GpuInterrupt, EndsAWaitAndLeavesTheCallersMemoryAlone) {
   REQUIRE_GPU();
+  const GpuScope scope;
   Engine engine = strict_gpu_engine(two_layer_graph());
   const Owned<CUstream> stream = create_stream();
   for (const std::int64_t rows : {3, 3000}) {  // Through the page-locked buffer, and past it.
