@@ -1,6 +1,7 @@
 // Activations, and other functions that are formulas over the pointwise ops.
 #include <numbers>
 
+#include "ops/formulas.h"
 #include "serialization/converters/converters.h"
 
 namespace fuseline {
@@ -8,7 +9,7 @@ namespace {
 
 using enum PointwiseKind;
 
-template <Value* (*kFormula)(Conversion&, Value*)>
+template <auto kFormula>
 Values convert_formula(Conversion& node) {
   Value* x = node.input(0);
   return {node.cast(kFormula(node, node.widened(x)), x->element())};
@@ -86,22 +87,6 @@ Value* swish_formula(Conversion& node, Value* x) {
   return node.mul(x, node.unary(kSigmoid, times(node, x, node.real("alpha", 1))));
 }
 
-Value* near_zero(Conversion& node, Value* x, Value* near, Value* far) {
-  return node.select(node.less(node.unary(kAbs, x), node.number(x, 0.5)), near, far);
-}
-
-// Near zero these two use identities that never add 1 to a small number.
-Value* expm1_formula(Conversion& node, Value* x) {
-  Value* half = times(node, x, 0.5);
-  Value* near = node.mul(times(node, node.unary(kSinh, half), 2), node.unary(kExp, half));
-  return near_zero(node, x, near, plus(node, node.unary(kExp, x), -1));
-}
-
-Value* log1p_formula(Conversion& node, Value* x) {
-  Value* near = times(node, node.unary(kAtanh, node.div(x, plus(node, x, 2))), 2);
-  return near_zero(node, x, near, node.unary(kLog, plus(node, x, 1)));
-}
-
 Values convert_gelu(Conversion& node) {
   const std::string approximation = node.text("approximate", "none");
   if (approximation == "tanh") return convert_formula<tanh_gelu_formula>(node);
@@ -135,13 +120,13 @@ OpFamily activation_ops() {
   return {
       {"Celu", convert_formula<celu_formula>, 1, "alpha"},
       {"Elu", convert_formula<elu_formula>, 1, "alpha"},
-      {"Expm1", convert_formula<expm1_formula>},
+      {"Expm1", convert_formula<build_expm1>},
       {"GeGLU", convert_gated<convert_gelu>, 2, "approximate"},
       {"Gelu", convert_gelu, 1, "approximate"},
       {"HardSigmoid", convert_formula<hard_sigmoid_formula>, 1, "alpha beta"},
       {"HardSwish", convert_formula<hard_swish_formula>},
       {"LeakyRelu", convert_formula<leaky_relu_formula>, 1, "alpha"},
-      {"Log1p", convert_formula<log1p_formula>},
+      {"Log1p", convert_formula<build_log1p>},
       {"Mish", convert_formula<mish_formula>},
       {"PRelu", convert_prelu, 2},
       {"Selu", convert_formula<selu_formula>, 1, "alpha gamma"},
