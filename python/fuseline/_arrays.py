@@ -100,7 +100,7 @@ class _PyTorch:
         return self._torch.cuda.current_stream(like.device).cuda_stream
 
     def borrow(self, array: Array) -> _native.Tensor:
-        return _native.borrow(self._torch.utils.dlpack.to_dlpack(array.contiguous()))
+        return _native.borrow(self._torch.utils.dlpack.to_dlpack(array.resolve_neg().contiguous()))
 
     def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
         return like.new_empty(shape, dtype=self._dtypes[dtype])

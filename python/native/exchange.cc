@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/string.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "python/native/dlpack.h"
@@ -11,18 +10,6 @@
 namespace fuseline::python {
 
 namespace nb = nanobind;
-
-// DLPackExchangeAPI of DLPack 1.3. A function returns 0, or sets a Python exception.
-struct Exchange::Api {
-  std::uint32_t major_version;
-  std::uint32_t minor_version;
-  const void* older_api;
-  const void* allocate;
-  const void* export_owned;
-  const void* import_owned;
-  int (*export_view)(void* array, nb::dlpack::dltensor* view);
-  int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** stream);
-};
 
 struct Exchange::View {
   Tensor tensor;
@@ -40,15 +27,6 @@ bool has_dense_strides(const nb::dlpack::dltensor& view) {
   return true;
 }
 
-nb::tuple tuple_of(const Extents& values) {
-  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(values)));
-  if (!tuple.is_valid()) nb::raise_python_error();
-  for (Py_ssize_t i = 0; i < std::ssize(values); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
-  }
-  return tuple;
-}
-
 }  // namespace
 
 Exchange::Exchange(nb::type_object array_type, nb::callable empty_on_host,
@@ -57,13 +35,8 @@ Exchange::Exchange(nb::type_object array_type, nb::callable empty_on_host,
       empty_on_host_(std::move(empty_on_host)),
       empty_on_gpu_(std::move(empty_on_gpu)),
       dtypes_(std::move(dtypes)),
-      api_(static_cast<const Api*>(PyCapsule_GetPointer(
-          array_type_.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api"))) {
-  if (api_ == nullptr) nb::raise_python_error();
-  if (api_->major_version != 1 || api_->export_view == nullptr) {
-    throw nb::value_error("the library offers another version of DLPack's exchange API");
-  }
-}
+      is_negated_(array_type_.attr("is_neg")),
+      api_(array_type_) {}
 
 std::optional<nb::dict> Exchange::run(Engine& engine, const nb::dict& inputs) const {
   // Another thread may change the caller's dict once the GIL is released.
@@ -83,12 +56,7 @@ std::optional<nb::dict> Exchange::run(Engine& engine, const nb::dict& inputs) co
   if (!first) return std::nullopt;
 
   const Device device = first->tensor.device();
-  void* handle = reinterpret_cast<void*>(kThreadStream);  // NOLINT(performance-no-int-to-ptr)
-  if (device == Device::kCuda &&
-      api_->current_stream(first->place.device_type, first->place.device_id, &handle) != 0) {
-    nb::raise_python_error();
-  }
-  const Stream stream(static_cast<CUstream_st*>(handle));
+  const Stream stream = api_.current_stream(first->place);
 
   const std::shared_ptr<const Binding> binding = [&] {
     const nb::gil_scoped_release release;
@@ -115,27 +83,21 @@ std::optional<nb::dict> Exchange::run(Engine& engine, const nb::dict& inputs) co
 }
 
 std::optional<Exchange::View> Exchange::view_of(nb::handle array) const {
-  if (!array.type().is(array_type_)) return std::nullopt;
-  nb::dlpack::dltensor view;
-  if (api_->export_view(array.ptr(), &view) != 0) {
-    PyErr_Clear();  // The long way has the better message.
-    return std::nullopt;
-  }
+  // DLPack has no word for PyTorch's lazy negation.
+  if (!array.type().is(array_type_) || nb::cast<bool>(is_negated_(array))) return std::nullopt;
+  const std::optional<nb::dlpack::dltensor> exported = api_.view_of(array);
+  if (!exported) return std::nullopt;  // The long way has the better message.
+  const nb::dlpack::dltensor& view = *exported;
   const std::optional<ElementType> type = element_type_from(view.dtype);
   const std::optional<Device> device = device_from(view.device.device_type);
   if (!type || !device || !has_dense_strides(view)) return std::nullopt;
-  void* data = static_cast<std::byte*>(view.data) + view.byte_offset;
-  return View{Tensor::borrow(*type, {view.shape, view.shape + view.ndim}, data, *device),
+  return View{Tensor::borrow(*type, {view.shape, view.shape + view.ndim}, data_of(view), *device),
               view.device};
 }
 
 nb::object Exchange::allocate(ElementType type, const Extents& shape, Device device) const {
-  Extents strides(shape.size(), 1);
-  for (std::size_t axis = shape.size(); axis > 1; --axis) {
-    strides[axis - 2] = strides[axis - 1] * std::max<std::int64_t>(shape[axis - 1], 1);
-  }
   const nb::callable& empty = device == Device::kCuda ? empty_on_gpu_ : empty_on_host_;
-  return empty(tuple_of(shape), tuple_of(strides), dtypes_[name_of(type)]);
+  return empty(tuple_of(shape), tuple_of(library_strides(shape)), dtypes_[name_of(type)]);
 }
 
 }  // namespace fuseline::python

@@ -1,5 +1,4 @@
-// The short way for a call whose inputs are dense arrays of one library that offers DLPack's C
-// exchange API, as PyTorch does. No Python code runs, and no capsule is made.
+// The short way for a call whose inputs are dense arrays of one library with an ArrayApi.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,6 +6,7 @@
 #include <optional>
 
 #include "backends/engine.h"
+#include "python/native/array_api.h"
 
 namespace fuseline::python {
 
@@ -24,7 +24,6 @@ class Exchange {
                                                   const nanobind::dict& inputs) const;
 
  private:
-  struct Api;
   struct View;
 
   [[nodiscard]] std::optional<View> view_of(nanobind::handle array) const;
@@ -35,7 +34,8 @@ class Exchange {
   nanobind::callable empty_on_host_;
   nanobind::callable empty_on_gpu_;
   nanobind::dict dtypes_;
-  const Api* api_;
+  nanobind::callable is_negated_;
+  ArrayApi api_;
 };
 
 }  // namespace fuseline::python

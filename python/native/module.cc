@@ -4,6 +4,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -12,10 +13,13 @@
 
 #include "backends/device.h"
 #include "backends/engine.h"
+#include "ops/fusion.h"
+#include "ops/weights.h"
 #include "python/native/dlpack.h"
 #include "python/native/exchange.h"
+#include "python/native/graph.h"
 #include "python/native/interruptible.h"
-#include "python/native/open_sizes.h"
+#include "python/native/program.h"
 #include "serialization/model_source.h"
 #include "tools/cli/command_line.h"
 
@@ -82,8 +86,7 @@ void define_model(nb::module_& module) {
       .def("input_names", &Model::input_names)
       .def("optional_input_names", &Model::optional_input_names)
       .def("input_dtypes", &input_dtypes)
-      .def("output_names", &Model::output_names)
-      .def("fix_needed_sizes", &fix_needed_sizes, WithoutGil());
+      .def("output_names", &Model::output_names);
 }
 
 std::optional<Device> device_named(const std::string& name) {
@@ -140,6 +143,53 @@ void define_engine(nb::module_& module) {
           nb::call_guard<Interruptible>());
 }
 
+void construct_program(Program* place, const OpenGraph& open, const std::string& device,
+                       const std::string& precision, const nb::object& host,
+                       std::vector<AxisOrder> inputs, std::vector<std::string> symbols,
+                       std::vector<AxisOrder> outputs, nb::callable open_scope) {
+  // An H100 can be planned for without having one, as by graph-dump.
+  const Target target = device == "h100" ? Target::h100() : find_target(device_named(device));
+  const PassOptions options = {.target = target, .precision = precision_named(precision)};
+  new (place)
+      Program(open.graph, options, Host(host),
+              {std::move(inputs), std::move(symbols), std::move(outputs)}, std::move(open_scope));
+}
+
+using TextPairs = std::vector<std::pair<std::string, std::string>>;
+
+// For each node: its kind of fusion or "", and the op and name of each node that it stands for.
+// The formulas of a fusion's weights are left out.
+std::vector<std::pair<std::string, TextPairs>> describe_nodes(const Program& program) {
+  std::vector<std::pair<std::string, TextPairs>> nodes;
+  for (const Node* node : program.graph().nodes()) {
+    const auto* fusion = node->as<Fusion>();
+    auto& [kind, members] = nodes.emplace_back();
+    if (fusion == nullptr) {
+      members.emplace_back(node->op().name(), node->name());
+      continue;
+    }
+    kind = fusion->attributes();
+    for (const Node* member : fusion->body->nodes()) {
+      if (!is_weight(member->result())) members.emplace_back(member->op().name(), member->name());
+    }
+  }
+  return nodes;
+}
+
+TextPairs describe_remarks(const Program& program) {
+  TextPairs remarks;
+  for (const Remark& remark : program.remarks()) remarks.emplace_back(remark.node, remark.text);
+  return remarks;
+}
+
+void define_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def("__init__", &construct_program)
+      .def("run", &Program::run)
+      .def("nodes", &describe_nodes)
+      .def("remarks", &describe_remarks);
+}
+
 // Arguments come as bytes, because a file's name need not be UTF-8.
 template <int (*kMain)(int, char**)>
 int call_main(const std::vector<nb::bytes>& arguments) {
@@ -160,6 +210,8 @@ void define_module(nb::module_& module) {
   module.def("borrow", &borrow_array, "array"_a, "as_bfloat16"_a = false);
   define_model(module);
   define_engine(module);
+  define_graph(module);
+  define_program(module);
   nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<nb::type_object, nb::callable, nb::callable, nb::dict>())
       .def("run", &Exchange::run);

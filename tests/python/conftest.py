@@ -11,6 +11,16 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def inference():
+    """No gradients, and float32 that is float32 in PyTorch too."""
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:

@@ -1,134 +1,102 @@
 import copy
 import inspect
-import json
+import io
+import logging
 import pickle
+import threading
+import time
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import onnx
 import pytest
 import torch
 from torch import nn
 
-from fuseline import _native
-from fuseline.torch import UnsupportedModuleError, accelerate
-from fuseline.torch._module import MOST_VARIANTS
+from fuseline.torch import UnsupportedModuleError, _notices, accelerate, explain
 from torch_modules import (
     TOLERANCES,
     Function,
     Tagger,
     assert_agrees,
-    esmfold_block,
+    assert_same,
     esmfold_triangle,
     pair_inputs,
+    products_in_pytorch,
+    profiled,
     randomized,
+    traces,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:fuseline")
+pytestmark = [pytest.mark.usefixtures("inference"), pytest.mark.filterwarnings("error:fuseline")]
 targets = pytest.mark.parametrize(
     ("device", "precision"),
     [pytest.param(*key, marks=[pytest.mark.gpu] if "cuda" in key else []) for key in TOLERANCES],
 )
 
 
-def only_model(fast):
-    """The model of a module that has been traced just once."""
-    [[variant]] = fast.forward.variants.values()
-    return variant.session._model.to_bytes()
-
-
-def graph_for_all_sizes(fast, folder):
-    (folder / "model.onnx").write_bytes(only_model(fast))
-    command = f"graph-dump {folder}/model.onnx --device h100 --output {folder}/graph.json"
-    assert _native.graph_dump_main(command.encode().split()) == 0
-    return json.loads((folder / "graph.json").read_text())
-
-
 @targets
 @pytest.mark.parametrize("outgoing", [True, False])
-def test_esmfold_triangle_agrees_at_three_sizes(device, precision, outgoing):
-    module = esmfold_triangle(outgoing).to(device)
-    fast = accelerate(module, pair_inputs(1, 8, device), precision=precision)
-    for batch, n in [(1, 1), (3, 17), (1, 64 if device == "cpu" else 300)]:
-        z, mask = pair_inputs(batch, n, device)
-        assert_agrees(fast, module, z, mask=mask, tolerance=TOLERANCES[device, precision])
-    only_model(fast)
-
-
-def test_an_example_with_n_equal_to_the_width_leaves_n_free(tmp_path):
-    module = esmfold_triangle(True, width=32)
-    fast = accelerate(module, pair_inputs(1, 32, "cpu", width=32))
-    assert_agrees(fast, module, *pair_inputs(2, 5, "cpu", width=32))
-    z, mask = (port["type"] for port in graph_for_all_sizes(fast, tmp_path)["inputs"])
-    assert z == mask.replace("]", ",32]")
-    assert "32" not in mask.removeprefix("float32")
+def test_one_trace_serves_all_sizes(device, precision, outgoing):
+    """N is the width in the example, and must not be taken for it."""
+    module = esmfold_triangle(outgoing, width=32).to(device)
+    fast = accelerate(module, pair_inputs(2, 32, device, 32), precision=precision)
+    before = traces()
+    for batch, n in [(2, 2), (3, 17), (2, 64 if device == "cpu" else 300)]:
+        z, mask = pair_inputs(batch, n, device, 32)
+        assert_agrees(fast, module, z, mask, tolerance=TOLERANCES[device, precision])
+    assert traces() == before
+    z, mask = pair_inputs(1, 1, device, 32)
+    assert_agrees(fast, module, z, mask=mask, tolerance=TOLERANCES[device, precision])
 
 
 @targets
 @pytest.mark.parametrize(
-    ("kind", "options"), [(nn.LSTM, {}), (nn.GRU, {"bidirectional": True})], ids=["LSTM", "GRU"]
+    ("kind", "options"),
+    [
+        (nn.LSTM, {}),
+        (nn.LSTM, {"bidirectional": True, "bias": False}),
+        (nn.GRU, {"bidirectional": True}),
+        (nn.RNN, {}),
+        (nn.RNN, {"nonlinearity": "relu", "dropout": 0.5}),
+    ],
 )
-def test_recurrent_modules_arrive_whole_and_agree_at_three_sizes(device, precision, kind, options):
+def test_recurrent_modules_arrive_whole(device, precision, kind, options):
     module = randomized(Tagger(kind, **options)).to(device)
-    fast = accelerate(module, torch.randn(1, 5, 32, device=device), precision=precision)
-    for batch, steps in [(1, 1), (10, 7), (3, 100)]:
+    fast = accelerate(module, torch.randn(2, 5, 32, device=device), precision=precision)
+    before = traces()
+    for batch, steps in [(10, 7), (3, 30)]:
         x = torch.randn(batch, steps, 32, device=device)
         assert_agrees(fast, module, x, tolerance=TOLERANCES[device, precision])
-    ops = [node.op_type for node in onnx.load_from_string(only_model(fast)).graph.node]
-    assert ops.count(kind.__name__) == 2
+    assert traces() == before
+    names = profiled(lambda: fast(x))[1]
+    assert any(name.startswith("fuseline::") and kind.__name__ in name for name in names)
+    assert not products_in_pytorch(names)
 
 
 def test_a_state_is_carried_from_call_to_call(device):
     module = randomized(Tagger()).to(device)
-    state = tuple(torch.randn(2, 2, 1, 64, device=device))
-    fast = accelerate(module, (torch.randn(1, 1, 32, device=device), state), precision="strict")
-    x = torch.randn(4, 6, 32, device=device)
+    fast = accelerate(module, precision="strict")
     state = tuple(torch.zeros(2, 2, 4, 64, device=device))
-    for frames in x.split(2, dim=1):
+    for frames in torch.randn(4, 6, 32, device=device).split(2, dim=1):
         assert_agrees(fast, module, frames, state)
         _, state = fast(frames, state)
-    only_model(fast)
 
 
-def test_bfloat16_modules_run_in_their_type(device):
-    module = esmfold_triangle(True).to(device, torch.bfloat16)
-    z, mask = (x.bfloat16() for x in pair_inputs(2, 12, device))
-    fast = accelerate(module, (z[:1, :4, :4], mask[:1, :4, :4]))
-    assert fast(z, mask).dtype == torch.bfloat16
-    assert_agrees(fast, module, z, mask, tolerance=2e-2)
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_modules_have_their_types_under_autocast(device, kind):
+    module, x = randomized(Tagger(kind)).to(device), torch.randn(2, 5, 32, device=device)
+    with torch.autocast(device, torch.bfloat16), torch.backends.mkldnn.flags(enabled=False):
+        assert_same(accelerate(module)(x), module(x), 5e-2)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["triangle", "lstm"])
-def test_it_works_inside_a_cuda_graph(name):
-    def make_inputs(n):
-        return pair_inputs(2, n, "cuda") if name == "triangle" else (torch.randn(2, n, 32).cuda(),)
-
-    module = (esmfold_triangle(True) if name == "triangle" else randomized(Tagger())).cuda()
-    fast = accelerate(module, make_inputs(8))
-    inputs = make_inputs(40)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        outputs = fast(*inputs)
-
-    def replay(*values):
-        for tensor, value in zip(inputs, values, strict=True):
-            tensor.copy_(value)
-        graph.replay()
-        return outputs
-
-    for _ in range(3):
-        fast(*make_inputs(50))
-        assert_agrees(replay, module, *make_inputs(40), tolerance=1e-2)
-
-
-def test_the_original_is_not_called_again_nor_changed():
-    module = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
-    fast = accelerate(module, torch.randn(2, 4))
-    assert module.training
-    assert module[1].training
-    x = torch.randn(3, 4)
-    expected = module[0](x)
-    module.register_forward_pre_hook(lambda *_: pytest.fail("the original ran"))
-    torch.testing.assert_close(fast(x), expected)
+def test_autocast_may_come_and_go(device):
+    module = esmfold_triangle(True, width=32).to(device)
+    arguments = pair_inputs(2, 6, device, 32)
+    fast = accelerate(module, arguments, precision="strict")
+    for dtype in (torch.bfloat16, torch.float16, None):
+        with torch.autocast(device, dtype, enabled=dtype is not None), torch.inference_mode():
+            assert_same(fast(*arguments), module(*arguments), 3e-2 if dtype else 1e-4)
 
 
 def test_it_has_the_signature_attributes_and_state_of_the_original():
@@ -138,9 +106,11 @@ def test_it_has_the_signature_attributes_and_state_of_the_original():
     assert fast.hidden_size == 8
     assert list(fast.state_dict()) == list(module.state_dict())
     assert repr(fast) == "AcceleratedLSTM(4, 8)"
+    assert module.training
+    assert accelerate(nn.Sequential(module))[0] is module
 
 
-def test_it_follows_new_weights_and_types():
+def test_it_follows_the_weights_and_types_of_a_parent():
     x = torch.randn(5, 2, 4)
     parent = nn.Sequential(accelerate(nn.GRU(4, 8), x))
     other = nn.Sequential(nn.GRU(4, 8))
@@ -149,17 +119,42 @@ def test_it_follows_new_weights_and_types():
     assert_agrees(parent.double(), other, x.double(), tolerance=1e-12)
 
 
-def test_its_hooks_are_called():
+def test_its_own_hooks_are_called():
     fast = accelerate(nn.Linear(4, 3), torch.randn(2, 4))
     fast.register_forward_hook(lambda module, args, y: y.shape)
     assert fast(torch.randn(5, 4)) == (5, 3)
 
 
+def test_a_hook_sees_the_values_of_each_call():
+    module, seen = nn.Sequential(nn.Linear(4, 3), nn.Tanh()), []
+    module[0].register_forward_hook(lambda part, x, y: seen.append(y))
+    fast = accelerate(module)
+    for x in torch.randn(2, 5, 4):
+        assert_same(fast(x), seen.pop().tanh())
+    assert not seen
+
+
 def test_it_can_be_copied_and_pickled():
-    module = nn.Linear(4, 3)
-    fast = accelerate(module, torch.randn(2, 4))
-    for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
-        assert_agrees(twin, module, torch.randn(5, 4))
+    module, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), torch.randn(5, 4)
+    with pytest.warns(RuntimeWarning, match="training mode"):
+        fast = accelerate(module, x)
+    torch.save(fast, stored := io.BytesIO())
+    stored.seek(0)
+    twins = copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))
+    for twin in (*twins, torch.load(stored, weights_only=False)):
+        assert twin.training
+        assert_agrees(twin, module, x)
+        twin.get_parameter("0.bias").zero_()
+        assert module[0].bias.any()
+
+
+def test_a_module_that_release_0_1_0_stored_gives_the_same_result():
+    """The original was in training mode, with dropout and BatchNorm, which that release ignored."""
+    stored = torch.load(Path(__file__).parent / "stored_by_0_1_0.pt", weights_only=False)
+    y, names = profiled(lambda: stored["module"](stored["x"]))
+    assert_same(y, stored["y"], 1e-6)
+    assert any(name.startswith("fuseline::") for name in names)
+    assert stored["module"][0].forward.runner.settings.precision == "strict"
 
 
 Pair = namedtuple("Pair", "first second")
@@ -182,152 +177,240 @@ def test_arguments_and_results_may_be_nested_and_flags_may_change():
     assert_agrees(fast, module, *arguments(4), scale=3.0, shift=torch.randn(2))
 
 
-class Mixer(nn.Module):
-    """The weights imply only the sum of two widths, and the gate is broadcast."""
+def test_a_real_that_changes_is_traced_twice_at_most(device):
+    module, x = Function(lambda x, t: x * t + 1), torch.randn(3, device=device)
+    fast = accelerate(module, {"x": x, "t": 0.5})
+    fast(x, t=0.25)
+    before = traces()
+    for t in (0.1, 0.2, 0.3):
+        assert_agrees(fast, module, x, t=t)
+    assert traces() == before
 
+
+class Spectral(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(10, 3)
-
-    def forward(self, a, b, gate):
-        assert a.shape[:2] == b.shape[:2]
-        if a.size(-1) + b.size(-1) != 10:
-            raise ValueError("wrong widths")
-        return self.linear(torch.cat([a, b], -1)) * gate
-
-
-def test_only_the_sizes_that_need_it_are_fixed():
-    def arguments(batch, steps):
-        return torch.randn(batch, steps, 4), torch.randn(batch, steps, 6), torch.randn(batch, 1, 3)
-
-    module = Mixer()
-    fast = accelerate(module, dict(zip(["a", "b", "gate"], arguments(1, 5), strict=True)))
-    assert_agrees(fast, module, *arguments(3, 8))
-    ports = onnx.load_from_string(only_model(fast)).graph.input
-    fixed = [[size.dim_value for size in port.type.tensor_type.shape.dim] for port in ports]
-    assert fixed == [[0, 0, 4], [0, 0, 6], [0, 1, 0]]
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * 2 if x.shape[1] > 100 else x + 1,
-        lambda x: x / int(x.size(1)),
-        lambda x: x / len(x.T),
-        lambda x: sum(x[:, i] for i in range(x.shape[1])),
-        lambda x: sum(column for column in x.T),
-    ],
-    ids=["branch", "int", "len", "range", "iteration"],
-)
-def test_a_trace_is_made_again_only_where_python_would_do_otherwise(function):
-    module = Function(function)
-    fast = accelerate(module, torch.randn(2, 3))
-    assert_agrees(fast, module, torch.randn(5, 3))
-    with pytest.warns(RuntimeWarning, match=r"traced again.*(test_accelerate\.py:\d+|Split)"):
-        assert_agrees(fast, module, torch.randn(2, 102))
-    assert_agrees(fast, module, torch.randn(2, 3))
-    assert_agrees(fast, module, torch.randn(4, 102))
-
-
-def untraceable_mean(x):
-    """Stands for a fault of the exporter: the size becomes a constant that nothing sees."""
-    with torch._C.DisableTorchFunction():
-        count = int(x.shape[1])
-    return x.sum(1) / count
-
-
-@pytest.mark.parametrize(
-    "function", [untraceable_mean, lambda x: nn.functional.adaptive_avg_pool1d(x[None], 3)]
-)
-def test_sizes_are_fixed_where_the_exporter_cannot_leave_them_open(function):
-    module = Function(function)
-    fast = accelerate(module, torch.randn(2, 6))
-    with pytest.warns(RuntimeWarning, match=r"traced again.*expects float32\[2,6\]"):
-        assert_agrees(fast, module, torch.randn(2, 9))
-
-
-def test_an_esmfold_block_is_traced_once():
-    module = esmfold_block()
-
-    def arguments(batch, n):
-        return torch.randn(batch, n, 32), torch.randn(batch, n, n, 16), torch.ones(batch, n)
-
-    fast = accelerate(module, arguments(1, 6))
-    assert_agrees(fast, module, *arguments(2, 9))
-
-
-def test_a_transformer_layer_is_traced_once():
-    module = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), nn.RMSNorm(16))
-    fast = accelerate(module.eval(), torch.randn(1, 6, 16))
-    assert_agrees(fast, module, torch.randn(2, 9, 16))
-
-
-def test_past_the_limit_of_traces_the_original_runs():
-    module = Function(lambda x, scale: x * scale)
-    x = torch.randn(3)
-    fast = accelerate(module, (x, 1))
-    for scale in range(1, MOST_VARIANTS + 1):
-        assert_agrees(fast, module, x, scale)
-    with pytest.warns(RuntimeWarning, match="run the original"):
-        assert_agrees(fast, module, x, 100)
-
-
-class Counter(nn.Module):
-    calls = 0
+        self.before, self.after = nn.Linear(8, 8), nn.Linear(8, 2)
 
     def forward(self, x):
-        self.calls += 1
-        return x * self.calls
+        return self.after(self.before(x).sort().values)
+
+
+def test_what_fuseline_lacks_stays_in_pytorch_with_one_warning(device):
+    module, x = randomized(Spectral()).to(device), torch.randn(3, 8, device=device)
+    fast = accelerate(module, precision="strict")
+    line = Spectral.forward.__code__.co_firstlineno + 1
+    with pytest.warns(RuntimeWarning, match=rf"sort at .*test_accelerate\.py:{line}") as warned:
+        assert_agrees(fast, module, x)
+    assert len([each for each in warned if "fuseline" in str(each.message)]) == 1
+    assert_agrees(fast, module, x[:1])
+    assert not products_in_pytorch(profiled(lambda: fast(x))[1])
+
+
+def test_the_modules_around_untraceable_code_still_run_in_fuseline():
+    odd = Function(lambda x: x if x.sum() > 0 else -x)
+    module = nn.Sequential(nn.Linear(4, 5), nn.Sequential(odd, nn.Linear(5, 6)), nn.Linear(6, 2))
+    x = torch.randn(3, 4)
+    with pytest.warns(RuntimeWarning, match="cannot trace") as warned:
+        fast = accelerate(module, x)
+    assert len([each for each in warned if "fuseline" in str(each.message)]) == 1
+    y, names = profiled(lambda: fast(x))
+    assert_same(y, module(x))
+    assert not products_in_pytorch(names)
+
+
+def test_torch_compile_warns_too_and_checks_its_options():
+    with pytest.warns(RuntimeWarning, match=r"sort at .*test_accelerate\.py"):
+        torch.compile(Spectral(), backend="fuseline")(torch.randn(3, 8))
+    with pytest.raises(RuntimeError, match="one option is 'precision', not 'speed'"):
+        torch.compile(Spectral(), backend="fuseline", options={"speed": 1})(torch.randn(3, 8))
 
 
 @pytest.mark.parametrize(
-    ("module", "message"),
+    ("function", "message"),
     [
-        (Function(lambda x: x if x.sum() > 0 else -x), r"test_accelerate\.py:\d+ reads a value"),
-        (Function(lambda x: x * x.max().item()), "depends on the inputs' data"),
-        (Function(lambda x: torch.from_numpy(x.numpy() + 1) + x), "depends on the inputs' data"),
-        (Function(lambda x: torch.fft.rfft(x).real), "fft_rfft"),
-        (Function(lambda x: x.nonzero()), "NonZero"),
-        (Function(lambda x: x + torch.randn_like(x)), "Random"),
-        (Function(lambda x: x.mul_(2)), "writes into its input 'x'"),
-        (Function(lambda x: (x + 1, x.shape[0])), "returns a size"),
-        (Function(lambda x: (x + 1, object())), "type object"),
-        (Function(lambda x: None), "returns no tensor"),
-        (Function(lambda x: torch.ones(2)), "depend on no input"),
-        (Counter(), "result 0 differs from the module's"),
+        (lambda x: x if x.sum() > 0 else -x, r"test_accelerate\.py:\d+: PyTorch cannot trace"),
+        (lambda x: torch.fft.rfft(x).real, r"_fft_r2c at .*test_accelerate\.py:\d+"),
+        (lambda x: x + torch.randn_like(x), "randn"),
     ],
 )
-def test_it_says_why_it_cannot_take_a_module(module, message):
-    with pytest.raises(
-        UnsupportedModuleError, match=f"cannot accelerate (Function|Counter): .*{message}"
-    ):
-        accelerate(module, torch.rand(2, 4))
+def test_fullgraph_raises_instead(function, message):
+    for _ in range(2):
+        with pytest.raises(UnsupportedModuleError, match=message):
+            accelerate(Function(function), torch.rand(2, 4), fullgraph=True)
+    with pytest.warns(RuntimeWarning, match=message):
+        accelerate(Function(function), torch.rand(2, 4))
 
 
-def test_wrong_sizes_get_the_error_of_the_original():
-    fast = accelerate(Tagger(), torch.randn(1, 5, 32))
+def test_wrong_arguments_get_the_error_of_the_original_and_do_no_harm():
+    module = Tagger()
+    fast = accelerate(module)
     with pytest.raises(RuntimeError, match="Expected 32, got 31"):
         fast(torch.randn(1, 5, 31))
-    only_model(fast)
-
-
-def test_it_traces_under_inference_mode_and_autocast():
-    module = nn.Linear(4, 3)
-    with torch.inference_mode(), torch.autocast("cpu"):
-        fast = accelerate(module, torch.randn(2, 4))
-    assert_agrees(fast, module, torch.randn(5, 4))
+    linear = accelerate(module.head)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        linear(torch.randn(2, 3))
+    for call in (lambda: fast(torch.randn(4, 1, 32)), lambda: linear(torch.randn(2, 64))):
+        call()
+        assert not products_in_pytorch(profiled(call)[1])
 
 
 @pytest.mark.filterwarnings("error:Dynamo")
-def test_it_may_be_part_of_a_compiled_module():
+@pytest.mark.parametrize("outer", [accelerate, lambda x: torch.compile(x, backend="eager")])
+def test_it_may_be_part_of_a_traced_module(outer):
     module = nn.Sequential(nn.ReLU(), nn.Linear(4, 3))
-    parent = nn.Sequential(nn.ReLU(), accelerate(module[1], torch.randn(2, 4)))
-    assert_agrees(torch.compile(parent, backend="eager"), module, torch.randn(5, 4))
+    parent = outer(nn.Sequential(nn.ReLU(), accelerate(module[1], torch.randn(2, 4))))
+    for x in torch.randn(2, 5, 4):
+        assert_agrees(parent, module, x)
 
 
-def test_a_backward_pass_is_refused():
-    fast = accelerate(nn.Linear(4, 4), torch.randn(2, 4))
-    x = torch.randn(2, 4, requires_grad=True)
-    loss = (x + fast(x)).sum()
-    with pytest.raises(RuntimeError, match="inference only"):
-        loss.backward()
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_call_that_needs_gradients_gets_them(is_training, recwarn):
+    module, x = nn.Linear(4, 4).train(is_training), torch.randn(2, 4, requires_grad=True)
+    with torch.enable_grad():
+        ours, theirs = (
+            torch.autograd.grad((x * each(x)).sum(), [x, module.weight])
+            for each in (accelerate(module), module)
+        )
+    assert_same(ours, theirs, 0)
+    assert any("no_grad" in str(each.message) for each in recwarn) != is_training
+
+
+def test_a_frozen_module_needs_no_context():
+    fast, x = accelerate(nn.Linear(4, 4).requires_grad_(False)), torch.randn(2, 4)
+    with torch.enable_grad():
+        fast(x)
+        assert not products_in_pytorch(profiled(lambda: fast(x))[1])
+
+
+def test_whoever_transforms_the_call_sees_pytorchs_ops():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    module, x = nn.Linear(4, 3), torch.randn(5, 2, 4)
+    fast = accelerate(module, x[0])
+    assert_same(torch.vmap(fast)(x), module(x))
+    with FlopCounterMode(display=False) as counter:
+        fast(x)
+    assert counter.get_total_flops() == 2 * x.numel() * 3
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(64), nn.Linear(64, 256), nn.SiLU(), nn.Linear(256, 64)
+        )
+
+    def forward(self, x):
+        return x + self.mlp(x) / 4
+
+
+class Deep(nn.Module):
+    def __init__(self, depth=48):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(Block() for _ in range(depth)), nn.Linear(64, 5)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+    def classify(self, x):
+        return self(x).argmax(-1)
+
+
+def test_repeated_blocks_share_one_trace(device):
+    torch._dynamo.reset()
+    module, x = randomized(Deep()).to(device), torch.randn(20, 64, device=device)
+    before = traces()
+    fast = accelerate(module, precision="strict")
+    assert_agrees(fast, module, x)
+    assert_agrees(fast, module, x[:7])
+    assert traces() == before + 2
+    module.blocks[5] = randomized(Block()).to(device)
+    assert_agrees(fast, module, x)
+    y, names = profiled(lambda: fast.classify(x))
+    assert_same(y, module.classify(x))
+    assert not products_in_pytorch(names)
+    assert any(name.startswith("fuseline::") and "blocks.47" in name for name in names)
+    assert not any("_compiled_call_impl" in vars(part) for part in module.modules())
+
+
+def test_other_threads_run_the_original_as_it_is():
+    module, x = randomized(Deep(16)), torch.randn(20, 64)
+    fast, expected = accelerate(module, x), module(x)
+    barrier = threading.Barrier(3)
+
+    @torch.no_grad()
+    def run(function):
+        barrier.wait()
+        return [function(x) for _ in range(20)]
+
+    with ThreadPoolExecutor(3) as pool:
+        original, *accelerated = pool.map(run, [module, fast, fast])
+    assert_same(original, [expected] * 20, 0)
+    assert_same(accelerated, [[fast(x)] * 20] * 2, 0)
+
+
+@pytest.mark.gpu
+def test_its_memory_is_pytorchs_and_that_of_one_block():
+    def peak(depth):
+        fast = accelerate(Deep(depth).cuda(), x[:64], precision="strict")
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        fast(x)
+        return torch.cuda.max_memory_allocated() - before
+
+    x = torch.randn(1 << 20, 64, device="cuda")
+    hidden_bytes = 4 * x.nbytes
+    assert hidden_bytes < peak(16) == peak(48) < 4 * hidden_bytes
+
+
+def test_it_takes_pytorchs_number_of_threads():
+    def cpu_time_of_other_threads():
+        return time.process_time() - time.thread_time()
+
+    fast, x = accelerate(nn.Linear(512, 512)), torch.randn(4096, 512)
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        fast(x)
+        own, others = time.thread_time(), cpu_time_of_other_threads()
+        for _ in range(5):
+            fast(x)
+        assert cpu_time_of_other_threads() - others < (time.thread_time() - own) / 10
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_long_first_call_shows_its_progress(monkeypatch, caplog):
+    monkeypatch.setattr(_notices, "_PATIENCE_SECONDS", 0.001)
+    with caplog.at_level(logging.WARNING, "fuseline"):
+        accelerate(nn.Linear(11, 13), torch.randn(2, 11))
+    assert "fuseline: tracing Linear" in caplog.text
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.deep, self.spectral = Deep(16), Spectral()
+
+    def forward(self, x):
+        y = self.deep(x)
+        return self.spectral(torch.cat([y, y[:, :3]], 1))
+
+
+def test_explain_says_what_ran_where(device):
+    explanation = explain(Mixed().to(device), torch.randn(256, 64, device=device))
+    rows = explanation.rows
+    assert sum(row.share for row in rows) == pytest.approx(1)
+    assert any(
+        row.module.startswith("deep.blocks.*") and "Contract" in row.what and row.calls == 16
+        for row in rows
+    )
+    left = {row.what: row for row in rows if row.is_in_pytorch}
+    assert left.keys() == {"cat", "sort"}
+    assert left["sort"].module == "spectral"
+    assert "test_accelerate.py" in left["sort"].note
+    assert "not traced" in left["cat"].note
+    assert "deep.head" in str(explanation)

@@ -58,6 +58,13 @@ def test_dense_tensors_take_the_short_way(device, monkeypatch):
     assert_array_equal(y.cpu().numpy(), affine_result(inputs), strict=True)
 
 
+def test_a_lazily_negated_tensor_keeps_its_sign(device):
+    session = fuseline.Session(affine(), device=device)
+    inputs = as_tensors(affine_inputs(3), device)
+    negated = {name: (-x)._neg_view() for name, x in inputs.items()}
+    torch.testing.assert_close(session.run(negated), session.run(inputs))
+
+
 def test_a_parameter_is_an_input(device):
     x = torch.nn.Parameter(torch.rand(2, 3, device=device))
     y = fuseline.Session(transpose("float"), device=device).run({"x": x})["y"]

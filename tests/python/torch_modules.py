@@ -2,10 +2,12 @@
 
 import copy
 import math
+import re
 from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils import _pytree as pytree
 
 TOLERANCES = {("cpu", "fast"): 1e-4, ("cuda", "strict"): 1e-4, ("cuda", "fast"): 1e-2}
@@ -64,16 +66,41 @@ def in_float64(value):
     )
 
 
+def traces():
+    """How many graphs the process has traced."""
+    return counters["stats"]["unique_graphs"]
+
+
+def profiled(call):
+    """Its result, and the name of each range that the profiler saw."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+        result = call()
+    return result, [event.name for event in profile.events()]
+
+
+def products_in_pytorch(names):
+    kinds = (
+        r"(add|badd|b)?mm|mv|dot|matmul|linear|einsum|.*(conv(olution|\dd)|attention|lstm|gru).*"
+    )
+    return {name for name in names if re.fullmatch(f"aten::({kinds})", name)}
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    """The same structure and types, and values within a share of the largest finite one."""
+    ours, layout = pytree.tree_flatten(actual)
+    theirs, expected_layout = pytree.tree_flatten(expected)
+    assert layout == expected_layout
+    for a, b in zip(ours, theirs, strict=True):
+        if not isinstance(b, torch.Tensor):
+            assert a == b
+            continue
+        has_scale = b.is_floating_point() and b.numel() > 0
+        allowed = tolerance * float(b.nan_to_num(0, 0, 0).abs().max()) if has_scale else 0
+        torch.testing.assert_close(a, b, rtol=0, atol=allowed, equal_nan=True)
+
+
 def assert_agrees(fast, module, *args, tolerance=1e-4, **kwargs):
     """Compares with `module` in float64, by the largest error over the largest magnitude."""
-    with torch.no_grad():
-        exact = copy.deepcopy(module).double()(*in_float64(args), **in_float64(kwargs))
-    expected, expected_layout = pytree.tree_flatten(exact)
-    actual, layout = pytree.tree_flatten(fast(*args, **kwargs))
-    assert layout == expected_layout
-    for ours, theirs in zip(actual, expected, strict=True):
-        if isinstance(theirs, torch.Tensor):
-            allowed = tolerance * float(theirs.abs().max())
-            torch.testing.assert_close(in_float64(ours), theirs, rtol=0, atol=allowed)
-        else:
-            assert ours == theirs
+    exact = copy.deepcopy(module).double()(*in_float64(args), **in_float64(kwargs))
+    assert_same(in_float64(fast(*args, **kwargs)), exact, tolerance)

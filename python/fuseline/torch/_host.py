@@ -1,0 +1,45 @@
+"""What PyTorch lends to a program: its tensors, its allocator, its threads and its profiler."""
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fuseline.torch._lowering.term import ELEMENTS
+
+
+class Host:
+    """python/native/program.h reads these attributes."""
+
+    array_type = Tensor
+    threads = staticmethod(torch.get_num_threads)
+    is_profiling = staticmethod(torch._C._autograd._profiler_enabled)
+    _gpu: ClassVar[torch.device | None] = None  # Fuseline uses one in a process.
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            Host._gpu = Host._gpu or device
+            if device != Host._gpu:
+                raise NotImplementedError(f"it is on {device}, and Fuseline runs on {Host._gpu}")
+        self.dtypes = {name: dtype for dtype, name in ELEMENTS.items()}
+        # `empty` takes (shape, strides, dtype). The first two go around the dispatcher, and the
+        # second allocates on whichever GPU is current.
+        if device.type == "cpu":
+            self.empty = torch._C._dynamo.guards._empty_strided_cpu
+        elif torch.cuda.device_count() == 1:
+            self.empty = torch._C._dynamo.guards._empty_strided_cuda
+        else:
+            self.empty = functools.partial(_empty_on, device)
+
+    @staticmethod
+    def make_dense(x: Tensor, order: Sequence[int], extents: Sequence[int]) -> Tensor:
+        """Only one element is copied along an axis that the program broadcasts."""
+        return x.permute(order)[tuple(map(slice, extents))].contiguous()
+
+
+def _empty_on(
+    device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)

@@ -1,0 +1,210 @@
+"""Runs a module under Dynamo, set up as `accelerate` needs it.
+
+torch.compile would do, but its settings hold for the whole process, and applying them around each
+call costs more than a small call does. This applies them only while a frame is being traced.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from traceback import FrameSummary
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx, nn
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo import config, convert_frame, exc, utils
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.source import TensorPropertySource
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.fx.experimental import _config as shape_config
+
+from fuseline._session import Precision
+from fuseline.torch._backend import compile_graph
+from fuseline.torch._errors import UnsupportedModuleError
+from fuseline.torch._notices import Fallback, describe, progress, users_line
+from fuseline.torch._transformer_paths import encoders_as_if_nested
+from fuseline.torch._whole_ops import whole_ops
+
+# For one function. Layers that know their own index take a trace each, for each kind of call.
+MOST_TRACES = 256
+UNTRACED = "Python code"
+ENDS_A_GRAPH = "an accelerated module runs by itself"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Dynamo's back end. Modules share a trace only if their settings are equal."""
+
+    precision: Precision
+    fullgraph: bool = False
+    owner: object = None  # Set it to share with no one.
+
+    def __call__(self, module: fx.GraphModule, example: Sequence[Any]) -> Callable[..., Any]:
+        frame = _traced_frame.get()
+        function, fallbacks = compile_graph(module, example, self.precision, frame.roots)
+        frame.fallbacks += fallbacks
+        return function
+
+
+@dataclasses.dataclass
+class _Frame:
+    roots: dict[str, str]  # The names of the modules that its variables hold.
+    fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
+
+
+_traced_frame: ContextVar[_Frame] = ContextVar("traced_frame")
+
+
+def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+class GraphBreakError(Exception):
+    """Ends the first call in which a module is no single graph, before any of it has run."""
+
+
+@dataclasses.dataclass
+class _Entry:
+    """Dynamo keeps traces with a function's code, so modules of one structure share this."""
+
+    function: Callable[..., Any]
+    has_broken: bool = False
+
+
+@functools.lru_cache(1024)
+def _entry_for(structure: tuple[object, ...]) -> _Entry:
+    name = f"call_{hash(structure) % 2**32:08x}"
+    return _Entry(types.FunctionType(_call.__code__.replace(co_name=name), globals()))
+
+
+def _structure_of(module: nn.Module) -> tuple[object, ...]:
+    def own_forward(part: nn.Module) -> object:
+        return getattr(vars(part).get("forward"), "__code__", None)
+
+    parts = [(name, type(part), own_forward(part)) for name, part in module.named_modules()]
+    return *parts, *(x.shape for x in module.parameters() if not nn.parameter.is_lazy(x))
+
+
+class Tracer:
+    """Dynamo calls it with each frame that no trace covers."""
+
+    def __init__(self, module: nn.Module, settings: Settings, fallbacks: list[Fallback]) -> None:
+        """What a new trace leaves to PyTorch is appended to `fallbacks`."""
+        self._module = module
+        self._fallbacks = fallbacks
+        self._torchdynamo_orig_backend = settings  # Dynamo looks up traces by this.
+        self.entry = _entry_for(_structure_of(module))
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry, module = self.entry.function, self._module
+        previous = set_eval_frame(self)
+        try:
+            return entry(module, args, kwargs)
+        finally:
+            set_eval_frame(previous)
+
+    def __call__(self, frame: Any, traces: object, state: dict[str, Any]) -> ConvertFrameReturn:
+        convert = convert_frame.catch_errors_wrapper(self._convert, Hooks())
+        result: ConvertFrameReturn = convert(frame, traces, state)
+        return result
+
+    def _convert(self, frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
+        module, settings = self._module, self._torchdynamo_orig_backend
+        names = {id(part): name for name, part in module.named_modules()}
+        traced = _Frame({key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names})
+        known_breaks = len(utils.graph_break_reasons)
+        token = _traced_frame.set(traced)
+        try:
+            with progress(f"tracing {module._get_name()}"), _configured():
+                convert = convert_frame.convert_frame_assert(settings, one_graph=settings.fullgraph)
+                result = convert(frame, *args, **kwargs)
+            has_broken = len(utils.graph_break_reasons) > known_breaks
+        except exc.TorchDynamoException as error:
+            result, has_broken = self._give_up(error, traced), not _may_be_the_callers(error)
+        finally:
+            _traced_frame.reset(token)
+        for cause in utils.graph_break_reasons[known_breaks:]:
+            traced.fallbacks += _untraced(cause.reason, cause.user_stack)
+        if settings.fullgraph and traced.fallbacks:
+            raise UnsupportedModuleError(
+                f"part of {module._get_name()} would stay in PyTorch:{describe(traced.fallbacks)}"
+            )
+        if (
+            has_broken
+            and frame.f_code is self.entry.function.__code__
+            and not self.entry.has_broken
+        ):
+            self.entry.has_broken = True
+            raise GraphBreakError
+        self._fallbacks += traced.fallbacks
+        return result
+
+    @staticmethod
+    def _give_up(error: exc.TorchDynamoException, traced: _Frame) -> ConvertFrameReturn:
+        """PyTorch runs the frame, and so raises the module's own error for wrong arguments."""
+        cause = getattr(error, "inner_exception", error)
+        traced.fallbacks += _untraced(str(cause), getattr(error, "real_stack", None) or ())
+        if error.frame_exec_strategy is not None:
+            return ConvertFrameReturn(error.frame_exec_strategy)
+        return ConvertFrameReturn(apply_to_code=not _may_be_the_callers(error))
+
+
+def _may_be_the_callers(error: exc.TorchDynamoException) -> bool:
+    kind = getattr(error, "gb_type", None) or ""
+    return isinstance(error, exc.TorchRuntimeError) or "exception" in kind.lower()
+
+
+def _untraced(message: str, stack: Sequence[FrameSummary]) -> list[Fallback]:
+    if ENDS_A_GRAPH in message:
+        return []
+    line = users_line([(frame.filename, frame.lineno or 0) for frame in stack])
+    headline = message.strip().partition("\n")[0]
+    return [Fallback(UNTRACED, f"PyTorch cannot trace it ({headline})", line)]
+
+
+def _read_size_directly(source: TensorPropertySource, code: Any) -> None:
+    """Dynamo's own bytecode goes through two Python calls for each size, to hide it from modes."""
+    code(source.base)
+    code.load_method(source.prop.method_name())
+    if source.idx is not None:
+        code.append_output(code.create_load_const(source.idx))
+    code.call_method(int(source.idx is not None))
+
+
+@contextlib.contextmanager
+def _configured() -> Iterator[None]:
+    wrap_real = VariableBuilder.wrap_symfloat
+    has_modes = torch._C._len_torch_function_stack() > 0
+    read_size = TensorPropertySource.reconstruct if has_modes else _read_size_directly
+    with (
+        config.patch(
+            accumulated_recompile_limit=MOST_TRACES,
+            allow_rnn=True,
+            assume_static_by_default=False,
+            recompile_limit=MOST_TRACES,
+            record_runtime_overhead=False,
+        ),
+        encoders_as_if_nested(),
+        whole_ops(),
+        # This guard runs Python in each call, for a backward pass that our graphs do not have.
+        mock.patch.object(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", lambda *_: None),
+        mock.patch.object(TensorPropertySource, "reconstruct", read_size),
+        # Two sizes that are equal in the first call need not be so in the next.
+        shape_config.patch(use_duck_shape=False),
+        # Sizes start open, but a real is a constant until it is seen to change.
+        mock.patch.object(
+            VariableBuilder,
+            "wrap_symfloat",
+            lambda builder, value: config.patch(assume_static_by_default=True)(wrap_real)(
+                builder, value
+            ),
+        ),
+    ):
+        yield

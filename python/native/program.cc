@@ -1,0 +1,204 @@
+#include "python/native/program.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backends/device.h"
+#include "passes/pipeline.h"
+#include "python/native/dlpack.h"
+#include "python/native/interruptible.h"
+
+namespace fuseline::python {
+
+namespace nb = nanobind;
+
+// All that follows from the values of the symbols.
+struct Program::Layout {
+  struct Output {
+    ElementType element;
+    Extents extents;
+    nb::tuple empty_arguments;
+  };
+
+  Extents symbol_values;
+  Sizes sizes;
+  std::vector<Extents> inputs;
+  std::vector<Output> outputs;
+};
+
+namespace {
+
+// Reports each step to the framework's profiler.
+class ScopeOpener final : public StepObserver {
+ public:
+  ScopeOpener(const Graph& graph, nb::handle open_scope) : graph_(graph), open_scope_(open_scope) {}
+
+  void begin(const Node* node) override {
+    const auto found = std::ranges::find(graph_.nodes(), node);
+    const nb::gil_scoped_acquire acquire;
+    scopes_.push_back(found == graph_.nodes().end() ? open_scope_(nb::none())
+                                                    : open_scope_(found - graph_.nodes().begin()));
+    scopes_.back().attr("__enter__")();
+  }
+
+  void end() override {
+    const nb::gil_scoped_acquire acquire;
+    scopes_.back().attr("__exit__")(nb::none(), nb::none(), nb::none());
+    scopes_.pop_back();
+  }
+
+ private:
+  const Graph& graph_;
+  nb::handle open_scope_;
+  std::vector<nb::object> scopes_;
+};
+
+bool has_extents(const nb::dlpack::dltensor& view, const AxisOrder& order, const Extents& extents) {
+  if (view.ndim != std::ssize(order)) return false;
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    const bool is_broadcast = extents[i] == 1 && view.strides[order[i]] == 0;
+    if (view.shape[order[i]] != extents[i] && !is_broadcast) return false;
+  }
+  return true;
+}
+
+bool is_dense_in(const nb::dlpack::dltensor& view, const AxisOrder& order, const Extents& extents) {
+  std::int64_t dense = 1;
+  for (std::size_t i = order.size(); i-- > 0; dense *= extents[i]) {
+    if (extents[i] != 1 && view.strides[order[i]] != dense) return false;
+  }
+  return true;
+}
+
+// `values` of the graph's axes, in the framework's order.
+nb::tuple in_array_order(const Extents& values, const AxisOrder& order) {
+  Extents ordered(values.size());
+  for (std::size_t i = 0; i < order.size(); ++i) ordered[order[i]] = values[i];
+  return tuple_of(ordered);
+}
+
+}  // namespace
+
+Host::Host(const nb::object& host)
+    : array_type(host.attr("array_type")),
+      api(array_type),
+      dtypes(host.attr("dtypes")),
+      empty(host.attr("empty")),
+      make_dense(host.attr("make_dense")),
+      threads(host.attr("threads")),
+      is_profiling(host.attr("is_profiling")) {}
+
+Program::Program(const Graph& graph, const PassOptions& options, Host host, Signature signature,
+                 nb::callable open_scope)
+    : host_(std::move(host)),
+      signature_(std::move(signature)),
+      open_scope_(std::move(open_scope)),
+      device_(options.target.device) {
+  const nb::gil_scoped_release release;
+  const auto optimized = std::make_shared<Graph>(graph.clone());
+  remarks_ = optimize(*optimized, options);
+  graph_ = optimized;
+  // The call after one that had bad data is seldom a call of the same program.
+  static const auto& deferred_error = *new auto(std::make_shared<DeferredError>());
+  executable_ = make_executable(graph_, {.passes = options, .deferred_error = deferred_error});
+}
+
+nb::tuple Program::run(const nb::args& arguments) {
+  const std::shared_ptr<const Layout> layout = layout_for(arguments);
+  std::vector<nb::object> held;
+  std::vector<Tensor> inputs;
+  inputs.reserve(layout->inputs.size());
+  for (const Extents& extents : layout->inputs) {
+    inputs.push_back(borrow_input(inputs.size(), arguments[inputs.size()], extents, held));
+  }
+
+  nb::list results;
+  std::vector<Tensor> outputs;
+  nb::dlpack::device place;
+  for (const Layout::Output& output : layout->outputs) {
+    const nb::object array = host_.empty(*output.empty_arguments);
+    const nb::dlpack::dltensor view = view_of(array);
+    place = view.device;
+    outputs.push_back(Tensor::borrow(output.element, output.extents, data_of(view), device_));
+    results.append(array);
+  }
+
+  Call call = {layout->sizes, inputs, outputs};
+  call.allocate = [&](std::int64_t bytes) {
+    const nb::gil_scoped_acquire acquire;
+    held.push_back(host_.empty(nb::make_tuple(bytes), nb::make_tuple(1), host_.dtypes["uint8"]));
+    return data_of(view_of(held.back()));
+  };
+  if (device_ == Device::kCuda) {
+    call.stream = host_.api.current_stream(place);
+  } else {
+    call.threads = nb::cast<int>(host_.threads());
+  }
+  ScopeOpener scopes(*graph_, open_scope_);
+  if (nb::cast<bool>(host_.is_profiling())) call.observer = &scopes;
+  {
+    const Interruptible interruptible;
+    executable_->run(call);
+  }
+  return nb::tuple(results);
+}
+
+std::shared_ptr<const Program::Layout> Program::layout_for(const nb::args& arguments) {
+  const std::size_t arrays = signature_.inputs.size();
+  if (arguments.size() != arrays + signature_.symbols.size()) {
+    throw nb::type_error("a program takes an array for each input and a value for each symbol");
+  }
+  Extents values;
+  for (std::size_t i = arrays; i < arguments.size(); ++i) {
+    values.push_back(nb::cast<std::int64_t>(arguments[i]));
+  }
+  if (last_layout_ != nullptr && last_layout_->symbol_values == values) return last_layout_;
+
+  auto layout = std::make_shared<Layout>();
+  for (std::size_t i = 0; i < values.size(); ++i) layout->sizes[signature_.symbols[i]] = values[i];
+  layout->symbol_values = std::move(values);
+  // Not all of the framework's shape rules check their arguments.
+  for (const Dim& size : graph_->assumptions()) {
+    if (size.evaluate(layout->sizes) < 0) invalid("the sizes of the tensors do not fit together");
+  }
+  for (const Value* input : graph_->inputs()) {
+    layout->inputs.push_back(evaluate(input->shape(), layout->sizes));
+  }
+  for (const Value* output : graph_->outputs()) {
+    const AxisOrder& order = signature_.outputs[layout->outputs.size()];
+    const Extents extents = evaluate(output->shape(), layout->sizes);
+    layout->outputs.push_back({output->element(), extents,
+                               nb::make_tuple(in_array_order(extents, order),
+                                              in_array_order(library_strides(extents), order),
+                                              host_.dtypes[name_of(output->element())])});
+  }
+  last_layout_ = layout;
+  return layout;
+}
+
+nb::dlpack::dltensor Program::view_of(nb::handle array) const {
+  const auto view =
+      nb::isinstance(array, host_.array_type) ? host_.api.view_of(array) : std::nullopt;
+  if (!view) throw nb::type_error("a program takes only its framework's strided arrays");
+  return *view;
+}
+
+Tensor Program::borrow_input(std::size_t position, nb::handle array, const Extents& extents,
+                             std::vector<nb::object>& copies) const {
+  const ElementType element = graph_->inputs()[position]->element();
+  const AxisOrder& order = signature_.inputs[position];
+  nb::dlpack::dltensor view = view_of(array);
+  // Page-locked host memory counts as the host's.
+  if (element_type_from(view.dtype) != element || device_from(view.device.device_type) != device_ ||
+      !has_extents(view, order, extents)) {
+    invalid("'", graph_->input_names()[position], "' is no longer the ", name_of(element),
+            to_string(extents), " that was traced");
+  }
+  if (!is_dense_in(view, order, extents)) {
+    const Extents axes(order.begin(), order.end());
+    view = view_of(copies.emplace_back(host_.make_dense(array, tuple_of(axes), tuple_of(extents))));
+  }
+  return Tensor::borrow(element, extents, data_of(view), device_);
+}
+
+}  // namespace fuseline::python
