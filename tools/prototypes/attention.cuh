@@ -1,12 +1,27 @@
-// The attention kernel for sm_90a.
+// The attention kernel for sm_90a: softmax(scale * q k + bias + mask) v, times an optional gate.
+// All rows share the bias, and all queries and heads of a row share its mask of keys.
+//
+// Tiles.     A unit is 64 queries of one row and one head. An item is `kQueryTiles` by `kRows`
+// units,
+//            which share keys along one side and bias along the other. Keys go by in tiles of 64,
+//            the last tile first: it is the one most often masked or short, and an item's first
+//            tile needs careful steps anyway (see attention_softmax.cuh).
+// Steps.     A step is `kStepKeys` keys of one unit, and a consumer's units take turns. The bias
+//            starts the accumulator of the scores, which are begun `kAhead` steps before their
+//            softmax. A block of ones beside the values makes the same product sum the weights.
+// Warps.     Blocks are persistent. Each of 2 to 4 consumer warpgroups has an equal share of an
+//            item's units. In a further warpgroup, each warp fills one slot of a ring.
+// Memory.    An item's stages pass through that ring: its queries, if consumers hold them in
+//            registers; a stage of keys, values and bias for each tile; and its gates, which the
+//            outputs replace. Beside each slot lie notes: the masks, or the item's coordinates.
+// Barriers.  full[slot]   the stage has arrived, and its notes are written.
+//            empty[slot]  every consumer warp is done with it.
+//
+// `Config` is as in attention_variant.cu.
 #pragma once
 
 #include "tools/prototypes/attention_layout.cuh"
 #include "tools/prototypes/attention_softmax.cuh"
-
-#ifndef ABLATE
-#define ABLATE 0
-#endif
 
 namespace fuseline::cuda::attention {
 
@@ -126,8 +141,7 @@ class Producer {
     if (!ptx::is_elected()) return;
     const ptx::SharedAddress slot = shared_.slot(slot_);
     const ptx::SharedAddress full = shared_.full(slot_);
-    if ((ABLATE & 1) && item.row + item.head > 256 / Config::kQueryTiles && !with_queries)
-      return ptx::arrive(full);
+
     ptx::arrive_expecting(full, L::kKeyStageBytes + (with_queries ? L::kItemBytes : 0));
     if (with_queries) {
       load(shared_.queries(buffer), L::kItemPanelBytes, work_.query, item, item.query);
@@ -212,8 +226,8 @@ class Consumer {
   static constexpr int kStepKeys = Config::kStepKeys;
   static constexpr int kSteps = kUnits * kTile / kStepKeys;
   static constexpr int kDepthSteps = (Config::kWidth + 15) / 16;
-  static constexpr int kOutputs =
-      L::kPanels * L::kLineBytes / 4 + 4;  // The last four are sums of weights.
+  // The last four are sums of weights.
+  static constexpr int kOutputs = L::kPanels * L::kLineBytes / 4 + 4;
   static_assert(kSteps % kAhead == 0 && kUnits >= kAhead);
   // A consumer may wait for an item's second tile while it holds the last item's outputs.
   static_assert(Config::kSlots >= (Config::kHoldsQueries && kSteps == kAhead ? 4 : 3));
@@ -291,57 +305,53 @@ class Consumer {
       auto& scores = scores_[step % kAhead];
       auto& weights = weights_[step % kAhead];
 
-      const auto wait = [&] {
-        wait_for_products();
-        if (step == 0) {
-          ptx::wait_for_stores<0>();
-          if (spent_slot_ >= 0) release(spent_slot_);
-          spent_slot_ = slot;
-        }
-      };
-      if constexpr (kAhead == 1) wait();
-      // The last tile stands in for its successor, and the scores of that go unused.
-      const auto fetch = [&] {
-        if (later == 0) {
-          if (!is_last) advance();
-          acquire();
-        }
-        load_bias(later);
-      };
-      if constexpr (Config::kLoadsEarly) fetch();
+      if constexpr (kAhead == 1) finish_products_before(step, slot);
+      if constexpr (Config::kLoadsEarly) fetch(later, is_last);
 
-      const float scale = Config::kScalesBias || Config::kBias == Bias::kNone ? work_.scale : 1;
-      if (__builtin_expect(((masked | unsettled_) >> unit & 1) != 0 ||
-                               !softmax_[unit].quick_step(weights, scores, scale),
-                           0)) {
+      const float scale = Config::kScales ? work_.scale : 1;
+      const bool is_quick = ((masked | unsettled_) >> unit & 1) == 0;
+      if (!is_quick || !softmax_[unit].quick_step(weights, scores, scale)) [[unlikely]] {
         const ptx::SharedAddress mask = notes + ((first_row_ + unit) * kTile + first_key) * 4;
         softmax_[unit].careful_step(weights, scores, scale, mask, outputs_[unit]);
         unsettled_ = unsettled_ & ~(1 << unit) | !softmax_[unit].is_settled() << unit;
       }
 
-      if constexpr (!Config::kLoadsEarly) fetch();
+      if constexpr (!Config::kLoadsEarly) fetch(later, is_last);
+      if constexpr (!Config::kValuesFirst) set_to_bias(later);
+      if constexpr (kAhead == 2) finish_products_before(step, slot);
+      ptx::pin(weights);
+      ptx::pin(outputs_[unit]);
+      ptx::begin_products();
       if constexpr (Config::kValuesFirst) {
-        if constexpr (kAhead == 2) wait();
-        ptx::pin(weights);
-        ptx::pin(outputs_[unit]);
-        ptx::begin_products();
         start_outputs(slot, step);
         set_to_bias(later);
         ptx::begin_products();
-        start_scores(later);
-      } else {
-        set_to_bias(later);
-        if constexpr (kAhead == 2) wait();
-        ptx::pin(weights);
-        ptx::pin(outputs_[unit]);
-        ptx::begin_products();
-        start_scores(later);
-        start_outputs(slot, step);
       }
+      start_scores(later);
+      if constexpr (!Config::kValuesFirst) start_outputs(slot, step);
       ptx::commit_products();
     }
   }
 
+  FUSELINE_INLINE void finish_products_before(int step, int slot) {
+    wait_for_products();
+    if (step > 0) return;
+    ptx::wait_for_stores<0>();
+    if (spent_slot_ >= 0) release(spent_slot_);
+    spent_slot_ = slot;
+  }
+
+  // The last tile stands in for its successor, whose scores go unused.
+  FUSELINE_INLINE void fetch(int step, bool is_last) {
+    if (step == 0) {
+      if (!is_last) advance();
+      acquire();
+    }
+    load_bias(step);
+  }
+
+  // Always for all of them. If a wait leaves some in flight across a loop's end, ptxas serializes
+  // every product of the kernel.
   FUSELINE_INLINE void wait_for_products() {
     ptx::wait_for_products<0>();
     ptx::pin(scores_);
@@ -376,7 +386,7 @@ class Consumer {
   FUSELINE_INLINE void set_to_bias(int step) {
     if constexpr (Config::kBias != Bias::kNone) {
       auto& scores = scores_[step % kAhead];
-      const float factor = Config::kScalesBias ? inverse_scale_ : 1;
+      const float factor = Config::kScales ? inverse_scale_ : 1;
       ptx::pin(bias_);  // Or the compiler would hold it unpacked.
 #pragma unroll
       for (int w = 0; w < kStepKeys / 4; ++w) {
@@ -526,10 +536,7 @@ FUSELINE_INLINE void run(const Work& work, Mask mask) {
   ptx::let_next_kernel_start();
 
   constexpr int kPool = 65536 / L::kThreads / 8 * 8 * (Config::kConsumers + 1);
-  constexpr int kProducerRegisters =
-      Config::kConsumers == 2
-          ? (Config::kHoldsQueries && Config::kAhead * Config::kStepKeys == 128 ? 24 : 40)
-          : 32;
+  constexpr int kProducerRegisters = Config::kConsumers == 2 ? 24 : 32;
   const unsigned warp = warp_uniform(threadIdx.x / 32);
   if (warp >= 4 * Config::kConsumers) {
     ptx::lower_registers<kProducerRegisters>();

@@ -24,7 +24,7 @@ struct Work {
   ptx::TensorMap bias;
   int batches, rows, heads, queries, keys;
   int heads_together;  // Divides `heads`: how many of them run at the same time.
-  float scale;         // Of the products of queries and keys.
+  float scale;         // Of the products of queries and keys. It is 1 without `kScales`.
 };
 
 template <class Config>

@@ -1,4 +1,4 @@
-// One variant of the attention kernel. OVERRIDES, such as `kRows = 2, kConsumers = 3`, names it.
+// One variant of the attention kernel. OVERRIDES, such as `o.rows = 2; o.half = 1`, names it.
 #include "tools/prototypes/attention.cuh"
 #include "tools/prototypes/attention_variant.cuh"
 
@@ -6,7 +6,7 @@ namespace fuseline::cuda::attention {
 
 struct Options {
   int half = 0, width = 32, gate = 0, bias = 1, scales = 0;
-  int consumers = 2, tiles = 2, rows = 4, slots = 3, keys = 64, ahead = 2, polynomial = 4;
+  int consumers = 3, tiles = 3, rows = 3, slots = 4, keys = 64, ahead = 1, polynomial = 4;
   int holds_queries = 1, holds_bias = 0, early = 0, values_first = 0;
 };
 
@@ -30,18 +30,19 @@ struct Config {
   static constexpr int kWidth = kOptions.width;
   static constexpr Gate kGate = Gate{kOptions.gate};
   static constexpr Bias kBias = Bias{kOptions.bias};
-  static constexpr bool kScalesBias = kOptions.scales;
+  // Without this, the queries come already scaled, which saves an instruction for each score.
+  static constexpr bool kScales = kOptions.scales;
   static constexpr int kConsumers = kOptions.consumers;
   static constexpr int kQueryTiles = kOptions.tiles;
   static constexpr int kRows = kOptions.rows;
   static constexpr int kSlots = kOptions.slots;
-  static constexpr int kStepKeys = kOptions.keys;
-  static constexpr int kAhead = kOptions.ahead;
-  static constexpr int kPolynomial = kOptions.polynomial;
-  static constexpr bool kHoldsQueries = kOptions.holds_queries;
-  static constexpr bool kHoldsBias = kOptions.holds_bias;
-  static constexpr bool kLoadsEarly = kOptions.early;
-  static constexpr bool kValuesFirst = kOptions.values_first;
+  static constexpr int kStepKeys = kOptions.keys;                // 32 or 64.
+  static constexpr int kAhead = kOptions.ahead;                  // 1 or 2.
+  static constexpr int kPolynomial = kOptions.polynomial;        // Sixteenths of the exponentials.
+  static constexpr bool kHoldsQueries = kOptions.holds_queries;  // In registers.
+  static constexpr bool kHoldsBias = kOptions.holds_bias;        // From one row to the next.
+  static constexpr bool kLoadsEarly = kOptions.early;            // The bias, before the softmax.
+  static constexpr bool kValuesFirst = kOptions.values_first;    // Before the next scores.
 };
 
 using Sizes = Layout<Config>;
@@ -50,7 +51,7 @@ extern "C" {
 
 __device__ Description description = {
     .is_bfloat16 = kIsSame<Config::Element, BFloat16>,
-    .takes_scale = Config::kScalesBias || Config::kBias == Bias::kNone,
+    .takes_scale = Config::kScales,
     .gate = Config::kGate,
     .bias = Config::kBias,
     .width = Config::kWidth,

@@ -130,9 +130,7 @@ ptx::TensorMap tensor_map(void* data, const std::array<uint64_t, kRank>& sizes,
   check(cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                kRank, data, sizes.data(), strides.data(), box.data(), steps.data(),
                                CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                               getenv("PROMOTE") ? CUtensorMapL2promotion(atoi(getenv("PROMOTE")))
-                                                 : CU_TENSOR_MAP_L2_PROMOTION_NONE,
-                               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+                               CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }
 

@@ -1,18 +1,19 @@
 // The SwiGLU transition for sm_90a as one kernel: x + out(silu(a(z)) * b(z)), with z the LayerNorm
 // of x. The hidden values never leave the registers.
 //
-// Tiles.     A tile is 64 rows of 128 channels. Its z stays in registers as the left operand, and x
-// is
-//            read again, from L2, for the residual. The hidden channels go by in chunks of 32: the
-//            products with a and b, the activation, and the product with out.
+// Tiles.     A tile is 64 rows of 128 channels. Its z is the left operand, in registers but for a
+//            slab that may be parked in shared memory. The hidden channels go by in chunks of 32:
+//            the products with a and b, the activation, and the product with out. Then x is read
+//            again, from L2, for the residual.
 // Warps.     Blocks are persistent. Each consumer warpgroup works through its own tiles, and one
 //            thread of a further warpgroup streams the weights round a ring of slots without end.
 //            Each consumer's tiles begin `kStagger` chunks after its neighbour's, so while one
 //            loads and stores, the others keep the tensor cores busy.
 // Memory.    Rows go straight between registers and global memory; the next tile is prefetched to
 //            L2. `ChunkLayout` says how the weights are packed.
-// Barriers.  full[slot]   the chunk has arrived.
-//            empty[slot]  every consumer warp is done with it.
+// Barriers.  full[slot]        the chunk has arrived.
+//            empty[slot]       every consumer warp is done with it.
+//            bar 1 + consumer  the warpgroup has read, or has parked, a slab of z.
 #pragma once
 
 #include "backends/cuda/kernels/projection_weights.cuh"
@@ -219,7 +220,7 @@ class Consumer {
   const Work& work_;
   projection::Operand<T, kSlabs, Config::kKept> z_;
   projection::Operand<T, 1, 1> hidden_;
-  float up_[2 * kChunk / 2];  // Of a, then of b.
+  float up_[kChunk];  // Of a, then of b.
   float output_[2][kWidth / 4];
 };
 

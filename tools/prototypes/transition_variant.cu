@@ -27,6 +27,8 @@ struct Config {
   static constexpr int kConsumers = kOptions.consumers;
   static constexpr int kSlots = kOptions.slots;
   static constexpr int kStagger = kOptions.stagger;
+  // Slabs of z that stay in registers, of 4. With three consumers, keeping all costs a second wait
+  // in each chunk.
   static constexpr int kKept = kOptions.kept;
 };
 
