@@ -2,18 +2,17 @@
 // All rows share the bias, and all queries and heads of a row share its mask of keys.
 //
 // Tiles.     A unit is 64 queries of one row and one head. An item is `kQueryTiles` by `kRows`
-// units,
-//            which share keys along one side and bias along the other. Keys go by in tiles of 64,
-//            the last tile first: it is the one most often masked or short, and an item's first
-//            tile needs careful steps anyway (see attention_softmax.cuh).
-// Steps.     A step is `kStepKeys` keys of one unit, and a consumer's units take turns. The bias
-//            starts the accumulator of the scores, which are begun `kAhead` steps before their
-//            softmax. A block of ones beside the values makes the same product sum the weights.
+//            units, which share keys along one side and bias along the other. Keys go by in tiles
+//            of 64, the last tile first: it is the one most often masked or short, and an item's
+//            first tile needs careful steps anyway (see attention_softmax.cuh).
+// Steps.     A step is one tile of keys for one unit, and a consumer's units take turns. It ends by
+//            starting its product with the values, and the next step's scores. The bias starts
+//            their accumulator, and a block of ones beside the values sums the weights.
 // Warps.     Blocks are persistent. Each of 2 to 4 consumer warpgroups has an equal share of an
 //            item's units. In a further warpgroup, each warp fills one slot of a ring.
-// Memory.    An item's stages pass through that ring: its queries, if consumers hold them in
-//            registers; a stage of keys, values and bias for each tile; and its gates, which the
-//            outputs replace. Beside each slot lie notes: the masks, or the item's coordinates.
+// Memory.    An item's stages pass through that ring: its queries, which go on to registers; a
+//            stage of keys, values and bias for each tile; and its gates, which the outputs
+//            replace. Beside each slot lie notes: the masks, or the item's coordinates.
 // Barriers.  full[slot]   the stage has arrived, and its notes are written.
 //            empty[slot]  every consumer warp is done with it.
 //
@@ -43,9 +42,6 @@ struct SharedMemory {
   ptx::SharedAddress base;
 
   FUSELINE_INLINE ptx::SharedAddress slot(int index) const { return base + index * L::kSlotBytes; }
-  FUSELINE_INLINE ptx::SharedAddress queries(int parity) const {
-    return base + L::kQueriesOffset + parity * L::kItemBytes;
-  }
   FUSELINE_INLINE ptx::SharedAddress ones() const { return base + L::kOnesOffset; }
   FUSELINE_INLINE ptx::SharedAddress notes(int index) const {
     return base + L::kNotesOffset + index * L::kNotesBytes;
@@ -93,11 +89,9 @@ class Producer {
   template <class Mask>
   FUSELINE_INLINE void run(Mask mask) {
     const int tiles = tiles_of(work_.keys, kTile);
-    constexpr int kFirst = Config::kHoldsQueries ? -1 : 0;
-    int stage = kFirst + slot_;
+    int stage = slot_ - 1;  // The queries are stage -1, and the gates come after the tiles.
     unsigned parity = 1;
-    int buffer = 0;
-    for (unsigned i = blockIdx.x; i < Item<Config>::count(work_); i += gridDim.x, buffer ^= 1) {
+    for (unsigned i = blockIdx.x; i < Item<Config>::count(work_); i += gridDim.x) {
       const auto item = Item<Config>::at(work_, i);
       for (; stage <= tiles; stage += Config::kSlots, parity ^= 1) {
         ptx::wait_phase(shared_.empty(slot_), parity);
@@ -105,7 +99,7 @@ class Producer {
           load_item(work_.query, item);
         } else if (stage < tiles) {
           const int key = (tiles - 1 - stage) * kTile;
-          load_keys(item, key, !Config::kHoldsQueries && stage == 0, buffer);
+          load_keys(item, key);
           note_mask(mask, item, key);
         } else {
           if constexpr (Config::kGate != Gate::kNone) load_item(work_.gate, item);
@@ -115,7 +109,7 @@ class Producer {
         __syncwarp();
         if (ptx::is_elected()) ptx::arrive(shared_.full(slot_));
       }
-      stage -= tiles + 1 - kFirst;
+      stage -= tiles + 2;
     }
   }
 
@@ -137,15 +131,11 @@ class Producer {
     load(shared_.slot(slot_), L::kItemPanelBytes, map, item, item.query);
   }
 
-  FUSELINE_INLINE void load_keys(Item<Config> item, int key, bool with_queries, int buffer) const {
+  FUSELINE_INLINE void load_keys(Item<Config> item, int key) const {
     if (!ptx::is_elected()) return;
     const ptx::SharedAddress slot = shared_.slot(slot_);
     const ptx::SharedAddress full = shared_.full(slot_);
-
-    ptx::arrive_expecting(full, L::kKeyStageBytes + (with_queries ? L::kItemBytes : 0));
-    if (with_queries) {
-      load(shared_.queries(buffer), L::kItemPanelBytes, work_.query, item, item.query);
-    }
+    ptx::arrive_expecting(full, L::kKeyStageBytes);
     load(slot, L::kKeyPanelBytes, work_.key, item, key);
     load(slot + L::kValuesOffset, L::kKeyPanelBytes, work_.value, item, key);
     if constexpr (Config::kBias != Bias::kNone) {
@@ -204,7 +194,7 @@ class Consumer {
 
   FUSELINE_INLINE void run() {
     const int tiles = tiles_of(work_.keys, kTile);
-    for (unsigned i = blockIdx.x; i < Item<Config>::count(work_); i += gridDim.x, buffer_ ^= 1) {
+    for (unsigned i = blockIdx.x; i < Item<Config>::count(work_); i += gridDim.x) {
       start_item();
       int left = tiles;
 #pragma unroll 1
@@ -222,15 +212,9 @@ class Consumer {
   using L = Layout<Config>;
   static constexpr bool kBFloat16 = kIsSame<T, BFloat16>;
   static constexpr int kUnits = L::kUnits;
-  static constexpr int kAhead = Config::kAhead;
-  static constexpr int kStepKeys = Config::kStepKeys;
-  static constexpr int kSteps = kUnits * kTile / kStepKeys;
   static constexpr int kDepthSteps = (Config::kWidth + 15) / 16;
   // The last four are sums of weights.
   static constexpr int kOutputs = L::kPanels * L::kLineBytes / 4 + 4;
-  static_assert(kSteps % kAhead == 0 && kUnits >= kAhead);
-  // A consumer may wait for an item's second tile while it holds the last item's outputs.
-  static_assert(Config::kSlots >= (Config::kHoldsQueries && kSteps == kAhead ? 4 : 3));
 
   FUSELINE_INLINE void advance() {
     if (++slot_ < Config::kSlots) return;
@@ -261,17 +245,15 @@ class Consumer {
   }
 
   FUSELINE_INLINE void start_item() {
-    if constexpr (Config::kHoldsQueries) {
-      acquire();
+    acquire();
 #pragma unroll
-      for (int i = 0; i < kUnits * kDepthSteps; ++i) {
-        ptx::load_matrices(queries_[i / kDepthSteps][i % kDepthSteps],
-                           fragment_of(i / kDepthSteps, i % kDepthSteps));
-      }
-      __syncwarp();
-      release(slot_);
-      advance();
+    for (int i = 0; i < kUnits * kDepthSteps; ++i) {
+      ptx::load_matrices(queries_[i / kDepthSteps][i % kDepthSteps],
+                         fragment_of(i / kDepthSteps, i % kDepthSteps));
     }
+    __syncwarp();
+    release(slot_);
+    advance();
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       softmax_[unit].reset();
@@ -281,15 +263,11 @@ class Consumer {
     unsettled_ = ~0U;
     ptx::pin(outputs_);
     acquire();
-#pragma unroll
-    for (int step = 0; step < kAhead; ++step) {
-      load_bias(step);
-      set_to_bias(step);
-      if (step > 0) wait_for_products();
-      ptx::begin_products();
-      start_scores(step);
-      ptx::commit_products();
-    }
+    load_bias();
+    set_to_bias();
+    ptx::begin_products();
+    start_scores(0);
+    ptx::commit_products();
   }
 
   FUSELINE_INLINE void attend_tile(bool is_last) {
@@ -298,76 +276,58 @@ class Consumer {
     const unsigned masked =
         __reduce_or_sync(~0U, ptx::load_shared(notes + L::kFlagsOffset)) >> first_row_;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int unit = step % kUnits;
-      const int first_key = step / kUnits * kStepKeys;
-      const int later = (step + kAhead) % kSteps;
-      auto& scores = scores_[step % kAhead];
-      auto& weights = weights_[step % kAhead];
-
-      if constexpr (kAhead == 1) finish_products_before(step, slot);
-      if constexpr (Config::kLoadsEarly) fetch(later, is_last);
+    for (int unit = 0; unit < kUnits; ++unit) {
+      wait_for_products();
+      if (unit == 0) {
+        ptx::wait_for_stores<0>();
+        if (spent_slot_ >= 0) release(spent_slot_);
+        spent_slot_ = slot;
+      }
 
       const float scale = Config::kScales ? work_.scale : 1;
       const bool is_quick = ((masked | unsettled_) >> unit & 1) == 0;
-      if (!is_quick || !softmax_[unit].quick_step(weights, scores, scale)) [[unlikely]] {
-        const ptx::SharedAddress mask = notes + ((first_row_ + unit) * kTile + first_key) * 4;
-        softmax_[unit].careful_step(weights, scores, scale, mask, outputs_[unit]);
+      if (__builtin_expect(!is_quick || !softmax_[unit].quick_step(weights_, scores_, scale), 0)) {
+        const ptx::SharedAddress mask = notes + (first_row_ + unit) * kTile * 4;
+        softmax_[unit].careful_step(weights_, scores_, scale, mask, outputs_[unit]);
         unsettled_ = unsettled_ & ~(1 << unit) | !softmax_[unit].is_settled() << unit;
       }
 
-      if constexpr (!Config::kLoadsEarly) fetch(later, is_last);
-      if constexpr (!Config::kValuesFirst) set_to_bias(later);
-      if constexpr (kAhead == 2) finish_products_before(step, slot);
-      ptx::pin(weights);
+      // The last tile stands in for its successor, whose scores go unused.
+      if (unit == kUnits - 1) {
+        if (!is_last) advance();
+        acquire();
+      }
+      load_bias();
+      if constexpr (!Config::kValuesFirst) set_to_bias();
+      ptx::pin(weights_);
       ptx::pin(outputs_[unit]);
       ptx::begin_products();
       if constexpr (Config::kValuesFirst) {
-        start_outputs(slot, step);
-        set_to_bias(later);
+        start_outputs(slot, unit);
+        set_to_bias();
         ptx::begin_products();
       }
-      start_scores(later);
-      if constexpr (!Config::kValuesFirst) start_outputs(slot, step);
+      start_scores((unit + 1) % kUnits);
+      if constexpr (!Config::kValuesFirst) start_outputs(slot, unit);
       ptx::commit_products();
     }
   }
 
-  FUSELINE_INLINE void finish_products_before(int step, int slot) {
-    wait_for_products();
-    if (step > 0) return;
-    ptx::wait_for_stores<0>();
-    if (spent_slot_ >= 0) release(spent_slot_);
-    spent_slot_ = slot;
-  }
-
-  // The last tile stands in for its successor, whose scores go unused.
-  FUSELINE_INLINE void fetch(int step, bool is_last) {
-    if (step == 0) {
-      if (!is_last) advance();
-      acquire();
-    }
-    load_bias(step);
-  }
-
-  // Always for all of them. If a wait leaves some in flight across a loop's end, ptxas serializes
-  // every product of the kernel.
   FUSELINE_INLINE void wait_for_products() {
     ptx::wait_for_products<0>();
     ptx::pin(scores_);
     ptx::pin(outputs_);
   }
 
-  FUSELINE_INLINE void load_bias(int step) {
-    if (Config::kBias == Bias::kNone || (Config::kHoldsBias && step % kUnits != 0)) return;
+  FUSELINE_INLINE void load_bias() {
+    if (Config::kBias == Bias::kNone) return;
     const unsigned slot = slot_ * L::kSlotBytes;
 #pragma unroll
-    for (int i = 0; i < kStepKeys / 16; ++i) {
-      const int sixteen = step / kUnits * kStepKeys / 16 + i;
+    for (int i = 0; i < kTile / 16; ++i) {
       if constexpr (Config::kBias == Bias::kAlongKeys) {
-        ptx::load_matrices(bias_[i], (bias_place_ ^ 32 * sixteen) + slot);
+        ptx::load_matrices(bias_[i], (bias_place_ ^ 32 * i) + slot);
       } else {
-        ptx::load_matrices_transposed(bias_[i], bias_place_ + slot + sixteen * 16 * 128);
+        ptx::load_matrices_transposed(bias_[i], bias_place_ + slot + i * 16 * 128);
       }
     }
   }
@@ -383,24 +343,22 @@ class Consumer {
         ~0U, shared_.slot(0) + L::kBiasOffset + query_tile_ * L::kBiasTileBytes + offset, 0);
   }
 
-  FUSELINE_INLINE void set_to_bias(int step) {
+  FUSELINE_INLINE void set_to_bias() {
     if constexpr (Config::kBias != Bias::kNone) {
-      auto& scores = scores_[step % kAhead];
       const float factor = Config::kScales ? inverse_scale_ : 1;
-      ptx::pin(bias_);  // Or the compiler would hold it unpacked.
+      ptx::pin(bias_);
 #pragma unroll
-      for (int w = 0; w < kStepKeys / 4; ++w) {
+      for (int w = 0; w < kTile / 4; ++w) {
         const float2 pair = F::unpack(bias_[w / 4][w % 4]);
-        scores[2 * w] = pair.x * factor;
-        scores[2 * w + 1] = pair.y * factor;
+        scores_[2 * w] = pair.x * factor;
+        scores_[2 * w + 1] = pair.y * factor;
       }
-      ptx::pin(scores);
+      ptx::pin(scores_);
     }
   }
 
-  FUSELINE_INLINE void start_scores(int step) {
-    const int unit = step % kUnits;
-    const unsigned line = (first_row_ + unit) * kTile + step / kUnits * kStepKeys;
+  FUSELINE_INLINE void start_scores(int unit) {
+    const unsigned line = (first_row_ + unit) * kTile;
     const unsigned keys =
         shared_.base / 16 + slot_ * (L::kSlotBytes / 16) + line * (L::kLineBytes / 16);
 #pragma unroll
@@ -408,37 +366,29 @@ class Consumer {
       const auto b =
           ptx::operand_in_lines<L::kLineBytes>(keys + k / 4 * L::kKeyPanelBytes / 16 + k % 4 * 2);
       const bool accumulates = k > 0 || Config::kBias != Bias::kNone;
-      if constexpr (Config::kHoldsQueries) {
-        ptx::warpgroup_product<kBFloat16>(scores_[step % kAhead], queries_[unit][k], b,
-                                          accumulates);
-      } else {
-        const unsigned queries = shared_.queries(buffer_) / 16 + unit_offset(unit) / 16;
-        const auto a = ptx::operand_in_lines<L::kLineBytes>(
-            queries + k / 4 * L::kItemPanelBytes / 16 + k % 4 * 2);
-        ptx::warpgroup_product<kBFloat16>(scores_[step % kAhead], a, b, accumulates);
-      }
+      ptx::warpgroup_product<kBFloat16>(scores_, queries_[unit][k], b, accumulates);
     }
   }
 
-  // The values' second panel is the block of ones, whose first 8 columns sum the weights.
-  FUSELINE_INLINE void start_outputs(int slot, int step) {
+  // The values' panel after the last is the block of ones, whose first 8 columns sum the weights.
+  FUSELINE_INLINE void start_outputs(int slot, int unit) {
     constexpr unsigned kOnward = 1U - (1U << 16);  // Further on, and nearer to the ones.
-    const int unit = step % kUnits;
-    const unsigned line = (first_row_ + unit) * kTile + step / kUnits * kStepKeys;
+    const unsigned line = (first_row_ + unit) * kTile;
     const unsigned values =
         shared_.base / 16 + (L::kOnesOffset / 16 << 16) +
         (slot * (L::kSlotBytes / 16) + L::kValuesOffset / 16 + line * (L::kLineBytes / 16)) *
             kOnward;
 #pragma unroll
-    for (int k = 0; k < kStepKeys / 16; ++k) {
-      const unsigned* a = weights_[step % kAhead] + 4 * k;
+    for (int k = 0; k < kTile / 16; ++k) {
+      const unsigned* a = weights_ + 4 * k;
       const auto b = [&](int panel) {
         return ptx::operand_in_lines<L::kLineBytes>(
             values + (panel * L::kKeyPanelBytes / 16 + k * L::kLineBytes) * kOnward);
       };
       constexpr int kLast = L::kPanels - 1;
-      if constexpr (kLast > 0)
+      if constexpr (kLast > 0) {
         ptx::warpgroup_product_by_rows<kBFloat16, 32>(outputs_[unit], a, b(0));
+      }
       ptx::warpgroup_product_by_rows<kBFloat16, kOutputs - 32 * kLast>(outputs_[unit] + 32 * kLast,
                                                                        a, b(kLast));
     }
@@ -505,15 +455,14 @@ class Consumer {
   int slot_ = 0;
   unsigned parity_ = 0;
   int spent_slot_ = -1;  // To be released once the products or stores in flight have read it.
-  int buffer_ = 0;
-  unsigned unsettled_;  // A bit for each unit whose next step must be careful.
+  unsigned unsettled_;   // A bit for each unit whose next step must be careful.
 
   Softmax<T, Config::kPolynomial> softmax_[kUnits];
   float outputs_[kUnits][kOutputs];
   unsigned queries_[kUnits][kDepthSteps][4];
-  unsigned bias_[kStepKeys / 16][4];
-  float scores_[kAhead][kStepKeys / 2] = {};
-  unsigned weights_[kAhead][kStepKeys / 4] = {};
+  unsigned bias_[kTile / 16][4];
+  float scores_[kTile / 2] = {};
+  unsigned weights_[kTile / 4] = {};
 };
 
 // The whole kernel. `mask(batch, row, key)` gives what is added to that key's scores.
@@ -536,7 +485,7 @@ FUSELINE_INLINE void run(const Work& work, Mask mask) {
   ptx::let_next_kernel_start();
 
   constexpr int kPool = 65536 / L::kThreads / 8 * 8 * (Config::kConsumers + 1);
-  constexpr int kProducerRegisters = Config::kConsumers == 2 ? 24 : 32;
+  constexpr int kProducerRegisters = Config::kConsumers == 2 ? 40 : 32;
   const unsigned warp = warp_uniform(threadIdx.x / 32);
   if (warp >= 4 * Config::kConsumers) {
     ptx::lower_registers<kProducerRegisters>();

@@ -51,8 +51,7 @@ struct Layout {
   static constexpr int kFlagsOffset = Config::kRows * kTile * 4;
   static constexpr int kNotesBytes = kFlagsOffset + 16;
 
-  static constexpr int kQueriesOffset = Config::kSlots * kSlotBytes;
-  static constexpr int kOnesOffset = kQueriesOffset + (Config::kHoldsQueries ? 0 : 2 * kItemBytes);
+  static constexpr int kOnesOffset = Config::kSlots * kSlotBytes;
   static constexpr int kOnesBytes = 16 * kLineBytes;
   static constexpr int kNotesOffset = kOnesOffset + kOnesBytes;
   static constexpr int kBarriersOffset = kNotesOffset + Config::kSlots * kNotesBytes;
@@ -61,6 +60,8 @@ struct Layout {
   static_assert(Config::kWidth % 8 == 0 && Config::kWidth <= 128);
   static_assert(kUnits * Config::kConsumers == Config::kQueryTiles * Config::kRows);
   static_assert(Config::kRows % kUnits == 0, "a consumer's units share their queries' positions");
+  static_assert(kItemQueries <= 256, "a box has at most 256 lines");
+  static_assert(Config::kSlots >= 3, "a consumer may hold two slots while it waits for another");
   static_assert(Config::kSlots <= 4, "each slot has a warp of the producer");
   static_assert(kSharedBytes <= 227 * 1024);
 };

@@ -6,8 +6,7 @@ namespace fuseline::cuda::attention {
 
 struct Options {
   int half = 0, width = 32, gate = 0, bias = 1, scales = 0;
-  int consumers = 3, tiles = 3, rows = 3, slots = 4, keys = 64, ahead = 1, polynomial = 4;
-  int holds_queries = 1, holds_bias = 0, early = 0, values_first = 0;
+  int consumers = 4, tiles = 4, rows = 1, slots = 4, polynomial = 4, values_first = 0;
 };
 
 constexpr Options kOptions = [] {
@@ -36,13 +35,8 @@ struct Config {
   static constexpr int kQueryTiles = kOptions.tiles;
   static constexpr int kRows = kOptions.rows;
   static constexpr int kSlots = kOptions.slots;
-  static constexpr int kStepKeys = kOptions.keys;                // 32 or 64.
-  static constexpr int kAhead = kOptions.ahead;                  // 1 or 2.
-  static constexpr int kPolynomial = kOptions.polynomial;        // Sixteenths of the exponentials.
-  static constexpr bool kHoldsQueries = kOptions.holds_queries;  // In registers.
-  static constexpr bool kHoldsBias = kOptions.holds_bias;        // From one row to the next.
-  static constexpr bool kLoadsEarly = kOptions.early;            // The bias, before the softmax.
-  static constexpr bool kValuesFirst = kOptions.values_first;    // Before the next scores.
+  static constexpr int kPolynomial = kOptions.polynomial;      // Sixteenths of the exponentials.
+  static constexpr bool kValuesFirst = kOptions.values_first;  // Before the next scores.
 };
 
 using Sizes = Layout<Config>;
