@@ -28,5 +28,13 @@ CONFORMANCE_TEST(Scatter, ManyUpdatesOfOneElementAllCount) {
   EXPECT_EQ(scattered(kInt64, ScatterKind::kAdd, 0, -1, 8192), -8192);
 }
 
+CONFORMANCE_TEST(Scatter, ANarrowExtremeKeepsAllItsBits) {
+  for (const ElementType type : {kFloat16, kBFloat16}) {
+    EXPECT_EQ(scattered(type, ScatterKind::kMin, 1, -7.34375, 3), -7.34375);
+    EXPECT_EQ(scattered(type, ScatterKind::kMax, 1, 7.34375, 3), 7.34375);
+  }
+  EXPECT_EQ(scattered(kInt8, ScatterKind::kMin, 1, -7, 3), -7);
+}
+
 }  // namespace
 }  // namespace fuseline

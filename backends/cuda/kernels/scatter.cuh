@@ -5,20 +5,22 @@
 #pragma once
 
 #include "backends/cuda/kernels/indexed_elements.cuh"
+#include "backends/cuda/kernels/pack.cuh"
 
 namespace fuseline::cuda {
 
 // Combines `update` into `*target`, by compare-and-swap on the aligned `Word` that holds it.
 template <class Word, class S>
 __device__ void combine_by_swapping(S* target, Compute<S> update) {
-  const uint64_t byte = reinterpret_cast<uint64_t>(target) % sizeof(Word);
+  using Bits = Unsigned<sizeof(S)>;
+  const int byte = sizeof(S) < sizeof(Word) ? reinterpret_cast<uint64_t>(target) % sizeof(Word) : 0;
+  const int shift = 8 * byte;
   auto* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(target) - byte);
   for (Word seen = *word;;) {
-    Word wanted = seen;
-    S value;
-    memcpy(&value, reinterpret_cast<char*>(&wanted) + byte, sizeof(value));
-    value = narrow<S>(combine(widen(value), update));
-    memcpy(reinterpret_cast<char*>(&wanted) + byte, &value, sizeof(value));
+    // Not by bytes: ptxas 13.0 takes the store of a 16-bit real's low byte for a conversion.
+    const auto old = static_cast<Bits>(seen >> shift);
+    const auto combined = bit_cast<Bits>(narrow<S>(combine(widen(bit_cast<S>(old)), update)));
+    const auto wanted = static_cast<Word>(seen ^ static_cast<Word>(old ^ combined) << shift);
     if (wanted == seen) return;
     const Word found = atomicCAS(word, seen, wanted);
     if (found == seen) return;
