@@ -184,8 +184,8 @@ def ops_checked_by(name, device):
 
 
 @pytest.fixture(autouse=True)
-def _quiet_inference():
-    with warnings.catch_warnings(), torch.no_grad():
+def _quiet(inference):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
 
