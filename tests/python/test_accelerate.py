@@ -219,6 +219,21 @@ def test_the_modules_around_untraceable_code_still_run_in_fuseline():
     assert not products_in_pytorch(names)
 
 
+def test_a_scripted_child_runs_in_pytorch():
+    x = torch.randn(2, 3)
+    module = nn.Sequential(nn.Linear(3, 3), torch.jit.trace(nn.Linear(3, 2), x))
+    with pytest.warns(RuntimeWarning, match="cannot trace"):
+        assert_same(accelerate(module)(x), module(x))
+
+
+def test_a_lazy_module_is_traced_once_it_has_its_weights():
+    module, x = nn.Sequential(nn.LazyLinear(3)), torch.randn(2, 5)
+    fast = accelerate(module)
+    assert_same(fast(x), module(x))
+    assert_same(fast(x), module(x))
+    assert not products_in_pytorch(profiled(lambda: fast(x))[1])
+
+
 def test_torch_compile_warns_too_and_checks_its_options():
     with pytest.warns(RuntimeWarning, match=r"sort at .*test_accelerate\.py"):
         torch.compile(Spectral(), backend="fuseline")(torch.randn(3, 8))

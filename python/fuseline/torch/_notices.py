@@ -28,8 +28,8 @@ class Fallback(NamedTuple):
 
 
 def users_line(stack: Sequence[tuple[str, int]]) -> str:
-    """The innermost line of a stack that is outside PyTorch, if there is one."""
-    own = [frame for frame in stack if not frame[0].startswith(_LIBRARIES)] or stack
+    """The innermost line of a stack that is outside PyTorch and Fuseline, if there is one."""
+    own = [frame for frame in stack if not frame[0].startswith(_LIBRARIES)]
     return "{}:{}".format(*own[-1]) if own else ""
 
 

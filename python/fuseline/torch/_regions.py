@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.compiler import is_dynamo_compiling
@@ -49,7 +49,7 @@ class Regions:
     def _find(self, parent: nn.Module, prefix: str) -> Iterator[tuple[nn.Module, str]]:
         self._children.append((parent, [*parent._modules.values()]))
         for name, child in parent.named_children():
-            if getattr(type(child), "runs_by_itself", False):
+            if isinstance(child, jit.ScriptModule) or getattr(type(child), "runs_by_itself", False):
                 continue
             if holds_deep_stack(child) or type(child).forward is nn.Module.forward:
                 yield from self._find(child, f"{prefix}{name}.")

@@ -21,7 +21,7 @@ from torch._dynamo import config, convert_frame, exc, utils
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import TensorPropertySource
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import _config as shape_config
 
@@ -117,6 +117,9 @@ class Tracer:
 
     def _convert(self, frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
         module, settings = self._module, self._torchdynamo_orig_backend
+        if any(map(nn.parameter.is_lazy, module.parameters())):  # This call makes its weights.
+            untraced = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+            return ConvertFrameReturn(untraced, apply_to_code=False)
         names = {id(part): name for name, part in module.named_modules()}
         traced = _Frame({key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names})
         known_breaks = len(utils.graph_break_reasons)
