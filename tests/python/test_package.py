@@ -23,7 +23,9 @@ def python(code, *arguments):
 
 
 def program(name, *arguments):
-    scripts = importlib.metadata.distribution("fuseline").entry_points
+    scripts = importlib.metadata.distribution("fuseline").entry_points.select(
+        group="console_scripts"
+    )
     module, function = scripts[name].value.split(":")
     return python(f"import sys, {module}; sys.exit({module}.{function}())", *arguments)
 
