@@ -117,7 +117,8 @@ def test_the_example_loses_nothing_when_actors_are_killed(cluster, tmp_path):
     assert done_at_the_kill < FILES * 0.8
     assert f"{FILES}/{FILES}" in log.read_text()
 
-    session = fuseline.Session(model, device="cpu")
+    # Ray gives its actors OMP_NUM_THREADS=1, and the last bits depend on the number of threads.
+    session = fuseline.Session(model, device="cpu", threads=1)
     assert len(list(outputs.glob("*.npz"))) == FILES
     for file in inputs.iterdir():
         expected = session.run(dict(np.load(file)))["y"]
