@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import callback_handler, config
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
-from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._subclasses.fake_tensor import FakeTensor
@@ -66,7 +66,7 @@ def compile_graph(
         effects = TracingContext.get().fw_metadata
         assembly = Assembly(Trace(functional, effects.static_input_indices), precision, roots)
         made.append((assembly, effects))
-        return torch._functorch.aot_autograd.make_boxed_func(assembly.module.forward)
+        return make_boxed_func(assembly.module.forward)
 
     # Without this setting an unused random draw is dropped, which changes all later ones.
     with inductor_config.patch(fallback_random=True):

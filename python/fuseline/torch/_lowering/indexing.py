@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from fuseline._native import Dim
+from fuseline.torch._layouts import inverse
 from fuseline.torch._lowering.site import Scalar, Site, lowers
 from fuseline.torch._lowering.term import Term, broadcast_shape, product, resized
 
@@ -196,4 +197,4 @@ def _index_put(site: Site, x: Term, indices: list[Term | None], values: Term, ad
     places = index.places.along(index.axis, index.data.rank)
     kind = "add" if adds else "replace"
     written = _put(index.data, places, updates.expand(index.shape), index.axis, kind)
-    return written.reshape(index.ordered.shape).permute([*map(index.order.index, range(x.rank))])
+    return written.reshape(index.ordered.shape).permute(inverse(index.order))

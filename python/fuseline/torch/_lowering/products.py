@@ -7,7 +7,7 @@ import torch
 
 from fuseline.torch._lowering.normalization import softmax
 from fuseline.torch._lowering.site import Scalar, Site, lowers
-from fuseline.torch._lowering.term import Term, widened
+from fuseline.torch._lowering.term import Term, element_of, widened
 
 
 def _contract(
@@ -31,7 +31,7 @@ def _contract(
     (a, left), (b, right) = without_broadcasts(a, left), without_broadcasts(b, right)
     a, left = without_lone_sums(a, left, right + result)
     b, right = without_lone_sums(b, right, left + result)
-    element = str(dtype or a.dtype).removeprefix("torch.")
+    element = element_of(dtype or a.dtype)
     return a.sibling(a.graph.contract(a.value, b.value, (left, right, result), element))
 
 
