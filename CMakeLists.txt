@@ -27,6 +27,7 @@ add_subdirectory(ops)
 add_subdirectory(passes)
 add_subdirectory(serialization)
 add_subdirectory(backends)
+add_subdirectory(runtime)
 add_subdirectory(records)
 include(cmake/library.cmake)
 

@@ -7,5 +7,5 @@ else()
   set(gpu_backend fuseline_no_cuda)
 endif()
 
-fuseline_layer(backends DEPENDS fuseline_serialization fuseline_cpu ${gpu_backend})
+fuseline_layer(backends DEPENDS fuseline_cpu ${gpu_backend})
 target_sources(fuseline_backends PRIVATE reference/backend.cc)

@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 
 # These layers define the public surface; the linker takes from the others what they need.
-add_library(fuseline_library SHARED $<TARGET_OBJECTS:fuseline_backends>
+add_library(fuseline_library SHARED $<TARGET_OBJECTS:fuseline_runtime> $<TARGET_OBJECTS:fuseline_backends>
             $<TARGET_OBJECTS:fuseline_serialization> $<TARGET_OBJECTS:fuseline_graph>
             $<TARGET_OBJECTS:fuseline_records>)
 add_library(fuseline::fuseline ALIAS fuseline_library)
@@ -17,7 +17,7 @@ set_target_properties(fuseline_library PROPERTIES
 target_compile_features(fuseline_library PUBLIC cxx_std_20)
 target_include_directories(fuseline_library PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(fuseline_library PUBLIC absl::status absl::statusor PRIVATE fuseline_backends)
+target_link_libraries(fuseline_library PUBLIC absl::status absl::statusor PRIVATE fuseline_runtime)
 target_link_options(fuseline_library PRIVATE LINKER:--version-script=${exported_symbols}
                     LINKER:--no-undefined)
 

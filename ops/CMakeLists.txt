@@ -1,1 +1,1 @@
-fuseline_layer(ops DEPENDS fuseline_graph)
+fuseline_layer(ops RECURSE DEPENDS fuseline_graph)

@@ -140,7 +140,7 @@ Value* Builder::reduce(ReduceKind kind, Value* x, std::vector<int> axes) {
 
 Value* Builder::project(Value* x, Value* weight) {
   require_axis(0, x->rank());
-  return emit(row_product(x->rank()), {x, weight});
+  return emit(row_matmul(x->rank()), {x, weight});
 }
 
 }  // namespace fuseline

@@ -112,7 +112,7 @@ Types Contract::infer(const Types& operands) const {
   }
   for (const char letter : batch() + summed()) {
     require_equal(operands[0].shape[lhs.find(letter)], operands[1].shape[rhs.find(letter)],
-                  "the sizes that a product pairs");
+                  "the sizes that a matmul pairs");
   }
   Type type = {result_type.value_or(operands[0].element), {}};
   for (const char letter : result) {
@@ -137,7 +137,7 @@ void Contract::evaluate(const Evaluation& evaluation) const {
   }
 }
 
-Contract row_product(int rank) {
+Contract row_matmul(int rank) {
   std::string rows(rank - 1, ' ');
   std::iota(rows.begin(), rows.end(), 'a');
   const char summed = static_cast<char>('a' + rank - 1);
@@ -145,7 +145,7 @@ Contract row_product(int rank) {
   return {.lhs = rows + summed, .rhs = {summed, column}, .result = rows + column};
 }
 
-bool is_row_product(const Node& node) {
+bool is_row_matmul(const Node& node) {
   const auto* op = node.as<Contract>();
   if (op == nullptr || op->is_scaled() || op->rhs.size() != 2 || op->lhs.empty()) return false;
   return op->lhs.back() == op->rhs[0] &&

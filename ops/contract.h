@@ -35,9 +35,9 @@ struct Contract {
 };
 
 // The contraction [..., K] x [K, M] -> [..., M], for a left operand of rank `rank`.
-Contract row_product(int rank);
+Contract row_matmul(int rank);
 
-// Whether `node` is an unscaled row product, whatever its letters.
-bool is_row_product(const Node& node);
+// Whether `node` is an unscaled row matmul, whatever its letters.
+bool is_row_matmul(const Node& node);
 
 }  // namespace fuseline

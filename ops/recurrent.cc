@@ -59,13 +59,13 @@ class ReferenceCell {
 
  private:
   [[nodiscard]] double input_sum(int gate, std::int64_t unit, const Reals& x) const {
-    const std::int64_t row = op_.gate_places[gate] * units_ + unit;
+    const std::int64_t row = op_.gate_positions[gate] * units_ + unit;
     return std::inner_product(x.begin(), x.end(), input_weights_.data() + row * std::ssize(x),
                               bias_[row]);
   }
 
   [[nodiscard]] double state_sum(int gate, std::int64_t unit, const Reals& hidden) const {
-    const std::int64_t row = op_.gate_places[gate] * units_ + unit;
+    const std::int64_t row = op_.gate_positions[gate] * units_ + unit;
     return std::inner_product(hidden.begin(), hidden.end(), state_weights_.data() + row * units_,
                               bias_[rows_ + row]);
   }
@@ -196,8 +196,8 @@ std::string Recurrent::attributes() const {
   if (has_lengths) text += " lengths";
   if (coupled_gates) text += " coupled_gates";
   if (linear_before_reset) text += " linear_before_reset";
-  if (gate_places != kOnnxGatePlaces) {
-    absl::StrAppend(&text, " gates_at=", absl::StrJoin(gate_places, ","));
+  if (gate_positions != kOnnxGatePositions) {
+    absl::StrAppend(&text, " gates_at=", absl::StrJoin(gate_positions, ","));
   }
   return text;
 }

@@ -20,8 +20,8 @@ constexpr int gate_count(Cell cell) { return cell == Cell::kLstm ? 4 : cell == C
 constexpr int state_count(Cell cell) { return cell == Cell::kLstm ? 2 : 1; }
 
 // For each gate in ONNX's order, its place among the blocks of a layer's weights and biases.
-using GatePlaces = std::array<int, 4>;
-constexpr GatePlaces kOnnxGatePlaces = {0, 1, 2, 3};
+using GatePositions = std::array<int, 4>;
+constexpr GatePositions kOnnxGatePositions = {0, 1, 2, 3};
 
 enum class Direction : std::uint8_t { kForward, kReverse, kBoth };
 
@@ -90,7 +90,7 @@ struct Recurrent {
   bool has_lengths = false;
   bool coupled_gates = false;        // LSTM: the forget gate is one less the input gate.
   bool linear_before_reset = false;  // GRU: the reset gate scales the state's product and its bias.
-  GatePlaces gate_places = kOnnxGatePlaces;  // Always these for a GRU that resets first.
+  GatePositions gate_positions = kOnnxGatePositions;  // Always these for a GRU that resets first.
 
   [[nodiscard]] int directions() const { return direction == Direction::kBoth ? 2 : 1; }
   [[nodiscard]] bool is_reversed(int index) const {

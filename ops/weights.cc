@@ -16,7 +16,7 @@ bool is_weight_formula(const Node& node) {
     return is_real(node.result()->element()) &&
            (reduce->kind == ReduceKind::kSum || reduce->kind == ReduceKind::kMax);
   }
-  if (is_row_product(node)) return node.result()->rank() == 1 && is_real(node.result()->element());
+  if (is_row_matmul(node)) return node.result()->rank() == 1 && is_real(node.result()->element());
   return is_elementwise(node) || node.as<Reshape>() != nullptr || node.as<Transpose>() != nullptr ||
          node.as<Broadcast>() != nullptr || node.as<Concat>() != nullptr;
 }

@@ -15,13 +15,13 @@ namespace {
 // A bias, BatchNorm's three ops, and the casts around them, with room to spare.
 constexpr int kLongestChannelChain = 8;
 
-// Ops with constant operands, from a product down to the root.
+// Ops with constant operands, from a matmul down to the root.
 struct ChannelChain {
-  const Node* product;
+  const Node* matmul;
   std::vector<const Node*> steps;
 
   [[nodiscard]] int axis() const {
-    return product->as<Convolution>() != nullptr ? 1 : product->result()->rank() - 1;
+    return matmul->as<Convolution>() != nullptr ? 1 : matmul->result()->rank() - 1;
   }
 };
 
@@ -44,17 +44,17 @@ const Tensor* step_constant(const Node& step) {
 
 std::optional<ChannelChain> match_channel_chain(const Value* root) {
   ChannelChain chain = {root->producer()};
-  while (const Value* operand = chain_operand(*chain.product, size_of(root->element()))) {
-    chain.steps.insert(chain.steps.begin(), chain.product);
-    chain.product = operand->producer();
-    if (chain.product == nullptr || !operand->has_one_use() ||
+  while (const Value* operand = chain_operand(*chain.matmul, size_of(root->element()))) {
+    chain.steps.insert(chain.steps.begin(), chain.matmul);
+    chain.matmul = operand->producer();
+    if (chain.matmul == nullptr || !operand->has_one_use() ||
         chain.steps.size() > kLongestChannelChain) {
       return std::nullopt;
     }
   }
-  const Node& product = *chain.product;
-  if ((product.as<Convolution>() == nullptr && !is_row_product(product)) ||
-      constant_of(product.operand(1)) == nullptr || product.result()->type() != root->type()) {
+  const Node& matmul = *chain.matmul;
+  if ((matmul.as<Convolution>() == nullptr && !is_row_matmul(matmul)) ||
+      constant_of(matmul.operand(1)) == nullptr || matmul.result()->type() != root->type()) {
     return std::nullopt;
   }
   const bool is_per_channel = std::ranges::all_of(chain.steps, [&](const Node* step) {
@@ -101,11 +101,11 @@ std::int64_t channel_of_weight(const Convolution* convolution, const Tensor& wei
 }
 
 // Unset if the type cannot hold them, to within its precision of the largest in each channel.
-std::optional<Tensor> scaled_weights(const Node& product, const std::vector<double>& scale) {
-  const Tensor& weights = *constant_of(product.operand(1));
+std::optional<Tensor> scaled_weights(const Node& matmul, const std::vector<double>& scale) {
+  const Tensor& weights = *constant_of(matmul.operand(1));
   if (std::ranges::all_of(scale, [](double factor) { return factor == 1; })) return weights;
   const Tensor scaled = host_tensor(weights.type(), weights.shape());
-  const auto* convolution = product.as<Convolution>();
+  const auto* convolution = matmul.as<Convolution>();
   std::vector<double> largest(scale.size());
   for (std::int64_t i = 0, count = weights.size(); i < count; ++i) {
     const std::int64_t channel = channel_of_weight(convolution, weights, count, i);
@@ -120,15 +120,15 @@ std::optional<Tensor> scaled_weights(const Node& product, const std::vector<doub
   return underflows ? std::nullopt : std::optional(shared_copy(scaled));
 }
 
-// Whether the model takes a mean off that dwarfs the product's spread, and scales what is left.
+// Whether the model takes a mean off that dwarfs the matmul's spread, and scales what is left.
 // Folded, each scaled weight would be rounded first, and the mean would magnify those errors.
-bool cancels_large_mean(const Node& product, const ChannelMap& map) {
+bool cancels_large_mean(const Node& matmul, const ChannelMap& map) {
   constexpr double kMostMagnification = 128;
-  const Tensor& weights = *constant_of(product.operand(1));
+  const Tensor& weights = *constant_of(matmul.operand(1));
   const auto magnitude = [](double x) { return std::abs(x); };
   const double mean = magnitude(std::ranges::max(map.early_shift, {}, magnitude));
   if (mean == 0) return false;
-  const auto* convolution = product.as<Convolution>();
+  const auto* convolution = matmul.as<Convolution>();
   std::vector<double> variances(map.scale.size());  // For operands of variance 1.
   for (std::int64_t i = 0, count = weights.size(); i < count; ++i) {
     const std::int64_t channel = channel_of_weight(convolution, weights, count, i);
@@ -148,22 +148,22 @@ Value* fold_channel_chain(Value* root, Builder& builder, PassContext& context) {
   shape[chain->axis()] = root->shape()[chain->axis()].constant();
   if (shape[chain->axis()] == 0) return nullptr;
   const ChannelMap map = compose_steps(*chain, shape[chain->axis()]);
-  if (cancels_large_mean(*chain->product, map)) {
+  if (cancels_large_mean(*chain->matmul, map)) {
     context.remark(*root->producer(), "not folded: a large mean must cancel before the scale");
     return nullptr;
   }
   const Tensor shift = tensor_of_reals(root->element(), shape, map.shift);
-  const std::optional<Tensor> weights = scaled_weights(*chain->product, map.scale);
+  const std::optional<Tensor> weights = scaled_weights(*chain->matmul, map.scale);
   if (!weights ||
       !std::ranges::all_of(reals_of(shift), [](double x) { return std::isfinite(x); })) {
     context.remark(*root->producer(), "not folded: the scaled weights do not fit their type");
     return nullptr;
   }
-  Value* product =
-      Builder(builder.graph(), chain->product->name())
-          .emit(chain->product->op(), {chain->product->operand(0), builder.constant(*weights)});
+  Value* matmul =
+      Builder(builder.graph(), chain->matmul->name())
+          .emit(chain->matmul->op(), {chain->matmul->operand(0), builder.constant(*weights)});
   const bool shifts = std::ranges::any_of(map.shift, [](double x) { return x != 0; });
-  return shifts ? builder.add(product, builder.constant(shift)) : product;
+  return shifts ? builder.add(matmul, builder.constant(shift)) : matmul;
 }
 
 }  // namespace

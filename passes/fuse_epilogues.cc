@@ -12,7 +12,7 @@ namespace fuseline {
 namespace {
 
 // [..., K] x [K, M] or [M, K] -> [..., M], in one type.
-bool is_product_with_matrix(const Node& node) {
+bool is_matmul_with_matrix(const Node& node) {
   const auto* op = node.as<Contract>();
   return op != nullptr && op->rhs.size() == 2 && op->summed().size() == 1 && op->batch().empty() &&
          op->lhs.back() == op->summed()[0] &&
@@ -24,7 +24,7 @@ bool is_product_with_matrix(const Node& node) {
 // The axis of the result that a bias may run along, if `node` can take an epilogue.
 std::optional<int> epilogue_axis(const Node& node) {
   const bool is_convolution = node.as<Convolution>() != nullptr;
-  if (!is_convolution && !is_product_with_matrix(node)) return std::nullopt;
+  if (!is_convolution && !is_matmul_with_matrix(node)) return std::nullopt;
   const ElementType type = node.result()->element();
   if (!is_real(type) || type == ElementType::kFloat64) return std::nullopt;
   return is_convolution ? 1 : node.result()->rank() - 1;

@@ -4,9 +4,9 @@
 
 namespace fuseline {
 
-// Fuses a product with a matrix, or a convolution, with the bias and the ReLU that follow it; see
-// ops/epilogue.h. A chain that goes on into other elementwise ops is left whole for a loop fusion,
-// which then costs no more launches.
+// Fuses a matmul with a matrix, or a convolution, with the bias and the ReLU that follow it; see
+// ops/fused/epilogue.h. A chain that goes on into other elementwise ops is left whole for a loop
+// fusion, which then costs no more launches.
 void fuse_epilogues(Graph& graph, PassContext& context);
 
 }  // namespace fuseline

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 
 namespace fuseline {
 

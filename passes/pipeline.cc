@@ -5,10 +5,10 @@
 #include "graph/verify.h"
 #include "passes/channel_folding.h"
 #include "passes/fuse_epilogues.h"
-#include "passes/fuse_recurrent.h"
-#include "passes/gate_order.h"
-#include "passes/loop_fusion.h"
+#include "passes/loops/loop_fusion.h"
 #include "passes/projection/projection.h"
+#include "passes/recurrent/fuse_recurrent.h"
+#include "passes/recurrent/gate_order.h"
 #include "passes/simplify/simplify.h"
 
 namespace fuseline {

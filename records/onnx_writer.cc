@@ -6,7 +6,7 @@
 
 #include "fuseline/graph_builder.h"
 #include "graph/host_tensor.h"
-#include "serialization/onnx_model.h"
+#include "serialization/onnx/onnx_model.h"
 
 namespace fuseline::records::detail {
 namespace {

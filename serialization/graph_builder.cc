@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "graph/host_tensor.h"
-#include "serialization/arrays.h"
+#include "serialization/arrays/arrays.h"
 #include "serialization/model_source.h"
 
 namespace fuseline {

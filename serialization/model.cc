@@ -1,11 +1,11 @@
 #include "fuseline/model.h"
 
 #include "absl/strings/str_join.h"
-#include "serialization/files.h"
-#include "serialization/import_limits.h"
+#include "serialization/files/files.h"
+#include "serialization/import/import_limits.h"
+#include "serialization/import/node_order.h"
+#include "serialization/import/support.h"
 #include "serialization/model_source.h"
-#include "serialization/node_order.h"
-#include "serialization/support.h"
 
 namespace fuseline {
 namespace {

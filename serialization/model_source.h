@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "fuseline/model.h"
-#include "serialization/import.h"
-#include "serialization/onnx_format.h"
+#include "serialization/import/import.h"
+#include "serialization/onnx/onnx_format.h"
 
 namespace fuseline {
 

@@ -27,7 +27,7 @@ target_compile_definitions(onnx_suite_tests PRIVATE
 fuseline_tests(random DEPENDS fuseline_test_support)
 fuseline_tests(tools DEPENDS fuseline_test_support fuseline_example_models)
 add_dependencies(tools_tests fuseline graph-dump)
-fuseline_tests(backends/session DEPENDS fuseline_test_support fuseline_example_models)
+fuseline_tests(runtime DEPENDS fuseline_test_support fuseline_example_models)
 fuseline_tests(backends/cpu DEPENDS fuseline_test_support hwy::hwy OpenMP::OpenMP_CXX)
 fuseline_tests(passes DEPENDS fuseline_test_support)
 fuseline_tests(records DEPENDS fuseline_test_support fuseline_records)

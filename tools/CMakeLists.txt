@@ -5,7 +5,7 @@ add_subdirectory(cli)
 # The examples' models, for the demo and the tests.
 add_library(fuseline_example_models STATIC ../examples/models.cc)
 fuseline_configure(fuseline_example_models)
-target_link_libraries(fuseline_example_models PUBLIC fuseline_backends)
+target_link_libraries(fuseline_example_models PUBLIC fuseline_runtime)
 
 # fuseline_program(NAME SOURCE) builds bin/NAME.
 function(fuseline_program name source)

@@ -2,8 +2,8 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "backends/engine.h"
 #include "examples/models.h"
+#include "runtime/engine.h"
 #include "tools/cli/flags.h"
 #include "tools/cli/timing.h"
 #include "tools/conformance/compare.h"

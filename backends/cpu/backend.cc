@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "absl/container/inlined_vector.h"
-#include "backends/cpu/host_limits.h"
 #include "backends/cpu/program.h"
-#include "backends/cpu/team.h"
+#include "backends/cpu/threads/host_limits.h"
+#include "backends/cpu/threads/team.h"
 #include "backends/cpu/workspace.h"
 #include "backends/lru_cache.h"
 #include "graph/fork.h"

@@ -7,9 +7,9 @@
 #include <cstring>
 #include <numeric>
 
+#include "backends/cpu/loops/tiling.h"
 #include "backends/cpu/lowering.h"
-#include "backends/cpu/parallel.h"
-#include "backends/cpu/tiling.h"
+#include "backends/cpu/threads/parallel.h"
 #include "graph/host_tensor.h"
 
 namespace fuseline::cpu {

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "backends/cpu/convolution.h"
-#include "backends/cpu/loop_schedule.h"
-#include "backends/cpu/row_schedule.h"
+#include "backends/cpu/loops/loop_schedule.h"
+#include "backends/cpu/rows/row_schedule.h"
 #include "backends/cpu/subgraph.h"
+#include "backends/cpu/window/convolution.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
 #include "ops/source.h"

@@ -1,9 +1,9 @@
 #include "backends/cpu/subgraph.h"
 
-#include "backends/cpu/packed_weights.h"
+#include "backends/cpu/matmul/packed_weights.h"
 #include "backends/cpu/program.h"
 #include "ops/contract.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/source.h"
 
 namespace fuseline::cpu {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/host_limits.h"
+#include "backends/cpu/threads/host_limits.h"
 #include "graph/error.h"
 
 namespace fuseline::cpu {

@@ -1,7 +1,7 @@
 #include "backends/cuda/backend.h"
 
-#include "backends/cuda/driver.h"
-#include "backends/cuda/program.h"
+#include "backends/cuda/driver/driver.h"
+#include "backends/cuda/plan/program.h"
 
 namespace fuseline::cuda {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "backends/executable.h"
 
 namespace fuseline::cuda {

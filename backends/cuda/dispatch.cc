@@ -1,21 +1,21 @@
 #include "backends/cuda/dispatch.h"
 
-#include "backends/cuda/control_flow.h"
-#include "backends/cuda/division.h"
-#include "backends/cuda/generated/lower.h"
-#include "backends/cuda/indexing.h"
-#include "backends/cuda/product/contract.h"
-#include "backends/cuda/product/scaled_contract.h"
+#include "backends/cuda/codegen/lower.h"
+#include "backends/cuda/matmul/contract.h"
+#include "backends/cuda/matmul/scaled_contract.h"
+#include "backends/cuda/plan/control_flow.h"
 #include "backends/cuda/projection/lowering.h"
 #include "backends/cuda/recurrent/recurrent.h"
+#include "backends/cuda/simple/division.h"
+#include "backends/cuda/simple/indexing.h"
 #include "backends/cuda/window/window.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/division.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
+#include "ops/fused/scaled.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
-#include "ops/scaled.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -30,7 +30,7 @@ std::unique_ptr<Lowering> lower_with_epilogue(const EpilogueFusion& fusion,
 
 // One line for each op or kind of fusion.
 std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context) {
-  if (has_generated_kernel(node)) return lower_generated(node, context);
+  if (has_codegen(node)) return lower_by_codegen(node, context);
   if (fusion_body(node, FusionKind::kProjection) != nullptr) return lower_projection(node, context);
   if (node.as<Contract>() != nullptr || node.as<Convolution>() != nullptr) {
     return lower_with_epilogue(EpilogueFusion::bare(node), context);

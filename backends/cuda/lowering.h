@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "passes/pass.h"
 
 namespace fuseline::cuda {

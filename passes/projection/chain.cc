@@ -2,7 +2,7 @@
 #include <span>
 
 #include "ops/contract.h"
-#include "ops/planes.h"
+#include "ops/fused/planes.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
 #include "passes/projection/projection.h"
@@ -86,8 +86,8 @@ Node* chain(Graph& graph, Node& producer, Node& consumer) {
   if (links.empty()) return nullptr;
   const FusionPart moved(producer, links);
   const FusionPart rest(producer, others);
-  const bool repeats_a_product = weights_in(moved.body) + weights_in(rest.body) > weights_in(first);
-  if (repeats_a_product || weights_in(moved.body) + weights_in(second) > kMostChainedWeights ||
+  const bool repeats_a_matmul = weights_in(moved.body) + weights_in(rest.body) > weights_in(first);
+  if (repeats_a_matmul || weights_in(moved.body) + weights_in(second) > kMostChainedWeights ||
       (!others.empty() && !saves_traffic(producer, moved, consumer))) {
     return nullptr;
   }

@@ -3,17 +3,17 @@
 #include <unordered_set>
 
 #include "absl/container/flat_hash_map.h"
+#include "ops/fused/planes.h"
+#include "ops/fused/scaled.h"
 #include "ops/movement.h"
-#include "ops/planes.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
-#include "ops/scaled.h"
 #include "ops/source.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
+#include "passes/projection/body.h"
 #include "passes/projection/groups.h"
 #include "passes/projection/projection.h"
-#include "passes/projection_body.h"
 
 namespace fuseline {
 namespace {
@@ -136,7 +136,7 @@ std::vector<Node*> weight_nodes_of(const std::vector<Node*>& members, const Targ
   return nodes;
 }
 
-// A product that follows a LayerNorm is one that its author would expect to see fused.
+// A matmul that follows a LayerNorm is one that its author would expect to see fused.
 void remark_on_near_misses(const Graph& graph, const Stages& stages, PassContext& context) {
   const auto follows_normalize = [](const Value* value) {
     for (int depth = 0; depth < 2 && value->defined_by<Pointwise>() != nullptr; ++depth) {
@@ -145,7 +145,7 @@ void remark_on_near_misses(const Graph& graph, const Stages& stages, PassContext
     return value->defined_by<Normalize>() != nullptr;
   };
   for (const Node* node : graph.nodes()) {
-    if (!is_row_product(*node) || !follows_normalize(node->operand(0))) continue;
+    if (!is_row_matmul(*node) || !follows_normalize(node->operand(0))) continue;
     if (const auto obstacle = projection_obstacle(*node, context.options.target)) {
       context.remark(*node, "not fused: " + *obstacle);
     } else if (context.options.precision == Precision::kStrict && !stages.is_open(node->result())) {

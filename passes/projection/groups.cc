@@ -5,15 +5,15 @@
 #include <map>
 
 #include "absl/container/flat_hash_map.h"
-#include "ops/planes.h"
+#include "ops/fused/planes.h"
 #include "passes/outline.h"
 
 namespace fuseline {
 namespace {
 
-// The results of the products that meet in an epilogue are in registers together.
-constexpr std::size_t kMostMeetingProducts = 4;
-// Past this, a second operand slows a kernel more than storing its product would.
+// The results of the matmuls that meet in an epilogue are in registers together.
+constexpr std::size_t kMostMeetingMatmuls = 4;
+// Past this, a second operand slows a kernel more than storing its matmul would.
 constexpr std::int64_t kMostSunkWidth = 512;
 
 std::int64_t total_width(const Values& values) {
@@ -23,7 +23,7 @@ std::int64_t total_width(const Values& values) {
 }
 
 ProjectionGroup joined(ProjectionGroup a, const ProjectionGroup& b) {
-  a.products.insert(a.products.end(), b.products.begin(), b.products.end());
+  a.matmuls.insert(a.matmuls.end(), b.matmuls.begin(), b.matmuls.end());
   a.epilogue.insert(a.epilogue.end(), b.epilogue.begin(), b.epilogue.end());
   return a;
 }
@@ -48,7 +48,7 @@ class ProjectionGrouper {
     }
     for (ProjectionGroup& group : groups_) sink_into_consumer(group);
     merge_siblings();
-    std::erase_if(groups_, [](const ProjectionGroup& group) { return group.products.empty(); });
+    std::erase_if(groups_, [](const ProjectionGroup& group) { return group.matmuls.empty(); });
     return {std::make_move_iterator(groups_.begin()), std::make_move_iterator(groups_.end())};
   }
 
@@ -62,8 +62,8 @@ class ProjectionGrouper {
 
   [[nodiscard]] int stage_of(const ProjectionGroup& group) const {
     int stage = 0;
-    for (const Node* product : group.products) {
-      stage = std::max(stage, stages_.of(product->result()));
+    for (const Node* matmul : group.matmuls) {
+      stage = std::max(stage, stages_.of(matmul->result()));
     }
     return stage;
   }
@@ -80,7 +80,7 @@ class ProjectionGrouper {
     const Value* value = is_planes ? node->operand(0) : node->result();
     if (!stages_.is_open(value)) return;
     if (node->as<Contract>() != nullptr) {
-      owners_[node] = &groups_.emplace_back(ProjectionGroup{.products = {node}});
+      owners_[node] = &groups_.emplace_back(ProjectionGroup{.matmuls = {node}});
       return;
     }
     ProjectionGroup* group = nullptr;
@@ -94,14 +94,14 @@ class ProjectionGrouper {
   }
 
   [[nodiscard]] bool fits_kernel(const ProjectionGroup& group) const {
-    return !is_on_gpu() || (group.products.size() <= kMostMeetingProducts &&
+    return !is_on_gpu() || (group.matmuls.size() <= kMostMeetingMatmuls &&
                             total_width(group.operands()) <= kMostOperandWidth);
   }
 
   void dissolve(ProjectionGroup& group) {
-    for (const Node* product : group.products) {
-      context_.remark(*product,
-                      "not fused: it and the products that it meets do not fit in registers");
+    for (const Node* matmul : group.matmuls) {
+      context_.remark(*matmul,
+                      "not fused: it and the matmuls that it meets do not fit in registers");
     }
     for (const Node* node : std::exchange(group, {}).nodes()) owners_.erase(node);
   }
@@ -124,7 +124,7 @@ class ProjectionGrouper {
     ProjectionGroup* consumer = sole_consumer(group);
     if (consumer == nullptr) return;
     const ProjectionGroup both = joined(*consumer, group);
-    if (total_width(group.operands()) <= total_width({group.products.front()->result()}) &&
+    if (total_width(group.operands()) <= total_width({group.matmuls.front()->result()}) &&
         total_width(both.operands()) <= kMostSunkWidth && fits_kernel(both)) {
       move_into(*consumer, group);
     }
@@ -139,7 +139,7 @@ class ProjectionGrouper {
   void merge_siblings() {
     std::map<std::pair<int, Values>, std::vector<ProjectionGroup*>> families;
     for (ProjectionGroup& group : groups_) {
-      if (group.products.empty()) continue;
+      if (group.matmuls.empty()) continue;
       auto& family = families[{stage_of(group), group.operands()}];
       const auto sibling = std::ranges::find_if(
           family, [&](const ProjectionGroup* other) { return may_merge(*other, group); });
@@ -160,16 +160,16 @@ class ProjectionGrouper {
 }  // namespace
 
 std::vector<Node*> ProjectionGroup::nodes() const {
-  std::vector<Node*> all = products;
+  std::vector<Node*> all = matmuls;
   all.insert(all.end(), epilogue.begin(), epilogue.end());
   return all;
 }
 
 Values ProjectionGroup::operands() const {
   Values distinct;
-  for (const Node* product : products) {
-    if (std::ranges::count(distinct, product->operand(0)) == 0) {
-      distinct.push_back(product->operand(0));
+  for (const Node* matmul : matmuls) {
+    if (std::ranges::count(distinct, matmul->operand(0)) == 0) {
+      distinct.push_back(matmul->operand(0));
     }
   }
   return distinct;

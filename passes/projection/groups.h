@@ -7,9 +7,9 @@
 
 namespace fuseline {
 
-// Products over the same rows, and their epilogue.
+// Matmuls over the same rows, and their epilogue.
 struct ProjectionGroup {
-  std::vector<Node*> products;
+  std::vector<Node*> matmuls;
   std::vector<Node*> epilogue;  // Elementwise nodes, and ToPlanes.
 
   [[nodiscard]] std::vector<Node*> nodes() const;
@@ -17,7 +17,7 @@ struct ProjectionGroup {
   [[nodiscard]] Values operands() const;
 };
 
-// Products share a group if their results meet in one epilogue, or if they have the same operand.
+// Matmuls share a group if their results meet in one epilogue, or if they have the same operand.
 // Remarks on those that no kernel can take.
 std::vector<ProjectionGroup> group_projections(const Graph& graph, const Stages& stages,
                                                PassContext& context);

@@ -1,4 +1,4 @@
-#include "ops/planes.h"
+#include "ops/fused/planes.h"
 
 #include <algorithm>
 #include <array>

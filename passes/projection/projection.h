@@ -1,4 +1,4 @@
-// The passes that turn products with weights, and the ops around them, into fused kernels.
+// The passes that turn matmuls with weights, and the ops around them, into fused kernels.
 // They run in this order on a simplified graph, and each leaves a graph of the same meaning.
 #pragma once
 
@@ -12,16 +12,17 @@ void contract_in_planes(Graph& graph, PassContext& context);
 
 // Under `fast` on Hopper, holds what passes between fused stages in float16: the planes of a
 // pairwise contraction, and what one projection computes for the operand of another. The scales
-// come from the data and are ops of ops/scaled.h, so the reference back end can check the result.
+// come from the data and are ops of ops/fused/scaled.h, so the reference back end can check the
+// result.
 void narrow_stored_values(Graph& graph, PassContext& context);
 
-// Makes FusionKind::kProjection nodes; passes/projection_body.h describes their bodies.
+// Makes FusionKind::kProjection nodes; passes/projection/body.h describes their bodies.
 void fuse_projections(Graph& graph, PassContext& context);
 
-// On a GPU, gives the float32 products of those fusions float16 operands, scaled in the same way.
+// On a GPU, gives the float32 matmuls of those fusions float16 operands, scaled in the same way.
 void narrow_operands(Graph& graph, PassContext& context);
 
-// For the CPU, whose kernel takes a tile of rows through any number of products in turn: moves what
+// For the CPU, whose kernel takes a tile of rows through any number of matmuls in turn: moves what
 // one projection fusion computes only for another into that other, so that it is never stored.
 void chain_projections(Graph& graph, PassContext& context);
 

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "ops/fused/scaled.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
-#include "ops/scaled.h"
 #include "ops/weights.h"
-#include "passes/projection_body.h"
+#include "passes/projection/body.h"
 
 namespace fuseline {
 namespace {
@@ -31,13 +31,13 @@ bool scales_for_storage(const Node& node) {
 
 }  // namespace
 
-std::optional<std::string> projection_obstacle(const Node& product, const Target& target) {
+std::optional<std::string> projection_obstacle(const Node& matmul, const Target& target) {
   // Each block reads all of the weights, which pays only over many rows. Past these sizes a
   // library's tiling is faster: later for pair tensors, whose rows grow as a square.
-  const std::int64_t most_weights = product.operand(0)->rank() >= 4 ? 768 * 768 : 256 * 1024;
+  const std::int64_t most_weights = matmul.operand(0)->rank() >= 4 ? 768 * 768 : 256 * 1024;
   constexpr std::int64_t kFewestRows = 16;
 
-  const Value* weight = product.operand(1);
+  const Value* weight = matmul.operand(1);
   // Scaling lengthens the formula, which must still be a weight then.
   if (!is_weight(weight, 256)) return "the matrix is not a weight";
   if (!is_fusable_type(weight->element())) {
@@ -45,13 +45,13 @@ std::optional<std::string> projection_obstacle(const Node& product, const Target
   }
   const std::int64_t depth = weight->shape()[0].constant();
   const std::int64_t width = weight->shape()[1].constant();
-  const Shape& shape = product.operand(0)->shape();
+  const Shape& shape = matmul.operand(0)->shape();
   const Dim rows = element_count(std::span(shape).first(shape.size() - 1));
   // The CPU's fused kernel is also the one that reads a live weight in place.
   const bool needs_rows = target.device != Device::kCpu || !is_live_weight(weight);
-  if (depth < 2 || width < 2 || is_weight(product.result()) ||
+  if (depth < 2 || width < 2 || is_weight(matmul.result()) ||
       (needs_rows && rows.is_constant() && rows.constant() < kFewestRows)) {
-    return "the product is too small to gain";
+    return "the matmul is too small to gain";
   }
   if (target.device == Device::kCpu) return std::nullopt;
   if (depth % kProjectionWidthStep != 0 || width % kProjectionWidthStep != 0) {
@@ -110,9 +110,9 @@ Stages::Stages(const Graph& graph, const PassOptions& options) {
 int Stages::of(const Value* value) const { return places_.at(value).stage; }
 
 bool Stages::opens_stage(const Node& node, const PassOptions& options) const {
-  if (!is_row_product(node) || projection_obstacle(node, options.target)) return false;
+  if (!is_row_matmul(node) || projection_obstacle(node, options.target)) return false;
   if (options.target.device == Device::kCpu || is_half(node.operand(0)->element())) return true;
-  // A float32 product that would stand alone is no faster than on the library.
+  // A float32 matmul that would stand alone is no faster than on the library.
   return options.precision == Precision::kFast && follows_fusable_work(node.operand(0));
 }
 
@@ -124,9 +124,9 @@ bool Stages::follows_fusable_work(const Value* value, int depth) const {
     return true;
   }
   return is_elementwise(*node) && depth < kDeepest &&
-         std::ranges::any_of(
-             node->operands(),
-             [&](const Value* operand) { return follows_fusable_work(operand, depth + 1); });
+         std::ranges::any_of(node->operands(), [&](const Value* operand) {
+           return follows_fusable_work(operand, depth + 1);
+         });
 }
 
 bool Stages::continues_epilogue(const Node& node, int stage) const {

@@ -1,4 +1,4 @@
-// What the projection passes agree on: which products a fused kernel can take, and which ops can
+// What the projection passes agree on: which matmuls a fused kernel can take, and which ops can
 // follow them in its epilogue.
 #pragma once
 
@@ -11,13 +11,13 @@
 
 namespace fuseline {
 
-// On a GPU, the widths of a fused product are multiples of this.
+// On a GPU, the widths of a fused matmul are multiples of this.
 constexpr std::int64_t kProjectionWidthStep = 32;
 // A tile's operands stay on chip, so their widths together have a limit.
 constexpr std::int64_t kMostOperandWidth = 768;
 
-// Why the shape of this row product rules fusing it out on `target`, if it does.
-std::optional<std::string> projection_obstacle(const Node& product, const Target& target);
+// Why the shape of this row matmul rules fusing it out on `target`, if it does.
+std::optional<std::string> projection_obstacle(const Node& matmul, const Target& target);
 
 // Whether a fused kernel can load, compute and store the values of this elementwise node.
 bool has_fusable_types(const Node& node);
@@ -32,7 +32,7 @@ bool is_pairwise_contraction(const Node& node);
 // therefore be fused in any combination without making a cycle.
 class Stages {
  public:
-  // Only the row products that the target's kernel should take open stages.
+  // Only the row matmuls that the target's kernel should take open stages.
   Stages(const Graph& graph, const PassOptions& options);
 
   [[nodiscard]] int of(const Value* value) const;
@@ -41,7 +41,7 @@ class Stages {
  private:
   struct Place {
     int stage = 0;
-    int depth = 0;  // Of elementwise ops since the product.
+    int depth = 0;  // Of elementwise ops since the matmul.
   };
 
   [[nodiscard]] bool opens_stage(const Node& node, const PassOptions& options) const;

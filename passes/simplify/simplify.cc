@@ -8,7 +8,7 @@ namespace fuseline {
 void simplify(Graph& graph, PassContext& context) {
   std::vector<Rule> rules;
   for (const std::span<const Rule> family :
-       {arithmetic_rules(), movement_rules(), raising_rules(), product_rules()}) {
+       {arithmetic_rules(), movement_rules(), raising_rules(), matmul_rules()}) {
     rules.insert(rules.end(), family.begin(), family.end());
   }
   merge_duplicates(graph);
@@ -18,7 +18,7 @@ void simplify(Graph& graph, PassContext& context) {
 }
 
 bool is_projection(const Value* value) {
-  return value->producer() != nullptr && is_row_product(*value->producer()) &&
+  return value->producer() != nullptr && is_row_matmul(*value->producer()) &&
          is_weight(value->source(1));
 }
 

@@ -5,8 +5,8 @@
 
 #include <optional>
 
-#include "backends/engine.h"
 #include "python/native/array_api.h"
+#include "runtime/engine.h"
 
 namespace fuseline::python {
 

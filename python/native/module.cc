@@ -12,14 +12,14 @@
 #include <cstring>
 
 #include "backends/device.h"
-#include "backends/engine.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/weights.h"
 #include "python/native/dlpack.h"
 #include "python/native/exchange.h"
 #include "python/native/graph.h"
 #include "python/native/interruptible.h"
 #include "python/native/program.h"
+#include "runtime/engine.h"
 #include "serialization/model_source.h"
 #include "tools/cli/command_line.h"
 

@@ -3,7 +3,7 @@
 
 #include "ops/logarithm.h"
 #include "serialization/converters/converters.h"
-#include "serialization/scope.h"
+#include "serialization/import/scope.h"
 
 namespace fuseline {
 namespace {

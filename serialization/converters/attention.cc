@@ -33,7 +33,7 @@ Value* join_heads(Conversion& node, Value* x) {
 
 // A product for each head of `x`. A group of them shares a head of `shared`, whose axes are
 // `letters`.
-Value* grouped_product(Conversion& node, Value* x, Value* shared, const char* letters) {
+Value* grouped_matmul(Conversion& node, Value* x, Value* shared, const char* letters) {
   const Shape& shape = x->shape();
   const Dim& groups = shared->shape()[1];
   if (groups == shape[1]) return node.emit(Contract{"bhqk", letters, "bhqn"}, {x, shared});
@@ -105,7 +105,7 @@ Values convert_attention(Conversion& node) {
   const std::optional<float> stated = node.find<float>("scale");
   const double scale = stated ? *stated : 1 / std::sqrt(query->shape()[3].constant());
 
-  Value* raw = grouped_product(node, node.mul(query, node.number(query, scale)), key, "bhnk");
+  Value* raw = grouped_matmul(node, node.mul(query, node.number(query, scale)), key, "bhnk");
   Value* capped = raw;
   if (const float cap = node.real("softcap", 0); cap != 0) {
     Value* limit = node.number(raw, cap);
@@ -115,7 +115,7 @@ Values convert_attention(Conversion& node) {
   Value* masked = apply_positional_masks(
       node, mask != nullptr ? apply_attention_mask(node, capped, mask) : capped);
   Value* weights = attention_weights(node, masked, masked != capped);
-  Value* result = grouped_product(node, node.cast(weights, value->element()), value, "bhkn");
+  Value* result = grouped_matmul(node, node.cast(weights, value->element()), value, "bhkn");
 
   const Values stages = {raw, capped, masked, weights};
   const std::int64_t shown = node.integer("qk_matmul_output_mode", 0);

@@ -7,7 +7,7 @@
 #include "ops/indexing.h"
 #include "ops/source.h"
 #include "serialization/converters/converters.h"
-#include "serialization/scope.h"
+#include "serialization/import/scope.h"
 
 namespace fuseline {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "serialization/conversion.h"
+#include "serialization/import/conversion.h"
 
 namespace fuseline {
 
@@ -32,7 +32,7 @@ OpFamily control_flow_ops();
 OpFamily indexing_ops();
 OpFamily loss_ops();
 OpFamily normalization_ops();
-OpFamily product_ops();
+OpFamily matmul_ops();
 OpFamily quantization_ops();
 OpFamily recurrent_ops();
 OpFamily reduction_ops();

@@ -1,7 +1,7 @@
 // Lowerings that converters of several families share.
 #pragma once
 
-#include "serialization/conversion.h"
+#include "serialization/import/conversion.h"
 
 namespace fuseline {
 

@@ -86,7 +86,7 @@ struct Quantized {
   Value* zero_point;
 };
 
-Value* integer_product(Conversion& node, const Quantized& left, const Quantized& right) {
+Value* integer_matmul(Conversion& node, const Quantized& left, const Quantized& right) {
   const auto centered = [&](const Quantized& x, bool is_left) {
     Value* steps = node.cast(x.steps, ElementType::kInt32);
     if (x.zero_point == nullptr) return steps;
@@ -110,8 +110,8 @@ Value* integer_convolution(Conversion& node, const Quantized& input, const Quant
 }
 
 Values convert_matmul_integer(Conversion& node) {
-  return {integer_product(node, {node.input(0), node.optional_input(2)},
-                          {node.input(1), node.optional_input(3)})};
+  return {integer_matmul(node, {node.input(0), node.optional_input(2)},
+                         {node.input(1), node.optional_input(3)})};
 }
 
 Values convert_conv_integer(Conversion& node) {
@@ -130,7 +130,7 @@ Value* requantize(Conversion& node, Value* sums, Value* first_scale, Value* seco
 
 Values convert_qlinear_matmul(Conversion& node) {
   Value* sums =
-      integer_product(node, {node.input(0), node.input(2)}, {node.input(3), node.input(5)});
+      integer_matmul(node, {node.input(0), node.input(2)}, {node.input(3), node.input(5)});
   return {requantize(node, sums, spread_over_matrix(node, node.input(1), true),
                      spread_over_matrix(node, node.input(4), false))};
 }

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "absl/strings/match.h"
-#include "serialization/conversion.h"
 #include "serialization/converters/converters.h"
+#include "serialization/import/conversion.h"
 
 namespace fuseline {
 namespace {

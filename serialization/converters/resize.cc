@@ -136,7 +136,7 @@ std::string nearest_rounding(const Conversion& node, double scale) {
 }
 
 // A position that is whole or a half but for rounding counts as that.
-double nearest_place(const std::string& rounding, double position) {
+double nearest_index(const std::string& rounding, double position) {
   if (const double half = std::round(2 * position) / 2; std::fabs(position - half) < 1e-9) {
     position = half;
   }
@@ -147,7 +147,7 @@ double nearest_place(const std::string& rounding, double position) {
   unsupported("unsupported nearest_mode '", rounding, "'");
 }
 
-Value* places_within(Conversion& node, std::vector<double> places, Extents shape, double extent) {
+Value* indices_within(Conversion& node, std::vector<double> places, Extents shape, double extent) {
   for (double& place : places) place = std::clamp(place, 0.0, extent - 1);
   return node.constant(tensor_of_reals(ElementType::kInt32, std::move(shape), places));
 }
@@ -184,7 +184,7 @@ Value* interpolate(Conversion& node, Value* x, const ResizedAxis& resized,
     for (double& weight : std::span(weights).last(2 * reach)) weight /= sum;
   }
   const Extents table = {std::ssize(positions), 2 * reach};
-  Value* taps = lower_take(node, x, places_within(node, places, table, extent), resized.axis);
+  Value* taps = lower_take(node, x, indices_within(node, places, table, extent), resized.axis);
   Extents spread = table;
   spread.resize(taps->rank() - resized.axis, 1);
   Value* terms = node.mul(taps, node.constant(tensor_of_reals(x->element(), spread, weights)));
@@ -222,8 +222,8 @@ Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
   for (double& position : outside) position = position < 0 || position > in - 1 ? 1 : 0;
   if (node.text("mode", "nearest") == "nearest") {
     const std::string rounding = nearest_rounding(node, resized.scale);
-    for (double& position : positions) position = nearest_place(rounding, position);
-    x = lower_take(node, x, places_within(node, positions, {std::ssize(positions)}, in),
+    for (double& position : positions) position = nearest_index(rounding, position);
+    x = lower_take(node, x, indices_within(node, positions, {std::ssize(positions)}, in),
                    resized.axis);
   } else {
     x = interpolate(node, x, resized, positions);

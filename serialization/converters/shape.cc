@@ -6,7 +6,7 @@
 #include "ops/movement.h"
 #include "ops/source.h"
 #include "serialization/converters/converters.h"
-#include "serialization/size_tracker.h"
+#include "serialization/import/size_tracker.h"
 
 namespace fuseline {
 namespace {

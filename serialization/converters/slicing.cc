@@ -101,8 +101,8 @@ Values convert_concat(Conversion& node) {
 }
 
 // The place inside an axis that each place of the padded axis reads.
-Value* padded_places(Conversion& node, const std::string& mode, const Dim& extent,
-                     const Dim& before, const Dim& after) {
+Value* padded_indices(Conversion& node, const std::string& mode, const Dim& extent,
+                      const Dim& before, const Dim& after) {
   using enum PointwiseKind;
   if (extent == 0) invalid("an empty axis cannot be padded in mode '", mode, "'");
   node.graph().assume_nonnegative(extent - 1);
@@ -125,7 +125,7 @@ Value* pad_axis(Conversion& node, Value* x, int axis, Dim before, Dim after, Val
   if (mode == "constant") return cut(lower_constant_pad(node, x, axis, before, after, fill));
   x = cut(x);
   if (before == 0 && after == 0) return x;
-  return lower_take(node, x, padded_places(node, mode, x->shape()[axis], before, after), axis);
+  return lower_take(node, x, padded_indices(node, mode, x->shape()[axis], before, after), axis);
 }
 
 Values convert_pad(Conversion& node) {

@@ -16,7 +16,7 @@ const std::map<std::string, OpSupport>& supported_ops() {
              indexing_ops(),
              loss_ops(),
              normalization_ops(),
-             product_ops(),
+             matmul_ops(),
              quantization_ops(),
              recurrent_ops(),
              reduction_ops(),

@@ -5,8 +5,8 @@
 #include <unordered_set>
 
 #include "graph/host_tensor.h"
-#include "serialization/export.h"
-#include "serialization/onnx_format.h"
+#include "serialization/export/export.h"
+#include "serialization/onnx/onnx_format.h"
 
 namespace fuseline {
 namespace {

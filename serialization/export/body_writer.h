@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "serialization/onnx_model.h"
+#include "serialization/onnx/onnx_model.h"
 
 namespace fuseline {
 

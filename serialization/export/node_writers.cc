@@ -6,14 +6,14 @@
 #include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/division.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
+#include "ops/fused/planes.h"
+#include "ops/fused/scaled_spelling.h"
 #include "ops/indexing.h"
 #include "ops/movement.h"
-#include "ops/planes.h"
 #include "ops/pointwise.h"
 #include "ops/recurrent.h"
 #include "ops/reduction.h"
-#include "ops/scaled_spelling.h"
 #include "ops/source.h"
 #include "ops/window.h"
 #include "serialization/export/body_writer.h"
@@ -193,7 +193,7 @@ ValueNames write_op(const Pointwise& op, const Outgoing& n) {
 
 ValueNames write_op(const Contract& op, const Outgoing& n) {
   BodyWriter& out = n.out;
-  if (is_row_product(n.node)) return {out.add("MatMul", n.x)};
+  if (is_row_matmul(n.node)) return {out.add("MatMul", n.x)};
   if (element_count(n.operand_shape()) * element_count(n.node.operand(1)->shape()) == 0) {
     return {out.add("Expand", {out.scalar(n.element, 0), out.sizes(n.result_shape())})};
   }
@@ -272,7 +272,7 @@ ValueNames write_op(const CumSum& /*op*/, const Outgoing& n) {
 }
 
 OnnxAttributes window_attributes(const std::vector<Window>& windows) {
-  const auto each = [&](std::int64_t Window::* member) {
+  const auto each = [&](std::int64_t Window::*member) {
     Extents values;
     for (const Window& window : windows) {
       values.push_back(std::max<std::int64_t>(window.*member, 0));
@@ -289,7 +289,7 @@ OnnxAttributes window_attributes(const std::vector<Window>& windows) {
 
 // Runtimes lack a float64 Conv, which is how a convolution of integers is imported. So each spatial
 // axis is gathered into [windows, taps], and the taps are contracted with the weights.
-ValueName write_convolution_as_product(const Convolution& op, const Outgoing& n) {
+ValueName write_convolution_as_matmul(const Convolution& op, const Outgoing& n) {
   BodyWriter& out = n.out;
   const int spatial = static_cast<int>(op.windows.size());
   Shape pads(2 * n.operand_shape().size(), 0);
@@ -325,7 +325,7 @@ ValueName write_convolution_as_product(const Convolution& op, const Outgoing& n)
 
 ValueNames write_op(const Convolution& op, const Outgoing& n) {
   if (n.element == ElementType::kFloat64 && !op.transposed) {
-    return {write_convolution_as_product(op, n)};
+    return {write_convolution_as_matmul(op, n)};
   }
   OnnxAttributes attributes = window_attributes(op.windows);
   attributes["group"] = op.groups;
@@ -365,7 +365,7 @@ void add_gate_functions(const std::vector<GateFunction>& functions, OnnxAttribut
 }
 
 ValueNames write_op(const Recurrent& op, const Outgoing& n) {
-  if (op.gate_places != kOnnxGatePlaces) unsupported("ONNX has only one order of gates");
+  if (op.gate_positions != kOnnxGatePositions) unsupported("ONNX has only one order of gates");
   constexpr std::array kCells = {"RNN", "GRU", "LSTM"};
   constexpr std::array kDirections = {"forward", "reverse", "bidirectional"};
   OnnxAttributes attributes = {

@@ -7,7 +7,7 @@
 #include "graph/host_tensor.h"
 #include "passes/memory_plan.h"
 #include "passes/pipeline.h"
-#include "serialization/import.h"
+#include "serialization/import/import.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {

@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 
 #include "backends/device.h"
-#include "backends/engine.h"
 #include "graph/host_tensor.h"
 #include "ops/division.h"
+#include "runtime/engine.h"
 #include "tests/support/sketch.h"
 
 namespace fuseline {

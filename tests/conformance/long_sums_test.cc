@@ -44,7 +44,7 @@ CONFORMANCE_TEST(LongSum, DotProduct) {
   graph.expect_right({graph.emit(Contract{"k", "k", ""}, {x, x})});
 }
 
-CONFORMANCE_TEST(LongSum, ProductWithWeights) {
+CONFORMANCE_TEST(LongSum, MatmulWithWeights) {
   LongSums graph;
   graph.expect_right({graph.project(graph.tenths({2, 500'000}), graph.ones({500'000, 2}))});
 }

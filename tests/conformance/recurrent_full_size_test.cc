@@ -3,8 +3,8 @@
 #include <thread>
 
 #include "backends/device.h"
-#include "backends/engine.h"
 #include "graph/host_tensor.h"
+#include "runtime/engine.h"
 #include "tests/support/conformance.h"
 #include "tests/support/recurrent_models.h"
 #include "tools/conformance/compare.h"

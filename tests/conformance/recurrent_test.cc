@@ -2,8 +2,8 @@
 #include <cmath>
 #include <limits>
 
-#include "backends/engine.h"
 #include "graph/host_tensor.h"
+#include "runtime/engine.h"
 #include "tests/support/conformance.h"
 #include "tests/support/recurrent_models.h"
 

@@ -1,7 +1,7 @@
 #include "backends/device.h"
-#include "backends/engine.h"
 #include "graph/host_tensor.h"
 #include "ops/indexing.h"
+#include "runtime/engine.h"
 #include "tests/support/sketch.h"
 
 namespace fuseline {

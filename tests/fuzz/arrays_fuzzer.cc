@@ -5,8 +5,8 @@
 #include <fstream>
 
 #include "graph/type.h"
-#include "serialization/arrays.h"
-#include "serialization/npy.h"
+#include "serialization/arrays/arrays.h"
+#include "serialization/arrays/npy.h"
 #include "tests/fuzz/fuzz_target.h"
 
 namespace fuseline {

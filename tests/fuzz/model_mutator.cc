@@ -6,7 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "graph/host_tensor.h"
 #include "serialization/converters/converters.h"
-#include "serialization/onnx_format.h"
+#include "serialization/onnx/onnx_format.h"
 
 namespace fuseline {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "backends/device.h"
-#include "backends/engine.h"
 #include "ops/control_flow.h"
 #include "ops/window.h"
+#include "runtime/engine.h"
 #include "tests/fuzz/fuzz_target.h"
 #include "tests/fuzz/model_mutator.h"
 #include "tools/conformance/inputs.h"

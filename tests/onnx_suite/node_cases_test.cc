@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "passes/pipeline.h"
-#include "serialization/export.h"
+#include "serialization/export/export.h"
 #include "tests/onnx_suite/exceptions.h"
 #include "tests/support/conformance.h"
 #include "tools/conformance/case_folder.h"

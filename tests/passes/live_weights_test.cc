@@ -4,7 +4,7 @@
 
 #include "graph/print.h"
 #include "ops/contract.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/movement.h"
 #include "ops/weights.h"
 #include "passes/memory_plan.h"

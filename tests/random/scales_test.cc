@@ -6,8 +6,8 @@
 #include <cmath>
 #include <random>
 
-#include "backends/engine.h"
 #include "graph/host_tensor.h"
+#include "runtime/engine.h"
 #include "tests/support/conformance.h"
 #include "tests/support/live_weights.h"
 #include "tests/support/pair_blocks.h"

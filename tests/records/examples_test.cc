@@ -6,7 +6,7 @@
 #include "examples/kv_store/kv_store.h"
 #include "passes/memory_plan.h"
 #include "passes/pipeline.h"
-#include "serialization/import.h"
+#include "serialization/import/import.h"
 #include "tests/records/support.h"
 
 namespace fuseline::records {

@@ -6,11 +6,11 @@
 #include "fuseline/session.h"
 #include "graph/interpret.h"
 #include "onnx_schema.pb.h"
-#include "serialization/arrays.h"
-#include "serialization/files.h"
-#include "serialization/import_limits.h"
-#include "serialization/support.h"
-#include "tests/serialization/support.h"
+#include "serialization/arrays/arrays.h"
+#include "serialization/files/files.h"
+#include "serialization/import/import_limits.h"
+#include "serialization/import/support.h"
+#include "tests/serialization/import/support.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {
@@ -254,7 +254,9 @@ CONFORMANCE_TEST(Model, AnInputWithAnInitializerMayBeFed) {
   EXPECT_THAT(sum({{"x", x}}), ElementsAre(11, 22));
   EXPECT_THAT(sum({{"x", x}, {"w", floats({2}, {5, 5})}}), ElementsAre(6, 7));
   EXPECT_THAT(failure_of([&] { sum({{"w", x}}); }), HasSubstr("input 'x' is missing"));
-  EXPECT_THAT(failure_of([&] { sum({{"x", x}, {"w", floats({1}, {5})}}); }),
+  EXPECT_THAT(failure_of([&] {
+                sum({{"x", x}, {"w", floats({1}, {5})}});
+              }),
               HasSubstr("input 'w' has shape [1]"));
 }
 

@@ -6,9 +6,9 @@
 #include "fuseline/graph_builder.h"
 #include "fuseline/session.h"
 #include "graph/host_tensor.h"
-#include "serialization/arrays.h"
-#include "serialization/files.h"
-#include "serialization/zip_archive.h"
+#include "serialization/arrays/arrays.h"
+#include "serialization/arrays/zip_archive.h"
+#include "serialization/files/files.h"
 #include "tests/tools/programs.h"
 #include "tools/conformance/compare.h"
 #include "tools/conformance/inputs.h"
@@ -187,7 +187,7 @@ TEST_F(FuselineProgram, BenchTimesCallsOnHostData) {
   expect_outputs_in("y.npz");
 }
 
-TEST_F(FuselineProgram, ProfileAccountsForEveryProduct) {
+TEST_F(FuselineProgram, ProfileAccountsForEveryMatmul) {
   const Finished finished =
       shell("fuseline bench block.onnx --json --seconds 0 --profile --no-fusion" + both_inputs);
   const auto report = nlohmann::json::parse(finished.out);

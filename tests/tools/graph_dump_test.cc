@@ -4,8 +4,8 @@
 
 #include "fuseline/graph_builder.h"
 #include "graph/error.h"
-#include "serialization/arrays.h"
-#include "serialization/files.h"
+#include "serialization/arrays/arrays.h"
+#include "serialization/files/files.h"
 #include "tests/tools/programs.h"
 #include "tools/conformance/compare.h"
 

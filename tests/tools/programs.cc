@@ -6,8 +6,8 @@
 #include <cstdlib>
 
 #include "examples/models.h"
-#include "serialization/arrays.h"
-#include "serialization/files.h"
+#include "serialization/arrays/arrays.h"
+#include "serialization/files/files.h"
 #include "tools/conformance/inputs.h"
 
 namespace fuseline {

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "absl/strings/str_format.h"
-#include "backends/engine.h"
+#include "runtime/engine.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
 #include "tools/cli/output_file.h"

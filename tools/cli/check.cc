@@ -4,7 +4,7 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
-#include "backends/engine.h"
+#include "runtime/engine.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
 #include "tools/conformance/case_folder.h"

@@ -4,7 +4,7 @@
 #include <functional>
 #include <iostream>
 
-#include "serialization/draft_file.h"
+#include "serialization/files/draft_file.h"
 #include "tools/cli/commands.h"
 
 namespace fuseline::cli {

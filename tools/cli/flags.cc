@@ -7,8 +7,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "backends/device.h"
-#include "serialization/arrays.h"
-#include "serialization/files.h"
+#include "serialization/arrays/arrays.h"
+#include "serialization/files/files.h"
 
 namespace fuseline::cli {
 namespace {

@@ -1,9 +1,9 @@
 #include <iostream>
 
-#include "backends/engine.h"
-#include "backends/large_weights.h"
-#include "serialization/export.h"
-#include "serialization/files.h"
+#include "runtime/engine.h"
+#include "runtime/large_weights.h"
+#include "serialization/export/export.h"
+#include "serialization/files/files.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
 #include "tools/cli/output_file.h"

@@ -4,7 +4,7 @@
 #include <iostream>
 #include <utility>
 
-#include "backends/specializer.h"
+#include "runtime/specializer.h"
 
 namespace fuseline::cli {
 namespace {

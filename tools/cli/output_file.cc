@@ -5,8 +5,8 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "serialization/arrays.h"
-#include "serialization/files.h"
+#include "serialization/arrays/arrays.h"
+#include "serialization/files/files.h"
 #include "serialization/model_source.h"
 
 namespace fuseline::cli {

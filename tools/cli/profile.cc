@@ -6,12 +6,12 @@
 
 #include "absl/strings/str_join.h"
 #include "backends/device.h"
-#include "backends/engine.h"
 #include "ops/contract.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/recurrent.h"
 #include "ops/source.h"
 #include "ops/window.h"
+#include "runtime/engine.h"
 #include "tools/cli/timing.h"
 #include "tools/dump/dump.h"
 

@@ -1,1 +1,1 @@
-fuseline_layer(conformance DEPENDS fuseline_backends)
+fuseline_layer(conformance DEPENDS fuseline_runtime)

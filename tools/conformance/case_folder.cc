@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "serialization/arrays.h"
+#include "serialization/arrays/arrays.h"
 
 namespace fuseline {
 namespace {

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "backends/device.h"
-#include "backends/engine.h"
 #include "graph/host_tensor.h"
+#include "runtime/engine.h"
 #include "tools/conformance/compare.h"
 #include "tools/conformance/guarded_buffer.h"
 

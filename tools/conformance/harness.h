@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/specializer.h"
+#include "runtime/specializer.h"
 
 namespace fuseline {
 

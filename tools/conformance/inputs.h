@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/graph_source.h"
+#include "runtime/graph_source.h"
 
 namespace fuseline {
 

@@ -1,2 +1,2 @@
 find_package(nlohmann_json REQUIRED)
-fuseline_layer(dump DEPENDS fuseline_backends nlohmann_json::nlohmann_json)
+fuseline_layer(dump DEPENDS fuseline_runtime nlohmann_json::nlohmann_json)

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/movement.h"
 #include "ops/source.h"
 #include "tools/dump/drawing.h"

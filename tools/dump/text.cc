@@ -4,7 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "graph/print.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/source.h"
 #include "tools/dump/dump.h"
 

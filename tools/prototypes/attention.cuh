@@ -265,9 +265,9 @@ class Consumer {
     acquire();
     load_bias();
     set_to_bias();
-    ptx::begin_products();
+    ptx::begin_mma();
     start_scores(0);
-    ptx::commit_products();
+    ptx::commit_mma();
   }
 
   FUSELINE_INLINE void attend_tile(bool is_last) {
@@ -277,7 +277,7 @@ class Consumer {
         __reduce_or_sync(~0U, ptx::load_shared(notes + L::kFlagsOffset)) >> first_row_;
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      wait_for_products();
+      wait_for_mma();
       if (unit == 0) {
         ptx::wait_for_stores<0>();
         if (spent_slot_ >= 0) release(spent_slot_);
@@ -301,20 +301,20 @@ class Consumer {
       if constexpr (!Config::kValuesFirst) set_to_bias();
       ptx::pin(weights_);
       ptx::pin(outputs_[unit]);
-      ptx::begin_products();
+      ptx::begin_mma();
       if constexpr (Config::kValuesFirst) {
         start_outputs(slot, unit);
         set_to_bias();
-        ptx::begin_products();
+        ptx::begin_mma();
       }
       start_scores((unit + 1) % kUnits);
       if constexpr (!Config::kValuesFirst) start_outputs(slot, unit);
-      ptx::commit_products();
+      ptx::commit_mma();
     }
   }
 
-  FUSELINE_INLINE void wait_for_products() {
-    ptx::wait_for_products<0>();
+  FUSELINE_INLINE void wait_for_mma() {
+    ptx::wait_for_mma<0>();
     ptx::pin(scores_);
     ptx::pin(outputs_);
   }
@@ -366,7 +366,7 @@ class Consumer {
       const auto b =
           ptx::operand_in_lines<L::kLineBytes>(keys + k / 4 * L::kKeyPanelBytes / 16 + k % 4 * 2);
       const bool accumulates = k > 0 || Config::kBias != Bias::kNone;
-      ptx::warpgroup_product<kBFloat16>(scores_, queries_[unit][k], b, accumulates);
+      ptx::warpgroup_mma<kBFloat16>(scores_, queries_[unit][k], b, accumulates);
     }
   }
 
@@ -402,11 +402,11 @@ class Consumer {
 #pragma unroll
     for (int w = 0; w < 4; ++w)
       item[w] = warp_uniform(ptx::load_shared(shared_.notes(slot_) + 4 * w));
-    wait_for_products();
+    wait_for_mma();
     release(spent_slot_);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const float (&sums)[kOutputs] = outputs_[unit];
+      const float(&sums)[kOutputs] = outputs_[unit];
       const float factor[] = {ptx::approximate_reciprocal(sums[kOutputs - 4]),
                               ptx::approximate_reciprocal(sums[kOutputs - 2])};
 #pragma unroll

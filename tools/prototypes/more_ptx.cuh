@@ -102,7 +102,7 @@ FUSELINE_PTX unsigned long long operand_in_lines(unsigned place) {
 #define FUSELINE_FIRST12 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11"
 #define FUSELINE_A_AND_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(1)
 
-// Starts d += a * b like `warpgroup_product`, where the lines of `b` run along n.
+// Starts d += a * b like `warpgroup_mma`, where the lines of `b` run along n.
 template <bool kBFloat16, int kSums>
 FUSELINE_PTX void warpgroup_product_by_rows(float* d, const unsigned* a, unsigned long long b) {
   if constexpr (kSums == 12) {

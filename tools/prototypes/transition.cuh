@@ -16,7 +16,7 @@
 //            bar 1 + consumer  the warpgroup has read, or has parked, a slab of z.
 #pragma once
 
-#include "backends/cuda/kernels/projection_weights.cuh"
+#include "backends/cuda/kernels/projection/weights.cuh"
 #include "tools/prototypes/more_ptx.cuh"
 #include "tools/prototypes/transition_layout.cuh"
 
@@ -155,7 +155,7 @@ class Consumer {
     for (int i = 0; i < kWidth / 2; ++i) output_[i / 32][i % 32] = 0;
     ptx::pin(output_);
     ptx::wait_phase(ring_.full(), ring_.parity);
-    ptx::begin_products();
+    ptx::begin_mma();
     start_up();
     finish();
 #pragma unroll 1
@@ -164,19 +164,19 @@ class Consumer {
       activate();
       ring_.advance();
       ptx::wait_phase(ring_.full(), ring_.parity);
-      ptx::begin_products();
+      ptx::begin_mma();
       start_down(current);
       if constexpr (Config::kKept == kSlabs && Config::kConsumers == 3) {
-        ptx::commit_products();
-        ptx::wait_for_products<0>();
-        ptx::begin_products();
+        ptx::commit_mma();
+        ptx::wait_for_mma<0>();
+        ptx::begin_mma();
       }
       start_up();
       finish();
       release(current);
     }
     activate();
-    ptx::begin_products();
+    ptx::begin_mma();
     start_down(ring_);
     finish();
     release(ring_);
@@ -205,13 +205,13 @@ class Consumer {
     for (int i = 0; i < 4; ++i) {
       const int half = i % 2, step = i / 2;
       const auto b = ptx::operand_in_lines<64>(lines + half * 64 * 64 / 16 + 2 * step);
-      ptx::warpgroup_product<kBFloat16>(output_[half], hidden_.words + 4 * step, b, 1);
+      ptx::warpgroup_mma<kBFloat16>(output_[half], hidden_.words + 4 * step, b, 1);
     }
   }
 
   FUSELINE_INLINE void finish() {
-    ptx::commit_products();
-    ptx::wait_for_products<0>();
+    ptx::commit_mma();
+    ptx::wait_for_mma<0>();
     ptx::pin(up_);
     ptx::pin(output_);
   }

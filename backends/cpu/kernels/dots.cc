@@ -20,7 +20,7 @@ constexpr int kDotColumns = 4;
 
 // A lone row takes twice the columns, since eight sums in flight hide a multiply-add's latency.
 template <int kRows, int kColumns = kRows == 1 ? 2 * kDotColumns : kDotColumns>
-void multiply_rows(const PanelProduct& p, std::int64_t row) {
+void multiply_rows(const PanelMatmul& p, std::int64_t row) {
   const float* lhs = p.lhs + row * p.lhs_stride;
   for (std::int64_t column = 0; column < p.columns; column += kColumns) {
     const std::int64_t width = std::min<std::int64_t>(kColumns, p.columns - column);
@@ -63,7 +63,7 @@ void multiply_rows(const PanelProduct& p, std::int64_t row) {
 
 }  // namespace
 
-HWY_FLATTEN void multiply_dots(const PanelProduct& p) {
+HWY_FLATTEN void multiply_dots(const PanelMatmul& p) {
   std::int64_t row = 0;
   for (; row + kDotRows <= p.rows; row += kDotRows) multiply_rows<kDotRows>(p, row);
   if (p.rows - row == 2) multiply_rows<2>(p, row);
@@ -78,7 +78,7 @@ namespace fuseline::cpu {
 
 HWY_EXPORT(multiply_dots);
 
-void multiply_by_dots(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(multiply_dots)(product); }
+void multiply_by_dots(const PanelMatmul& matmul) { HWY_DYNAMIC_DISPATCH(multiply_dots)(matmul); }
 
 }  // namespace fuseline::cpu
 #endif

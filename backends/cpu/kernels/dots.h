@@ -6,6 +6,6 @@
 namespace fuseline::cpu {
 
 // `rhs_stride` lies between the columns of `rhs`, and nothing past their ends is read.
-void multiply_by_dots(const PanelProduct& product);
+void multiply_by_dots(const PanelMatmul& matmul);
 
 }  // namespace fuseline::cpu

@@ -41,7 +41,7 @@ HWY_INLINE void add_outer_product(Sums<kRows, kVectors>& sums, const float* lhs,
 
 // One block at (row, column), whose last vector holds `tail` columns.
 template <int kRows, int kVectors>
-void multiply_block(const PanelProduct& p, std::int64_t row, std::int64_t column,
+void multiply_block(const PanelMatmul& p, std::int64_t row, std::int64_t column,
                     std::int64_t tail) {
   // Eight sums in flight hide the latency of a multiply-add, so a thin block keeps several sets.
   constexpr int kSets = std::clamp(8 / (kRows * kVectors), 1, 4);
@@ -89,7 +89,7 @@ constexpr auto block_table(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array{&multiply_block<kIndex / kMostVectors + 1, kIndex % kMostVectors + 1>...};
 }
 
-void multiply_blocks(const PanelProduct& p) {
+void multiply_blocks(const PanelMatmul& p) {
   static constexpr auto kBlocks =
       block_table(std::make_integer_sequence<int, kMostRows * kMostVectors>());
   for (std::int64_t column = 0; column < p.columns; column += kWidth) {
@@ -107,13 +107,13 @@ void multiply_blocks(const PanelProduct& p) {
 
 constexpr std::int64_t kBandRows = 120;
 
-// Up to kBandRows by kWidth of a deep product. Its runs are added up in float64.
-void multiply_deep_band(const PanelProduct& p) {
+// Up to kBandRows by kWidth of a deep matmul. Its runs are added up in float64.
+void multiply_deep_band(const PanelMatmul& p) {
   std::array<float, kBandRows * kWidth> sums;
   std::array<double, kBandRows * kWidth> totals;
   const std::int64_t count = p.rows * p.columns;
   std::fill_n(totals.begin(), count, 0);
-  PanelProduct run = p;
+  PanelMatmul run = p;
   run.result = sums.data();
   run.result_stride = p.columns;
   for (std::int64_t k = 0; k < p.depth; k += kLongestRun, run.start = nullptr) {
@@ -132,14 +132,14 @@ void multiply_deep_band(const PanelProduct& p) {
 
 std::int64_t sweep_width() { return std::max(kWidth, kVectorFloats); }
 
-void multiply_any_depth(const PanelProduct& p) {
+void multiply_any_depth(const PanelMatmul& p) {
   if (p.depth <= kLongestRun) {
     multiply_blocks(p);
     return;
   }
   for (std::int64_t column = 0; column < p.columns; column += kWidth) {
     for (std::int64_t row = 0; row < p.rows; row += kBandRows) {
-      PanelProduct band = p;
+      PanelMatmul band = p;
       band.lhs += row * p.lhs_stride;
       band.rhs += column;
       if (p.start != nullptr) band.start += row * p.start_stride + column;
@@ -162,9 +162,7 @@ HWY_EXPORT(multiply_any_depth);
 
 std::int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(sweep_width)(); }
 
-void multiply_panel(const PanelProduct& product) {
-  HWY_DYNAMIC_DISPATCH(multiply_any_depth)(product);
-}
+void multiply_panel(const PanelMatmul& matmul) { HWY_DYNAMIC_DISPATCH(multiply_any_depth)(matmul); }
 
 }  // namespace fuseline::cpu
 #endif

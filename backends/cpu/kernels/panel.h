@@ -12,7 +12,7 @@ namespace fuseline::cpu {
 constexpr std::int64_t kVectorFloats = 16;
 
 // result = start + lhs x rhs, in row-major float32.
-struct PanelProduct {
+struct PanelMatmul {
   const float* lhs;
   std::int64_t lhs_stride;
   const float* rhs;  // Each row can be read up to a multiple of kVectorFloats.
@@ -30,6 +30,6 @@ struct PanelProduct {
 std::int64_t panel_width();
 
 // Its error does not grow with a depth past 1,024, so give it the whole of a sum.
-void multiply_panel(const PanelProduct& product);
+void multiply_panel(const PanelMatmul& matmul);
 
 }  // namespace fuseline::cpu

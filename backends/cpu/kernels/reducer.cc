@@ -20,10 +20,10 @@ namespace {
 template <ReduceKind kKind, class T>
 class Reduction {
  public:
-  using Total = std::conditional_t<std::is_floating_point_v<T>, double, T>;
+  using Accumulator = std::conditional_t<std::is_floating_point_v<T>, double, T>;
 
   static Reducer reducer() {
-    return {begin, add, merge, finish, element_type_of<T>(), element_type_of<Total>()};
+    return {begin, add, merge, finish, element_type_of<T>(), element_type_of<Accumulator>()};
   }
 
  private:
@@ -33,27 +33,28 @@ class Reduction {
 
   struct State {
     State(void* data, const Fold& fold)
-        : totals(static_cast<Total*>(data)),
+        : totals(static_cast<Accumulator*>(data)),
           squares(totals + fold.results()),
           shifts(squares + fold.results()) {}
 
-    Total* totals;
-    Total* squares;
-    Total* shifts;
+    Accumulator* totals;
+    Accumulator* squares;
+    Accumulator* shifts;
   };
 
-  static HWY_INLINE Total combine(Total a, Total b) {
+  static HWY_INLINE Accumulator combine(Accumulator a, Accumulator b) {
     if constexpr (kKind == ReduceKind::kMin) return scalar::minimum(a, b);
     if constexpr (kKind == ReduceKind::kMax) return scalar::maximum(a, b);
     return kKind == ReduceKind::kProduct ? scalar::mul(a, b) : scalar::add(a, b);
   }
 
-  static HWY_INLINE Total neutral(Total member) {
+  static HWY_INLINE Accumulator neutral(Accumulator member) {
     if constexpr (kKind == ReduceKind::kMin || kKind == ReduceKind::kMax) return member;
     return kKind == ReduceKind::kProduct ? 1 : 0;
   }
 
-  static HWY_INLINE void take(Total value, Total shift, Total& total, Total& square) {
+  static HWY_INLINE void take(Accumulator value, Accumulator shift, Accumulator& total,
+                              Accumulator& square) {
     if constexpr (kIsVariance) {
       value -= shift;
       square += value * value;
@@ -72,12 +73,13 @@ class Reduction {
     }
   }
 
-  static HWY_INLINE void fold_run(const T* values, std::int64_t count, Total shift,
-                                  Total& HWY_RESTRICT total, Total& HWY_RESTRICT square) {
+  static HWY_INLINE void fold_run(const T* values, std::int64_t count, Accumulator shift,
+                                  Accumulator& HWY_RESTRICT total,
+                                  Accumulator& HWY_RESTRICT square) {
     std::int64_t done = 0;
     if (count >= kChains) {
-      std::array<Total, kChains> totals;
-      std::array<Total, kChains> squares = {};
+      std::array<Accumulator, kChains> totals;
+      std::array<Accumulator, kChains> squares = {};
       totals.fill(neutral(shift));
       for (; done + kChains <= count; done += kChains) {
 #pragma omp simd
@@ -102,8 +104,8 @@ class Reduction {
                                    std::int64_t at) {
 #pragma omp simd
     for (std::int64_t i = 0; i < columns; ++i) {
-      Total total = state.totals[at + i];
-      Total square = state.squares[at + i];
+      Accumulator total = state.totals[at + i];
+      Accumulator square = state.squares[at + i];
 #pragma GCC unroll 4
       for (int row = 0; row < kRows; ++row) {
         take(values[row * columns + i], state.shifts[at + i], total, square);
@@ -134,10 +136,10 @@ class Reduction {
   }
 
   static void merge(void* data, const void* other, const Fold& fold) {
-    auto* totals = static_cast<Total*>(data);
+    auto* totals = static_cast<Accumulator*>(data);
     const std::int64_t count = fold.results() * (kIsVariance ? 2 : 1);
     for (std::int64_t i = 0; i < count; ++i) {
-      totals[i] = combine(totals[i], static_cast<const Total*>(other)[i]);
+      totals[i] = combine(totals[i], static_cast<const Accumulator*>(other)[i]);
     }
   }
 
@@ -145,9 +147,9 @@ class Reduction {
     if constexpr (kKind == ReduceKind::kMean || kIsVariance) {
       const State state(data, fold);
       for (std::int64_t i = 0, results = fold.results(); i < results; ++i) {
-        const auto mean = scalar::div<Total>(state.totals[i], count);
+        const auto mean = scalar::div<Accumulator>(state.totals[i], count);
         state.totals[i] =
-            kIsVariance ? scalar::relu<Total>(state.squares[i] / count - mean * mean) : mean;
+            kIsVariance ? scalar::relu<Accumulator>(state.squares[i] / count - mean * mean) : mean;
       }
     }
   }

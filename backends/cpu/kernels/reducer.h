@@ -32,7 +32,7 @@ struct Reducer {
   void (*finish)(void* state, std::int64_t count, const Fold& fold);
 
   ElementType tile_type;
-  ElementType total_type;
+  ElementType accumulator_type;
 };
 
 Reducer reducer_for(ReduceKind kind, ElementType type);

@@ -2,7 +2,7 @@
 // short. That goes a byte at a time, as memcheck takes every cp.async to read a whole chunk.
 #pragma once
 
-#include "backends/cuda/kernels/pack.cuh"
+#include "backends/cuda/kernels/codegen/pack.cuh"
 
 namespace fuseline::cuda {
 

@@ -16,7 +16,7 @@ extern "C" __global__ void direct_convolution(const Element* input, const Elemen
   const int64_t index = thread_in_grid() >> (__ffs(lanes) - 1);
   const int lane = threadIdx.x & (lanes - 1);
   int64_t plane = index;
-  const Spatial place = split_off_place(plane, result_size);
+  const Spatial place = split_off_index(plane, result_size);
   const int64_t channel = plane % (groups * group_outputs);
   const int64_t area = input_size.area();
   input += plane / group_outputs * group_inputs * area;

@@ -12,7 +12,7 @@ extern "C" __global__ void pool(const Element* input, Element* result, int64_t c
   using Real = Compute<Element>;
   const int64_t index = thread_in_grid();
   int64_t plane = index;
-  const Spatial place = split_off_place(plane, result_size);
+  const Spatial place = split_off_index(plane, result_size);
   input += plane * input_size.area();
   take_turn();
   if (index >= count) return;

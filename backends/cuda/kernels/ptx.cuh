@@ -199,7 +199,7 @@ FUSELINE_PTX void store_matrices_transposed(SharedAddress row, const unsigned (&
 }
 
 // d[16,8] += a[16,16] * b[16,8], in float16 with float sums. `b` is two words.
-FUSELINE_PTX void warp_product(float (&d)[4], uint4 a, const unsigned* b) {
+FUSELINE_PTX void warp_mma(float (&d)[4], uint4 a, const unsigned* b) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -208,7 +208,7 @@ FUSELINE_PTX void warp_product(float (&d)[4], uint4 a, const unsigned* b) {
 }
 
 // The same for a[16,8] and b[8,8] in TF32, where a word holds one element.
-FUSELINE_PTX void warp_product_tf32(float (&d)[4], uint4 a, const unsigned* b) {
+FUSELINE_PTX void warp_mma_tf32(float (&d)[4], uint4 a, const unsigned* b) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -294,7 +294,7 @@ FUSELINE_PTX void send_in_cluster(SharedAddress to, unsigned word, SharedAddress
       : "memory");
 }
 
-// ---- Dependent launch (sm_90); see KernelLaunch::starts_early
+// ---- Dependent launch (sm_90); see KernelLaunch::is_dependent_launch
 
 FUSELINE_PTX void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 FUSELINE_PTX void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -345,13 +345,11 @@ FUSELINE_PTX void fence_for_async_reads() {
 
 // ---- Warpgroups (sm_90a)
 
-FUSELINE_PTX void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FUSELINE_PTX void commit_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+FUSELINE_PTX void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FUSELINE_PTX void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-FUSELINE_PTX void wait_for_products() {
+FUSELINE_PTX void wait_for_mma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
@@ -384,7 +382,7 @@ FUSELINE_PTX unsigned long long swizzled_operand(SharedAddress address) {
 
 // Starts d (+)= a * b for 64 rows, 16 values of k, and 2 * kSums columns, with `a` in registers.
 template <bool kBFloat16, int kSums>
-FUSELINE_PTX void warpgroup_product(float (&d)[kSums], const unsigned* a, unsigned long long b,
+FUSELINE_PTX void warpgroup_mma(float (&d)[kSums], const unsigned* a, unsigned long long b,
                                     int accumulate) {
   if constexpr (kSums == 16) {
     FUSELINE_TYPED_WGMMA("m64n32k16", "%21",
@@ -401,7 +399,7 @@ FUSELINE_PTX void warpgroup_product(float (&d)[kSums], const unsigned* a, unsign
 
 // The same, with `a` in shared memory.
 template <bool kBFloat16, int kSums>
-FUSELINE_PTX void warpgroup_product(float (&d)[kSums], unsigned long long a, unsigned long long b,
+FUSELINE_PTX void warpgroup_mma(float (&d)[kSums], unsigned long long a, unsigned long long b,
                                     int accumulate) {
   if constexpr (kSums == 16) {
     FUSELINE_TYPED_WGMMA("m64n32k16", "%18", "{" FUSELINE_FIRST16 "}, %16, %17, keep, 1, 1, 0, 0",

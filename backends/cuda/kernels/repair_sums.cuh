@@ -1,4 +1,4 @@
-// What follows the library's product in a ScaledContract; see ops/scaled.h.
+// What follows the library's product in a ScaledContract; see ops/fused/scaled.h.
 //
 // Tiles.  A block judges 16 lines of one side by their exponents, and nearly always ends there. If
 //         any is odd, it sums those with every line of the other side, in TF32 from the true
@@ -181,10 +181,10 @@ __device__ __forceinline__ void multiply(const Lines& own, const Lines& others, 
       const float* left = a[i / 2];
       const unsigned right[] = {__float_as_uint(b[i / 2][i % 2]),
                                 __float_as_uint(b[i / 2][i % 2 + 2])};
-      ptx::warp_product_tf32(sums[i / 2][i % 2],
-                             {__float_as_uint(left[0]), __float_as_uint(left[1]),
-                              __float_as_uint(left[2]), __float_as_uint(left[3])},
-                             right);
+      ptx::warp_mma_tf32(sums[i / 2][i % 2],
+                         {__float_as_uint(left[0]), __float_as_uint(left[1]),
+                          __float_as_uint(left[2]), __float_as_uint(left[3])},
+                         right);
     }
   }
 }

@@ -1,4 +1,4 @@
-// The powers of two of ops/scaled.h.
+// The powers of two of ops/fused/scaled.h.
 #pragma once
 
 #include "backends/cuda/kernels/element.cuh"

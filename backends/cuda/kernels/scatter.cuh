@@ -4,8 +4,8 @@
 // leaves open.
 #pragma once
 
+#include "backends/cuda/kernels/codegen/pack.cuh"
 #include "backends/cuda/kernels/indexed_elements.cuh"
-#include "backends/cuda/kernels/pack.cuh"
 
 namespace fuseline::cuda {
 

@@ -25,7 +25,7 @@ constexpr int64_t count_taps() {
 constexpr int64_t kTaps = count_taps();
 
 // Takes the spatial coordinates off an element's index, and leaves the index of its plane.
-__device__ __forceinline__ Spatial split_off_place(int64_t& index, const Spatial& extents) {
+__device__ __forceinline__ Spatial split_off_index(int64_t& index, const Spatial& extents) {
   Spatial place;
 #pragma unroll
   for (int axis = kRank - 1; axis >= 0; --axis) {

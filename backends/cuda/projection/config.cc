@@ -1,5 +1,5 @@
 #include "backends/cuda/projection/config.h"
-#include "ops/scaled.h"
+#include "ops/fused/scaled.h"
 
 #include <algorithm>
 
@@ -60,8 +60,8 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   }
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
     const auto needed = [&](int chunk) {
-      const auto products = static_cast<int>(flow.parts.sections[s].products.size());
-      return operands + products * chunk / 2 + flow.sections[s].input_registers(chunk) -
+      const auto matmuls = static_cast<int>(flow.parts.sections[s].matmuls.size());
+      return operands + matmuls * chunk / 2 + flow.sections[s].input_registers(chunk) -
              (flow.sections[s].plane_outputs.empty() ? kStagingRegisters : 0);
     };
     const bool is_wide =
@@ -154,8 +154,8 @@ int packed_chunk_bytes(int depth, int columns, bool streams) {
 int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
                        std::size_t section) {
   int bytes = 0;
-  for (const ProjectionBody::Product& product : flow.parts.sections[section].products) {
-    bytes += packed_chunk_bytes(flow.branches[product.branch].width, config.chunk[section],
+  for (const ProjectionBody::Matmul& matmul : flow.parts.sections[section].matmuls) {
+    bytes += packed_chunk_bytes(flow.branches[matmul.branch].width, config.chunk[section],
                                 config.streams);
   }
   return bytes;

@@ -1,4 +1,5 @@
-// The shape of one instance of kernels/projection.cuh: a pure function of the body and the card.
+// The shape of one instance of kernels/projection/projection.cuh: a pure function of the body and
+// the card.
 #pragma once
 
 #include <vector>
@@ -20,7 +21,7 @@ struct ProjectionConfig {
   // finished.
   bool has_live_weights = false;
   int slots = 1;
-  bool takes_turns = false;  // Whether one consumer at a time starts the products of a chunk.
+  bool takes_turns = false;  // Whether one consumer at a time starts the matmuls of a chunk.
 
   std::vector<bool> holds_row;  // By branch: its inputs fit in registers, and are read only once.
   std::vector<int> kept;        // By branch: the channels of its operand that stay in registers.
@@ -50,7 +51,7 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
 
 // The packed size of `columns` columns of a weight of this depth. A stream pads it to whole slots.
 int packed_chunk_bytes(int depth, int columns, bool streams);
-// That of one chunk of all the products of a section.
+// That of one chunk of all the matmuls of a section.
 int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
                        std::size_t section);
 

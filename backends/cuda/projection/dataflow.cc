@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "ops/planes.h"
+#include "ops/fused/planes.h"
+#include "ops/fused/scaled.h"
 #include "ops/reduction.h"
-#include "ops/scaled.h"
 #include "ops/weights.h"
 
 namespace fuseline::cuda {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "passes/projection_body.h"
+#include "passes/projection/body.h"
 
 namespace fuseline::cuda {
 

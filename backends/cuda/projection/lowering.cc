@@ -5,15 +5,15 @@
 
 #include "backends/cuda/projection/packing.h"
 #include "backends/cuda/projection/source.h"
-#include "ops/fusion.h"
-#include "ops/planes.h"
+#include "ops/fused/fusion.h"
+#include "ops/fused/planes.h"
 #include "ops/source.h"
 #include "ops/weights.h"
 
 namespace fuseline::cuda {
 namespace {
 
-// The RowSpace of kernels/projection_rows.cuh.
+// The RowSpace of kernels/projection/rows.cuh.
 Extents row_space(const Extents& sizes, const Extents& walked) {
   Extents space;
   for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
@@ -57,7 +57,7 @@ class ProjectionLowering final : public Lowering {
         .grid = {static_cast<int>(std::min<std::int64_t>(tiles, processors_)), 1, 1},
         .threads = config_.threads(),
         .shared_bytes = config_.shared_bytes,
-        .starts_early = true,
+        .is_dependent_launch = true,
         .arguments = {planner.packed(weights_), planner.packed(channels_), TicketCounter(),
                       static_cast<std::int32_t>(tiles),
                       row_space(evaluate(flow_.parts.rows, planner.sizes), walked)}};

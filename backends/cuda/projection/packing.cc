@@ -41,9 +41,9 @@ Location pack_matrices(const Node& fusion, const ProjectionDataflow& flow,
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
     const int pitch = chunk_weight_bytes(flow, config, s) / 2;
     int first = section_start;
-    for (const ProjectionBody::Product& product : flow.parts.sections[s].products) {
-      const Traffic& branch = flow.branches[product.branch];
-      jobs.push_back({matrix_arrangement(product.weight, branch, flow.sections[s], config.chunk[s],
+    for (const ProjectionBody::Matmul& matmul : flow.parts.sections[s].matmuls) {
+      const Traffic& branch = flow.branches[matmul.branch];
+      jobs.push_back({matrix_arrangement(matmul.weight, branch, flow.sections[s], config.chunk[s],
                                          first, pitch)});
       first += packed_chunk_bytes(branch.width, config.chunk[s], config.streams) / 2;
     }

@@ -1,4 +1,4 @@
-// Weights in the order and the layout that kernels/projection.cuh reads them.
+// Weights in the order and the layout that kernels/projection/projection.cuh reads them.
 #pragma once
 
 #include "backends/cuda/projection/config.h"
@@ -6,7 +6,7 @@
 
 namespace fuseline::cuda {
 
-// By section, chunk and product: panels of 64 values of k, a swizzled line for each column. Rows
+// By section, chunk and matmul: panels of 64 values of k, a swizzled line for each column. Rows
 // and columns are permuted to match the channels that the lanes hold.
 Location pack_matrices(const Node& fusion, const ProjectionDataflow& flow,
                        const ProjectionConfig& config, WeightPacker& packer);

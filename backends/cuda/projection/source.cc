@@ -6,12 +6,12 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
-#include "backends/cuda/expression.h"
+#include "backends/cuda/codegen/expression.h"
 #include "graph/host_tensor.h"
-#include "ops/planes.h"
+#include "ops/fused/planes.h"
+#include "ops/fused/scaled.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
-#include "ops/scaled.h"
 #include "ops/source.h"
 #include "ops/weights.h"
 
@@ -95,7 +95,7 @@ class ProjectionWriter {
       absl::StrAppend(&signature, ",\n    ", parameter_type(value), " p", index++);
     }
     std::string source =
-        Substitute(R"(#include "backends/cuda/kernels/projection.cuh"
+        Substitute(R"(#include "backends/cuda/kernels/projection/projection.cuh"
 #include "ops/scalar_functions.h"
 
 namespace fuseline::cuda::projection {
@@ -357,15 +357,15 @@ $4  });
     write_sources(traffic, "column", slabs);
     if (config_.prefetch_parts > 0) write_prefetch(first_chunk, chunk);
     line(1, "consumer.weights.take_turn();");
-    std::vector<std::string> products;
-    for (const ProjectionBody::Product& product : flow_.parts.sections[index].products) {
-      line(1, "Accumulator<$0> $1;", slabs, products.emplace_back(name(product.result)));
-      line(1, "consumer.weights.multiply($0, operand$1);", products.back(), product.branch);
+    std::vector<std::string> matmuls;
+    for (const ProjectionBody::Matmul& matmul : flow_.parts.sections[index].matmuls) {
+      line(1, "Accumulator<$0> $1;", slabs, matmuls.emplace_back(name(matmul.result)));
+      line(1, "consumer.weights.multiply($0, operand$1);", matmuls.back(), matmul.branch);
     }
-    line(1, "consumer.weights.finish($0);", absl::StrJoin(products, ", "));
-    for (const ProjectionBody::Product& product : flow_.parts.sections[index].products) {
-      if (product.result->defined_by<Unscale>() == nullptr) continue;
-      line(1, "unscale$0.apply_to($1.sums);", product.branch, name(product.result));
+    line(1, "consumer.weights.finish($0);", absl::StrJoin(matmuls, ", "));
+    for (const ProjectionBody::Matmul& matmul : flow_.parts.sections[index].matmuls) {
+      if (matmul.result->defined_by<Unscale>() == nullptr) continue;
+      line(1, "unscale$0.apply_to($1.sums);", matmul.branch, name(matmul.result));
     }
     for (Value* output : scaled_outputs) {
       line(1, "BlockScaler<$0, $1, $2> $3_scaler;",

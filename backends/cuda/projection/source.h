@@ -1,7 +1,7 @@
 // The generated part of a projection kernel: its parameters, and the elementwise work of a tile.
 #pragma once
 
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "backends/cuda/projection/config.h"
 #include "fuseline/options.h"
 

@@ -4,12 +4,12 @@
 #include <limits>
 
 #include "absl/strings/substitute.h"
-#include "backends/cuda/expression.h"
+#include "backends/cuda/codegen/expression.h"
 #include "backends/cuda/weights/packer.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/movement.h"
 #include "ops/weights.h"
-#include "passes/fuse_recurrent.h"
+#include "passes/recurrent/fuse_recurrent.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -37,17 +37,17 @@ int stack_parts(const RecurrentStack& stack, const PassOptions& options) {
 std::string common_config(const RecurrentStack& stack) {
   constexpr std::array kCells = {"kRnn", "kGru", "kLstm"};
   const Recurrent& op = stack.op();
-  int gate_places = 0;
-  for (int gate = 0; gate < 4; ++gate) gate_places |= op.gate_places[gate] << 2 * gate;
+  int gate_positions = 0;
+  for (int gate = 0; gate < 4; ++gate) gate_positions |= op.gate_positions[gate] << 2 * gate;
   return absl::Substitute(R"(  using Element = $0;
   static constexpr Cell kCell = Cell::$1;
   static constexpr int kDirections = $2;
   static constexpr bool kReversed = $3, kBatchMajorInput = $4, kBatchMajorOutput = $5;
-  static constexpr int kGatePlaces = $6;)",
+  static constexpr int kGatePositions = $6;)",
                           storage_type_name(stack.element()),
                           kCells.at(static_cast<std::size_t>(op.cell)), op.directions(),
                           op.direction == Direction::kReverse, stack.input.is_batch_major,
-                          stack.output && stack.output->is_batch_major, gate_places);
+                          stack.output && stack.output->is_batch_major, gate_positions);
 }
 
 std::string state_parameters(int layer) {
@@ -169,8 +169,8 @@ bool StackMemory::updates_state(int operand, int result) const {
          layer->operand(Recurrent::kHidden + last->index() - Recurrent::kFinalHidden) == initial;
 }
 
-MatrixProduct weight_product(const NodePlanner& planner, ElementType element, Precision precision,
-                             const std::array<std::int64_t, 3>& sizes) {
+Matmul weight_matmul(const NodePlanner& planner, ElementType element, Precision precision,
+                     const std::array<std::int64_t, 3>& sizes) {
   constexpr double kLeastTensorCoreWork = 1 << 24;
   const auto [rows, columns, depth] = sizes;
   return {.operand_type = element,
@@ -197,12 +197,12 @@ Location project_input(const NodePlanner& planner, const RecurrentStack& stack,
     planner.add(MemoryFill{to, sizes.projection_bytes(stack.element()) - kRecurrentWorkspaceBytes});
     return to;
   }
-  MatrixProduct product =
-      weight_product(planner, stack.element(), precision, {sizes.frames(), columns, sizes.inputs});
-  product.lhs = {memory.at(planner, stack.input.value), false, sizes.inputs};
-  product.rhs = {memory.at(planner, layer.operand(Recurrent::kInputWeights)), true, sizes.inputs};
-  product.result = {to, false, columns};
-  planner.add(product);
+  Matmul matmul =
+      weight_matmul(planner, stack.element(), precision, {sizes.frames(), columns, sizes.inputs});
+  matmul.lhs = {memory.at(planner, stack.input.value), false, sizes.inputs};
+  matmul.rhs = {memory.at(planner, layer.operand(Recurrent::kInputWeights)), true, sizes.inputs};
+  matmul.result = {to, false, columns};
+  planner.add(matmul);
   return to;
 }
 

@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "backends/cuda/lowering.h"
-#include "ops/recurrent_stack.h"
+#include "ops/fused/recurrent_stack.h"
 
 namespace fuseline::cuda {
 
@@ -40,7 +40,7 @@ struct LayerSizes {
 
   [[nodiscard]] std::int64_t frames() const { return std::int64_t{steps} * batch; }
   [[nodiscard]] std::int64_t tiles() const { return ceil_div(batch, kRecurrentTileRows); }
-  // How much of the scratch, from its start, `project_input` and `weight_product` use.
+  // How much of the scratch, from its start, `project_input` and `weight_matmul` use.
   [[nodiscard]] std::int64_t projection_bytes(ElementType element) const;
 };
 
@@ -84,11 +84,11 @@ class StackMemory {
   std::unordered_map<const Value*, Location> kept_;
 };
 
-// A product of these rows, columns and depth into sums, without its matrices.
-MatrixProduct weight_product(const NodePlanner& planner, ElementType element, Precision precision,
-                             const std::array<std::int64_t, 3>& sizes);
+// A matmul of these rows, columns and depth into sums, without its matrices.
+Matmul weight_matmul(const NodePlanner& planner, ElementType element, Precision precision,
+                     const std::array<std::int64_t, 3>& sizes);
 
-// Plans the product of the stack's input with the first layer's input weights, and returns where it
+// Plans the matmul of the stack's input with the first layer's input weights, and returns where it
 // will be: [directions,gates,hidden] sums a frame.
 Location project_input(const NodePlanner& planner, const RecurrentStack& stack,
                        const StackMemory& memory, Precision precision);

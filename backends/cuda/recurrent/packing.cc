@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/weights.h"
 
 namespace fuseline::cuda {
@@ -66,7 +66,7 @@ Offsets gate_row_offsets(const RecurrentStack& stack, int units, Offset offset) 
       for (int unit = 0; unit < units; ++unit) {
         const int place = offset(direction, gate, unit);
         if (gate < gates && unit < stack.hidden()) {
-          rows[(direction * gates + op.gate_places[gate]) * stack.hidden() + unit] = place;
+          rows[(direction * gates + op.gate_positions[gate]) * stack.hidden() + unit] = place;
         } else {
           rows.push_back(place);
         }
@@ -130,8 +130,8 @@ Value* summed_biases(StackCopy& copy, const Node& layer) {
   Value* bias = layer.operand(Recurrent::kBias);
   bias = is_zeros(bias) ? builder.broadcast(copy.number(0), bias->shape())
                         : builder.cast(bias, ElementType::kFloat32);
-  const auto of_gate = [&](int product, int gate) {
-    return builder.slice(bias, 1, (product * gates + op.gate_places[gate]) * hidden, hidden);
+  const auto of_gate = [&](int matmul, int gate) {
+    return builder.slice(bias, 1, (matmul * gates + op.gate_positions[gate]) * hidden, hidden);
   };
   Values slots;
   for (int gate = 0; gate < gates; ++gate) {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/weights/packer.h"
-#include "ops/recurrent_stack.h"
+#include "ops/fused/recurrent_stack.h"
 
 namespace fuseline::cuda {
 
@@ -17,7 +17,7 @@ struct WarpShare {
   int groups;
   int runs;
   int parts;
-  // Whether the products are TF32 rather than float16. Such a matrix is packed as it is, in one
+  // Whether the matmuls are TF32 rather than float16. Such a matrix is packed as it is, in one
   // part and without scales.
   bool is_tf32 = false;
 

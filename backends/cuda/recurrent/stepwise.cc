@@ -4,12 +4,12 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/substitute.h"
-#include "backends/cuda/expression.h"
-#include "backends/cuda/product/cublas.h"
+#include "backends/cuda/codegen/expression.h"
+#include "backends/cuda/matmul/cublas.h"
 #include "backends/cuda/recurrent/packing.h"
 #include "backends/cuda/recurrent/paths.h"
 #include "graph/host_tensor.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "ops/source.h"
 
 namespace fuseline::cuda {
@@ -31,12 +31,12 @@ $7    return x;
   }
 };
 extern "C" __global__ void recurrent_step(
-    int step, int only_resets, int hidden, const Config::Real* products,
+    int step, int only_resets, int hidden, const Config::Real* matmuls,
     const Config::Real* recalled, Config::Operand* operand, Config::Real* carried, float* peaks,
     const float* weight_scales, const Config::Element* bias, const Config::Element* peepholes,
     Config::Element* output, const int* lengths, int steps, int rows,
     Alarm alarm, $8) {
-  Step<Config>::run({step, only_resets, hidden, products, recalled, operand, carried, peaks,
+  Step<Config>::run({step, only_resets, hidden, matmuls, recalled, operand, carried, peaks,
                      weight_scales, bias, peepholes, output, {lengths, steps, rows, alarm}, $9});
 }
 }
@@ -59,7 +59,7 @@ struct Shortcuts {
 
   bool approximates;
   bool narrows;
-  ElementType operand;  // Of the state's product.
+  ElementType operand;  // Of the state's matmul.
 };
 
 // The body of Config::apply.
@@ -90,7 +90,7 @@ Kernel step_kernel(const RecurrentStack& stack, const Shortcuts& shortcuts) {
                            state_parameters(0), state_initializer(0))};
 }
 
-// What follows the input's products in the scratch, as offsets.
+// What follows the input's matmuls in the scratch, as offsets.
 struct StepScratch {
   StepScratch(const LayerSizes& sizes, ElementType element) {
     const auto bytes = [&](ElementType type, std::int64_t width) {
@@ -156,11 +156,11 @@ class StepwiseLowering final : public Lowering {
     run_cell(-1, false);
     for (int step = 0; step < sizes.steps; ++step) {
       if (stack_.op().resets_first()) {
-        planner.add(state_product(planner, sizes, 0, 2));
+        planner.add(state_matmul(planner, sizes, 0, 2));
         run_cell(step, true);
-        planner.add(state_product(planner, sizes, 2, 1));
+        planner.add(state_matmul(planner, sizes, 2, 1));
       } else {
-        planner.add(state_product(planner, sizes, 0, gate_count(stack_.op().cell)));
+        planner.add(state_matmul(planner, sizes, 0, gate_count(stack_.op().cell)));
       }
       run_cell(step, false);
     }
@@ -168,7 +168,7 @@ class StepwiseLowering final : public Lowering {
 
  private:
   [[nodiscard]] KernelLaunch step_launch(const NodePlanner& planner, const LayerSizes& sizes,
-                                         Location products) const {
+                                         Location matmuls) const {
     const StepScratch offsets(sizes, stack_.element());
     const Location scratch = planner.scratch();
     const std::int64_t threads = std::min(round_up(std::int64_t{sizes.hidden}, 32), kStepThreads);
@@ -178,8 +178,8 @@ class StepwiseLowering final : public Lowering {
         .kernel = kernel_,
         .grid = {sizes.batch, static_cast<int>(ceil_div(sizes.hidden, threads)), sizes.directions},
         .threads = static_cast<int>(threads),
-        .starts_early = true,
-        .arguments = {0, 0, sizes.hidden, products, scratch + offsets.recalled,
+        .is_dependent_launch = true,
+        .arguments = {0, 0, sizes.hidden, matmuls, scratch + offsets.recalled,
                       scratch + offsets.operand, scratch + offsets.carried, scratch + offsets.peaks,
                       narrowed_.scales, memory_.pointer(planner, layer_.operand(Recurrent::kBias)),
                       memory_.pointer(planner, peepholes)}};
@@ -187,25 +187,25 @@ class StepwiseLowering final : public Lowering {
     return launch;
   }
 
-  // The product of the state with the weights of `gates` gates from `first_gate` on.
-  [[nodiscard]] MatrixProduct state_product(const NodePlanner& planner, const LayerSizes& sizes,
-                                            std::int64_t first_gate, std::int64_t gates) const {
+  // The matmul of the state with the weights of `gates` gates from `first_gate` on.
+  [[nodiscard]] Matmul state_matmul(const NodePlanner& planner, const LayerSizes& sizes,
+                                    std::int64_t first_gate, std::int64_t gates) const {
     const ElementType element = shortcuts_.operand;
     const StepScratch offsets(sizes, stack_.element());
     const std::int64_t hidden = sizes.hidden;
     const Location weights = shortcuts_.narrows
                                  ? narrowed_.values
                                  : memory_.at(planner, layer_.operand(Recurrent::kStateWeights));
-    MatrixProduct product =
-        weight_product(planner, element, precision_, {sizes.batch, gates * hidden, hidden});
-    product.batch = sizes.directions;
-    product.lhs = {planner.scratch() + offsets.operand, false, hidden, sizes.batch * hidden};
-    product.rhs = {weights + first_gate * hidden * hidden * size_of(element), true, hidden,
-                   sizes.gate_rows * hidden};
-    product.result = {
+    Matmul matmul =
+        weight_matmul(planner, element, precision_, {sizes.batch, gates * hidden, hidden});
+    matmul.batch = sizes.directions;
+    matmul.lhs = {planner.scratch() + offsets.operand, false, hidden, sizes.batch * hidden};
+    matmul.rhs = {weights + first_gate * hidden * hidden * size_of(element), true, hidden,
+                  sizes.gate_rows * hidden};
+    matmul.result = {
         planner.scratch() + offsets.recalled + first_gate * hidden * size_of(sum_type(element)),
         false, sizes.gate_rows, sizes.batch * sizes.gate_rows};
-    return product;
+    return matmul;
   }
 
   RecurrentStack stack_;

@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
-#include "backends/cuda/product/cublas.h"
+#include "backends/cuda/matmul/cublas.h"
 #include "backends/cuda/recurrent/packing.h"
 #include "backends/cuda/recurrent/paths.h"
 

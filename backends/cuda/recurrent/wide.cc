@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
-#include "backends/cuda/product/cublas.h"
+#include "backends/cuda/matmul/cublas.h"
 #include "backends/cuda/recurrent/packing.h"
 #include "backends/cuda/recurrent/paths.h"
 
@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kWideWarps = 8;
 constexpr int kWideBlockUnits = 16;
-// A team takes its tiles one after another. Past this many, the library's products are faster.
+// A team takes its tiles one after another. Past this many, the library's matmuls are faster.
 constexpr int kMaxTeamTiles = 4;
 
 constexpr const char* kWideSource = R"(#include "backends/cuda/kernels/recurrent/wide.cuh"
@@ -21,11 +21,11 @@ $0
   static constexpr int kHidden = $1, kUnits = $2, kParts = $3, kSharedBytes = $4;
 };
 extern "C" __global__ void __launch_bounds__(256, 1) recurrent_wide(
-    const float* products, const uint4* weights, const float4* scales, const float4* biases,
+    const float* matmuls, const uint4* weights, const float4* scales, const float4* biases,
     uint4* exchanged, Config::Element* output, const int* lengths, int steps, int rows,
     Alarm alarm, $5) {
   WideLayer<Config>::run(
-      {products, {weights, scales}, biases, exchanged, output, {lengths, steps, rows, alarm}, $6});
+      {matmuls, {weights, scales}, biases, exchanged, output, {lengths, steps, rows, alarm}, $6});
 }
 }
 )";
@@ -83,7 +83,7 @@ class WideLowering final : public Lowering {
       stepwise_->plan(planner);
       return;
     }
-    const Location products = project_input(planner, stack_, memory_, options_.precision);
+    const Location matmuls = project_input(planner, stack_, memory_, options_.precision);
     const Location exchanged = planner.scratch() + sizes.projection_bytes(stack_.element());
     if (sizes.steps > 0) planner.add(MemoryFill{exchanged, exchanged_bytes(sizes), kAwaitedByte});
 
@@ -93,7 +93,7 @@ class WideLowering final : public Lowering {
         .threads = 32 * kWideWarps,
         .shared_bytes = wide_shared_bytes(share_),
         .is_cooperative = true,
-        .arguments = {products, planner.packed(weights_.values), planner.packed(weights_.scales),
+        .arguments = {matmuls, planner.packed(weights_.values), planner.packed(weights_.scales),
                       planner.packed(biases_), exchanged}};
     memory_.append_shared_arguments(planner, launch.arguments);
     planner.add(std::move(launch));

@@ -5,7 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/substitute.h"
-#include "backends/cuda/expression.h"
+#include "backends/cuda/codegen/expression.h"
 #include "ops/contract.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"

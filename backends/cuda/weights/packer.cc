@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
-#include "backends/cuda/simple_kernel.h"
+#include "backends/cuda/simple/simple_kernel.h"
 #include "backends/cuda/weights/job_source.h"
 #include "graph/host_tensor.h"
 #include "ops/source.h"

@@ -1,8 +1,8 @@
 #include <array>
 #include <span>
 
-#include "backends/cuda/cudnn.h"
-#include "backends/cuda/runtime/command.h"
+#include "backends/cuda/driver/cudnn.h"
+#include "backends/cuda/execution/command.h"
 
 namespace fuseline::cuda {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/cuda/epilogue.h"
-#include "backends/cuda/epilogue_pass.h"
-#include "backends/cuda/simple_kernel.h"
+#include "backends/cuda/codegen/epilogue.h"
+#include "backends/cuda/codegen/epilogue_pass.h"
+#include "backends/cuda/simple/simple_kernel.h"
 
 namespace fuseline::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "backends/cuda/lowering.h"
-#include "ops/epilogue.h"
+#include "ops/fused/epilogue.h"
 
 namespace fuseline::cuda {
 

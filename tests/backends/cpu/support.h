@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ops/builder.h"
-#include "ops/fusion.h"
+#include "ops/fused/fusion.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline::cpu {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/compiler.h"
+#include "backends/cuda/driver/compiler.h"
 #include "passes/pipeline.h"
 
 namespace fuseline {

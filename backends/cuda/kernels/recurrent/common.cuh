@@ -15,10 +15,10 @@ constexpr int kGates = kCell == Cell::kLstm  ? 4
                        : kCell == Cell::kGru ? 3
                                              : 1;
 
-// Where a gate lies among the blocks of a layer's own weights and biases, and so of their products.
+// Where a gate lies among the blocks of a layer's own weights and biases, and so of their matmuls.
 template <class Config>
-__device__ constexpr int place_of_gate(int gate) {
-  return Config::kGatePlaces >> 2 * gate & 3;
+__device__ constexpr int index_of_gate(int gate) {
+  return Config::kGatePositions >> 2 * gate & 3;
 }
 
 constexpr unsigned kAllLanes = ~0U;

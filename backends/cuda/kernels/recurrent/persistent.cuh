@@ -35,7 +35,7 @@ __device__ __forceinline__ uint4 tf32_part(int part, float4 values) {
   return {of(values.x), of(values.y), of(values.z), of(values.w)};
 }
 
-// The value of two parts, or of sums of their products. The rest of an infinity is NaN, or has the
+// The value of two parts, or of sums of their matmuls. The rest of an infinity is NaN, or has the
 // wrong sign, and is left out.
 __device__ __forceinline__ float join_parts(float rounded, float rest) {
   return isinf(rounded) ? rounded : rounded + rest * (1 / kRestScale);
@@ -80,7 +80,7 @@ class ResidentWeights {
   // the right fragments of steps `2 * pair` and the next.
   template <class Operand>
   __device__ __forceinline__ void multiply(Operand operand, float (&sums)[2 * kTiles][2]) const {
-    // Dependent products stand four apart, which covers the tensor core's latency.
+    // Dependent matmuls stand four apart, which covers the tensor core's latency.
     float first[kTiles][4] = {};
     float second[kTiles][4] = {};
 #pragma unroll
@@ -117,9 +117,9 @@ class ResidentWeights {
       const int i = (part * kTiles + tile) * kSteps + step;
       const uint4 weights = i < kInRegisters ? registers_[i] : shared_[(i - kInRegisters) * 32];
       if constexpr (kIsTf32) {
-        ptx::warp_product_tf32(sums[tile], weights, operand);
+        ptx::warp_mma_tf32(sums[tile], weights, operand);
       } else {
-        ptx::warp_product(sums[tile], weights, operand);
+        ptx::warp_mma(sums[tile], weights, operand);
       }
     }
   }
@@ -133,16 +133,16 @@ struct UnitState {
   float cell;
 };
 
-// One step of one unit. `input` is the input's product plus the biases, and `recalled * scale` is
-// the state's product. A GRU's fourth input is the bias that its reset gate scales.
+// One step of one unit. `input` is the input's matmul plus the biases, and `recalled * scale` is
+// the state's matmul. A GRU's fourth input is the bias that its reset gate scales.
 template <Cell kCell, bool kExact>
 __device__ __forceinline__ UnitState advance(UnitState state, float4 input, float4 recalled,
                                              float4 scale) {
   const auto squash = [](float x) { return kExact ? tanhf(x) : ptx::approximate_tanh(x); };
-  const auto gate = [](float product, float by, float sum) {
-    if constexpr (kExact) return 1 / (1 + expf(-fmaf(product, by, sum)));
+  const auto gate = [](float matmul, float by, float sum) {
+    if constexpr (kExact) return 1 / (1 + expf(-fmaf(matmul, by, sum)));
     using approximate::kLog2E;
-    return approximate::binary_sigmoid(fmaf(product, kLog2E * by, kLog2E * sum));
+    return approximate::binary_sigmoid(fmaf(matmul, kLog2E * by, kLog2E * sum));
   };
   if constexpr (kCell == Cell::kLstm) {
     const float added =
@@ -169,11 +169,11 @@ __device__ __forceinline__ void store_final_state(const States<Element>& states,
   if (states.final_cell != nullptr) states.final_cell[index] = narrow<Element>(state.cell);
 }
 
-// A unit's gates in a product made beforehand, [gates,kHidden].
+// A unit's gates in a matmul made beforehand, [gates,kHidden].
 template <class Config>
 __device__ __forceinline__ float4 load_gates(const float* first) {
   const auto gate = [&](int index) {
-    return index < kGates<Config::kCell> ? first[place_of_gate<Config>(index) * Config::kHidden]
+    return index < kGates<Config::kCell> ? first[index_of_gate<Config>(index) * Config::kHidden]
                                          : 0;
   };
   return {gate(0), gate(1), gate(2), gate(3)};

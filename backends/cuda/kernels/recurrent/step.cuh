@@ -1,4 +1,4 @@
-// The pointwise part of one step of any recurrent layer; the library makes the products.
+// The pointwise part of one step of any recurrent layer; the library makes the matmuls.
 //
 // A thread has one unit of one sequence in one direction. There are no tiles and no barriers: the
 // state stays in global memory between launches. The grid is [batch,runs of units,directions].
@@ -48,7 +48,7 @@ class Step : Config {
     int step;         // -1 takes up the initial state.
     int only_resets;  // Leaves the reset state in `operand`, for a GRU that resets first.
     int hidden;
-    const Real* products;  // Of the input: [directions,gates,hidden] a frame.
+    const Real* matmuls;   // Of the input: [directions,gates,hidden] a frame.
     const Real* recalled;  // Of `operand`: [directions,batch,gates,hidden].
     Operand* operand;      // [directions,batch,hidden], as `carried` is for each of the two states.
     Real* carried;
@@ -75,7 +75,7 @@ class Step : Config {
     Real cell;
   };
 
-  // A gate's products with the input and with the state, each with its bias.
+  // A gate's matmuls with the input and with the state, each with its bias.
   struct Sums {
     Real input;
     Real recalled;
@@ -122,7 +122,7 @@ class Step : Config {
     if (kCell == Cell::kLstm) carried(1) = state.cell;
     store_operand(state.hidden);
     // These come from DRAM while the library multiplies.
-    for (int gate = 0; gate < kGates<kCell>; ++gate) ptx::prefetch_line(product(step_ + 1, gate));
+    for (int gate = 0; gate < kGates<kCell>; ++gate) ptx::prefetch_line(matmul(step_ + 1, gate));
   }
 
   __device__ Real& carried(int which) const {
@@ -174,9 +174,9 @@ class Step : Config {
   }
 
   __device__ int time_of(int step) const { return is_reversed_ ? batch_.steps - 1 - step : step; }
-  __device__ const Real* product(int step, int gate) const {
+  __device__ const Real* matmul(int step, int gate) const {
     const int64_t frame = batch_.frame<Config::kBatchMajorInput>(time_of(step), row_);
-    return arguments_.products + at(frame * Config::kDirections + side_, gate);
+    return arguments_.matmuls + at(frame * Config::kDirections + side_, gate);
   }
 
   __device__ Sums load_sums(int gate) const {
@@ -185,11 +185,11 @@ class Step : Config {
     const auto bias = [&](int which) -> Real {
       return arguments_.bias != nullptr ? widen(arguments_.bias[at(2 * side_ + which, gate)]) : 0;
     };
-    return {*product(step_, gate) + bias(0),
+    return {*matmul(step_, gate) + bias(0),
             arguments_.recalled[at(sequence_, gate)] * scale + bias(1)};
   }
   __device__ int64_t at(int64_t row, int gate) const {
-    return (row * kGates<kCell> + place_of_gate<Config>(gate)) * units_ + unit_;
+    return (row * kGates<kCell> + index_of_gate<Config>(gate)) * units_ + unit_;
   }
 
   static __device__ void write(Element* to, int64_t index, Real value) {

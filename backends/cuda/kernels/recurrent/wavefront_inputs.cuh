@@ -17,7 +17,7 @@ class InputWarps {
     if (Config::kLayers > 1 && job_.layer > 0) {
       multiply_handed_states();
     } else if constexpr (Config::kProjected) {
-      relay_products();
+      relay_matmuls();
     } else {
       multiply_sequence();
     }
@@ -98,7 +98,7 @@ class InputWarps {
       }
       handed.move_to(next);
       if (next.step < batch_.steps) fetch();
-      const auto operand = [&](int pair, int part, uint32_t (&words)[4]) {
+      const auto operand = [&](int pair, int part, uint32_t(&words)[4]) {
         ptx::load_matrices_transposed(words, ptx::shared_address(staged + job_.lane) +
                                                  16 * (part * Config::kUnits + 32 * pair));
       };
@@ -139,7 +139,7 @@ class InputWarps {
       stage_sequence(quads, buffer);
       frame.move_to(next);
       fetch(next);
-      const auto operand = [&](int pair, int part, uint32_t (&words)[4]) {
+      const auto operand = [&](int pair, int part, uint32_t(&words)[4]) {
         ptx::load_matrices(
             words,
             ptx::shared_address(
@@ -175,7 +175,7 @@ class InputWarps {
     }
   }
 
-  __device__ __forceinline__ void relay_products() const {
+  __device__ __forceinline__ void relay_matmuls() const {
     constexpr int kOwn = kGates<Config::kCell> * kHidden;
     constexpr int kWidth = Config::kDirections * kOwn;
     auto frame = job_.template walk_frames<Config::kBatchMajorInput>(
@@ -187,20 +187,20 @@ class InputWarps {
         prefetch_distance() * kWidth + job_.lane / 4 % kGates<Config::kCell> * kHidden;
     const int rows = job_.unit < kHidden ? batch_.rows : 0;
 
-    float4 products[2] = {};
+    float4 matmuls[2] = {};
     const auto fetch = [&](Turn turn) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (turn.step >= batch_.steps || job_.row_of(turn.tile, job_.column + i) >= rows) continue;
         const float* from = frame.get() + i * next_row;
-        products[i] = load_gates<Config>(from);
+        matmuls[i] = load_gates<Config>(from);
         if (turn.step + kPrefetchSteps < batch_.steps) ptx::prefetch_line(from + ahead);
       }
     };
     fetch({});
     feed([&](Turn /*turn*/, Turn next, int /*buffer*/, float4(&sums)[2]) {
-      sums[0] = products[0];
-      sums[1] = products[1];
+      sums[0] = matmuls[0];
+      sums[1] = matmuls[1];
       frame.move_to(next);
       fetch(next);
     });

@@ -18,7 +18,7 @@ struct Turn {
   int tile = 0;
 };
 
-// A pointer that follows the turns by one addition each, which keeps 64-bit products out of loops
+// A pointer that follows the turns by one addition each, which keeps 64-bit matmuls out of loops
 // whose every instruction is on the clock.
 template <class T>
 class Walk {

@@ -1,4 +1,4 @@
-// One recurrent layer whose weights fill the GPU, on any card from sm_80. The input's product is
+// One recurrent layer whose weights fill the GPU, on any card from sm_80. The input's matmul is
 // made beforehand.
 //
 // Tiles    A team of blocks runs one direction for 8 sequences, and then the next 8 of its share.
@@ -23,7 +23,7 @@ class WideLayer : Config {
   using Element = typename Config::Element;
 
   struct Arguments {
-    const float* products;  // [directions,gates,hidden] a frame.
+    const float* matmuls;  // [directions,gates,hidden] a frame.
     PackedWeights weights;
     const float4* biases;  // [direction,the units of all blocks]
     // The state that each step starts from, as right fragments: [direction,tile,step,part,pair of
@@ -73,9 +73,9 @@ class WideLayer : Config {
            (((sequence * batch_.steps + step) * kParts + part) * kPairs + pair) * 32;
   }
   __device__ int time_of(int step) const { return is_reversed_ ? batch_.steps - 1 - step : step; }
-  __device__ const float* products(int step) const {
+  __device__ const float* matmuls(int step) const {
     const int64_t frame = batch_.frame<Config::kBatchMajorInput>(time_of(step), row_);
-    return arguments_.products + (frame * Config::kDirections + side_) * kGates<kCell> * kHidden +
+    return arguments_.matmuls + (frame * Config::kDirections + side_) * kGates<kCell> * kHidden +
            unit_;
   }
 
@@ -97,7 +97,7 @@ class WideLayer : Config {
       // Polling before this block has published would only crowd the way to L2.
       __syncthreads();
       const bool is_live = time_of(step) < row.length;
-      const float4 input = is_live ? load_gates<Config>(products(step)) : float4{};
+      const float4 input = is_live ? load_gates<Config>(matmuls(step)) : float4{};
       prefetch(step + kPrefetchSteps);
       multiply_state(weights, step);
       __syncthreads();
@@ -130,7 +130,7 @@ class WideLayer : Config {
   __device__ __forceinline__ void prefetch(int step) const {
     if (is_cell_warp_ || step >= batch_.steps) return;
     if (row_ < batch_.rows && unit_ < kHidden) {
-      ptx::prefetch_line(products(step) + lane_ / 4 % kGates<kCell> * kHidden);
+      ptx::prefetch_line(matmuls(step) + lane_ / 4 % kGates<kCell> * kHidden);
     }
     if (warp_ - 4 < kParts) ptx::prefetch_line(exchanged(step, warp_ - 4, blockIdx.x / 2) + lane_);
   }
@@ -149,7 +149,7 @@ class WideLayer : Config {
     } while (__any_sync(kAllLanes, is_awaited(fragments)));
 
     float sums[8][2];
-    const auto operand = [&](int pair, int part, uint32_t (&words)[4]) {
+    const auto operand = [&](int pair, int part, uint32_t(&words)[4]) {
       memcpy(words, &fragments[pair * kParts + part], sizeof(words));
     };
     weights.multiply(operand, sums);

@@ -3,10 +3,10 @@
 from fuseline.torch._lowering import (  # noqa: F401 - importing them fills the table.
     creation,
     indexing,
+    matmuls,
     movement,
     normalization,
     pointwise,
-    products,
     recurrent,
     reduction,
     windows,

@@ -51,7 +51,7 @@ def _variance(site: Site, x: Term, dims: Dims, correction: float | None, *_: obj
     return variance if site.name == "var" else (variance, x.reduce("mean", axes))
 
 
-def _place_of_extreme(x: Term, axis: int, is_largest: bool) -> Term:
+def _index_of_extreme(x: Term, axis: int, is_largest: bool) -> Term:
     """The first NaN, or else the first largest or smallest element."""
     if x.dtype == torch.bool:
         x = x.to(torch.uint8)
@@ -65,7 +65,7 @@ def _place_of_extreme(x: Term, axis: int, is_largest: bool) -> Term:
 def _find_extreme(site: Site, x: Term, dim: int | None, *_: object) -> Lowered:
     if dim is None or x.rank == 0:
         x, dim = x.along(0, 1), 0
-    places = _place_of_extreme(x, dim, site.name.endswith("max"))
+    places = _index_of_extreme(x, dim, site.name.endswith("max"))
     if site.name.startswith("arg"):
         return places
     return _extreme(x, site.name, [x.axis(dim)]), places

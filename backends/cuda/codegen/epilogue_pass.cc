@@ -1,0 +1,48 @@
+#include "backends/cuda/codegen/epilogue_pass.h"
+
+#include "ops/builder.h"
+#include "ops/fused/fusion.h"
+
+namespace fuseline::cuda {
+namespace {
+
+constexpr const char* kSamplesSymbol = "samples";
+constexpr const char* kChannelsSymbol = "channels";
+constexpr const char* kAreaSymbol = "area";
+
+void add_sums_and_bias(Graph& graph, ElementType type) {
+  const Dim channels = Dim::symbol(kChannelsSymbol);
+  graph.add_input("sums",
+                  {type, {Dim::symbol(kSamplesSymbol), channels, Dim::symbol(kAreaSymbol)}});
+  graph.add_input("bias", {type, {channels, 1}});
+}
+
+std::unique_ptr<const Graph> epilogue_loop(ElementType type, EpiloguePass::Parts parts) {
+  auto body = std::make_shared<Graph>();
+  add_sums_and_bias(*body, type);
+  Builder builder(*body);
+  Value* result = body->inputs()[0];
+  if (parts.bias) result = builder.add(result, body->inputs()[1]);
+  if (parts.relu) result = builder.pointwise(PointwiseKind::kRelu, {result});
+  body->add_output("out", result);
+
+  auto graph = std::make_unique<Graph>();
+  add_sums_and_bias(*graph, type);
+  graph->add_output("out", graph->add(Fusion{FusionKind::kLoop, body}, graph->inputs())->result());
+  return graph;
+}
+
+}  // namespace
+
+EpiloguePass::EpiloguePass(ElementType type, Parts parts, const LoweringContext& context)
+    : graph_(epilogue_loop(type, parts)), program_(*graph_, context) {}
+
+KernelLaunch EpiloguePass::launch(Location sums, const Extents& shape, Location bias) const {
+  const Sizes sizes = {{kSamplesSymbol, shape.at(0)},
+                       {kChannelsSymbol, shape.at(1)},
+                       {kAreaSymbol, element_count(std::span(shape).subspan(2))}};
+  const Frame in_place = {.inputs = {sums, bias}, .outputs = {sums}};
+  return std::get<KernelLaunch>(program_.steps_in(in_place, sizes).at(0).action);
+}
+
+}  // namespace fuseline::cuda

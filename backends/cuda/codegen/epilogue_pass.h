@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backends/cuda/plan/program.h"
+
+namespace fuseline::cuda {
+
+// An epilogue as a generated loop over the sums that a library stored, in place. Its sizes are
+// open, so that all results of one type share their kernels.
+class EpiloguePass {
+ public:
+  struct Parts {
+    bool bias = false;
+    bool relu = false;
+  };
+
+  EpiloguePass(ElementType type, Parts parts, const LoweringContext& context);
+
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const {
+    return program_.kernels();
+  }
+  // The bias, if there is one, runs along axis 1 of `shape`.
+  [[nodiscard]] KernelLaunch launch(Location sums, const Extents& shape, Location bias = {}) const;
+
+ private:
+  std::unique_ptr<const Graph> graph_;
+  Program program_;
+};
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,116 @@
+#include "backends/cuda/codegen/nest_kernel.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "absl/strings/substitute.h"
+#include "ops/source.h"
+
+namespace fuseline::cuda {
+namespace {
+
+// Granlund and Montgomery's constants for `divide_index` in kernels/codegen/pack.cuh.
+std::int64_t division_shift(std::int64_t divisor) {
+  return std::bit_width(static_cast<std::uint64_t>(std::max<std::int64_t>(divisor, 1) - 1));
+}
+
+std::int64_t division_multiplier(std::int64_t divisor) {
+  if (divisor < 1) return 0;
+  const std::uint64_t excess = (std::uint64_t{1} << division_shift(divisor)) - divisor;
+  return static_cast<std::int64_t>((__uint128_t{excess} << 64) / divisor + 1);
+}
+
+std::function<Argument(const NodePlanner&)> argument_for(const BodyParameter& parameter,
+                                                         const LoweringContext& context) {
+  using enum BodyParameter::Kind;
+  if (parameter.kind == kResult) {
+    return [index = parameter.result](const NodePlanner& at) { return at.result(index); };
+  }
+  if (parameter.kind != kSource) {
+    return [kind = parameter.kind, size = parameter.size](const NodePlanner& at) {
+      const std::int64_t value = size.evaluate(at.sizes);
+      if (kind == kSize) return value;
+      return kind == kShift ? division_shift(value) : division_multiplier(value);
+    };
+  }
+  if (const Tensor* constant = constant_of(parameter.source)) {
+    return [location = context.add_constant(*constant)](const NodePlanner&) { return location; };
+  }
+  return [index = parameter.source->index()](const NodePlanner& at) { return at.operand(index); };
+}
+
+NestKernel generate_kernel(const LoopNest& nest, const PackLayout& layout, const KernelFrame& frame,
+                           const LoweringContext& context) {
+  const BodyText body = write_body(nest, layout, context.options.precision);
+  NestKernel generated = {
+      .layout = layout, .unroll = frame.unroll, .largest_team = frame.largest_team};
+  std::string fields;
+  std::string parameters = frame.parameters;
+  std::string arguments;
+  for (int i = 0; const BodyParameter& parameter : body.parameters) {
+    absl::StrAppend(&fields, "  ", parameter.type, " p", i, ";\n");
+    absl::StrAppend(&parameters, ", ", parameter.type, " p", i);
+    absl::StrAppend(&arguments, "p", i++, ", ");
+    generated.body_arguments.push_back(argument_for(parameter, context));
+  }
+  absl::StrAppend(&fields, "\n  static constexpr int kUnroll = ", frame.unroll, ";\n");
+  constexpr const char* kSource = R"(#include "$0"
+#include "backends/cuda/kernels/approximate.cuh"
+#include "backends/cuda/kernels/simple.cuh"
+
+#pragma nv_diag_suppress declared_but_not_referenced, set_but_not_used
+
+namespace fuseline::cuda {
+
+struct Body {
+$1$2$3};
+
+extern "C" __global__ void __launch_bounds__($4) $5($6) {
+  take_turn();
+  const Body body = {$7};
+  $8
+}
+
+}  // namespace fuseline::cuda
+)";
+  generated.kernel = std::make_shared<Kernel>(Kernel{
+      frame.entry, absl::Substitute(kSource, frame.header, fields, frame.traits, body.members,
+                                    absl::StrCat(frame.most_threads, ", ", frame.fewest_blocks),
+                                    frame.entry, parameters, arguments, frame.call)});
+  return generated;
+}
+
+}  // namespace
+
+KernelLaunch NestKernel::launch(const NodePlanner& planner, std::vector<Argument> arguments,
+                                std::int64_t blocks, int threads) const {
+  if (blocks > std::numeric_limits<int>::max()) exhausted("a kernel needs ", blocks, " blocks");
+  for (const auto& argument : body_arguments) arguments.push_back(argument(planner));
+  return {.kernel = kernel,
+          .grid = {static_cast<int>(blocks), 1, 1},
+          .threads = threads,
+          .is_dependent_launch = true,
+          .arguments = std::move(arguments)};
+}
+
+NestKernels::NestKernels(const LoopNest& nest, const LoweringContext& context,
+                         const FrameForLayout& frame) {
+  for (const PackLayout& layout : pack_layouts(nest)) {
+    variants_.push_back(generate_kernel(nest, layout, frame(layout), context));
+  }
+}
+
+const NestKernel& NestKernels::choose(const Sizes& sizes) const {
+  return *std::find_if(variants_.begin(), variants_.end() - 1,
+                       [&](const NestKernel& variant) { return variant.layout.suits(sizes); });
+}
+
+std::vector<std::shared_ptr<const Kernel>> NestKernels::all() const {
+  std::vector<std::shared_ptr<const Kernel>> kernels;
+  kernels.reserve(variants_.size());
+  for (const NestKernel& variant : variants_) kernels.push_back(variant.kernel);
+  return kernels;
+}
+
+}  // namespace fuseline::cuda

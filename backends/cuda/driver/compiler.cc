@@ -1,0 +1,119 @@
+#include "backends/cuda/driver/compiler.h"
+
+#include <cuda.h>
+#include <nvrtc.h>
+
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "backends/cuda/driver/embedded_headers.h"
+#include "backends/cuda/driver/shared_library.h"
+
+namespace fuseline::cuda {
+namespace {
+
+struct Nvrtc {
+  SharedLibrary library{absl::StrCat("libnvrtc.so.", CUDA_VERSION / 1000)};
+  FUSELINE_IMPORT(nvrtcCompileProgram);
+  FUSELINE_IMPORT(nvrtcCreateProgram);
+  FUSELINE_IMPORT(nvrtcDestroyProgram);
+  FUSELINE_IMPORT(nvrtcGetCUBIN);
+  FUSELINE_IMPORT(nvrtcGetCUBINSize);
+  FUSELINE_IMPORT(nvrtcGetErrorString);
+  FUSELINE_IMPORT(nvrtcGetProgramLog);
+  FUSELINE_IMPORT(nvrtcGetProgramLogSize);
+  FUSELINE_IMPORT(nvrtcVersion);
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc api;
+  return api;
+}
+
+void check_nvrtc(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS) internal_error("NVRTC: ", nvrtc().nvrtcGetErrorString(result));
+}
+
+// 1209 for 12.9.
+int nvrtc_version() {
+  int major = 0;
+  int minor = 0;
+  check_nvrtc(nvrtc().nvrtcVersion(&major, &minor));
+  return major * 100 + minor;
+}
+
+std::vector<std::string> nvrtc_flags(const Target& target) {
+  const int capability = target.compute_capability;
+  std::vector<std::string> flags = {
+      absl::StrCat("--gpu-architecture=sm_", capability, capability == 90 ? "a" : ""),
+      "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"};
+  // A hit in NVRTC's own cache would come without ptxas's report.
+  if (nvrtc_version() >= 1209) flags.emplace_back("--no-cache");
+  return flags;
+}
+
+nvrtcProgram create_nvrtc_program(const Kernel& kernel) {
+  std::vector<const char*> paths;
+  std::vector<const char*> texts;
+  for (const EmbeddedHeader& header : embedded_headers()) {
+    paths.push_back(header.path);
+    texts.push_back(header.text);
+  }
+  nvrtcProgram program = nullptr;
+  check_nvrtc(
+      nvrtc().nvrtcCreateProgram(&program, kernel.source.c_str(), (kernel.entry + ".cu").c_str(),
+                                 static_cast<int>(paths.size()), texts.data(), paths.data()));
+  return program;
+}
+
+template <class GetSize, class Get>
+std::string read_nvrtc_output(nvrtcProgram program, GetSize get_size, Get get) {
+  std::size_t size = 0;
+  check_nvrtc(get_size(program, &size));
+  std::string bytes(size, '\0');
+  check_nvrtc(get(program, bytes.data()));
+  return bytes;
+}
+
+}  // namespace
+
+int CompiledKernel::spilled_bytes() const {
+  constexpr const char* kMarker = " bytes spill stores";
+  int total = 0;
+  for (auto end = log.find(kMarker); end != std::string::npos; end = log.find(kMarker, end + 1)) {
+    const auto start = log.rfind(' ', end - 1) + 1;
+    if (int bytes = 0; absl::SimpleAtoi(log.substr(start, end - start), &bytes)) total += bytes;
+  }
+  return total;
+}
+
+CompiledKernel compile(const Kernel& kernel, const Target& target) {
+  const Nvrtc& api = nvrtc();
+  nvrtcProgram program = create_nvrtc_program(kernel);
+  const absl::Cleanup destroy = [&] { api.nvrtcDestroyProgram(&program); };
+
+  const std::vector<std::string> flags = nvrtc_flags(target);
+  std::vector<const char*> arguments;
+  arguments.reserve(flags.size());
+  for (const std::string& flag : flags) arguments.push_back(flag.c_str());
+  const nvrtcResult result =
+      api.nvrtcCompileProgram(program, static_cast<int>(arguments.size()), arguments.data());
+
+  std::string log = read_nvrtc_output(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
+  if (!log.empty()) log.pop_back();  // The terminator.
+  if (result != NVRTC_SUCCESS) internal_error("kernel ", kernel.entry, " did not compile:\n", log);
+  return {read_nvrtc_output(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), std::move(log)};
+}
+
+std::string compiler_identity(const Target& target) {
+  std::string identity =
+      absl::StrCat("nvrtc ", nvrtc_version(), " ", absl::StrJoin(nvrtc_flags(target), " "), "\n");
+  for (const EmbeddedHeader& header : embedded_headers()) {
+    absl::StrAppend(&identity, header.path, "\n", header.text);
+  }
+  return identity;
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,26 @@
+// Kernels to machine code, with NVRTC. Needs no GPU.
+#pragma once
+
+#include <string>
+
+#include "backends/cuda/plan/plan.h"
+#include "passes/target.h"
+
+namespace fuseline::cuda {
+
+struct CompiledKernel {
+  std::string cubin;
+  std::string log;  // Warnings, and ptxas's report of registers and spills.
+
+  // The bytes that ptxas reports as spilled to local memory.
+  [[nodiscard]] int spilled_bytes() const;
+};
+
+// Compiles as C++20 for the target's architecture: sm_90a for compute capability 90. Throws with
+// the compiler's log if it fails.
+CompiledKernel compile(const Kernel& kernel, const Target& target);
+
+// Everything but the kernel that decides what `compile` gives: compiler, flags and headers.
+std::string compiler_identity(const Target& target);
+
+}  // namespace fuseline::cuda

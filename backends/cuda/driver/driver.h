@@ -1,0 +1,152 @@
+// CUDA's driver API, opened on first use, and owners for its handles.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+
+#include "backends/cuda/driver/shared_library.h"
+#include "passes/target.h"
+
+namespace fuseline::cuda {
+
+struct Driver {
+  SharedLibrary library{"libcuda.so.1"};
+  FUSELINE_IMPORT(cuCtxGetCurrent);
+  FUSELINE_IMPORT(cuCtxGetDevice);
+  FUSELINE_IMPORT(cuCtxSetCurrent);
+  FUSELINE_IMPORT(cuDeviceGetAttribute);
+  FUSELINE_IMPORT(cuDeviceGetName);
+  FUSELINE_IMPORT(cuDevicePrimaryCtxRetain);
+  FUSELINE_IMPORT(cuDeviceTotalMem);
+  FUSELINE_IMPORT(cuDriverGetVersion);
+  FUSELINE_IMPORT(cuEventCreate);
+  FUSELINE_IMPORT(cuEventDestroy);
+  FUSELINE_IMPORT(cuEventElapsedTime);
+  FUSELINE_IMPORT(cuEventQuery);
+  FUSELINE_IMPORT(cuEventRecord);
+  FUSELINE_IMPORT(cuEventSynchronize);
+  FUSELINE_IMPORT(cuFuncGetAttribute);
+  FUSELINE_IMPORT(cuFuncSetAttribute);
+  FUSELINE_IMPORT(cuGetErrorString);
+  FUSELINE_IMPORT(cuGraphAddDependencies_v2);
+  FUSELINE_IMPORT(cuGraphAddKernelNode);
+  FUSELINE_IMPORT(cuGraphAddMemcpyNode);
+  FUSELINE_IMPORT(cuGraphAddMemsetNode);
+  FUSELINE_IMPORT(cuGraphCreate);
+  FUSELINE_IMPORT(cuGraphDestroy);
+  FUSELINE_IMPORT(cuGraphExecDestroy);
+  FUSELINE_IMPORT(cuGraphInstantiateWithFlags);
+  FUSELINE_IMPORT(cuGraphKernelNodeSetAttribute);
+  FUSELINE_IMPORT(cuGraphLaunch);
+  FUSELINE_IMPORT(cuGraphRetainUserObject);
+  FUSELINE_IMPORT(cuInit);
+  FUSELINE_IMPORT(cuLaunchKernelEx);
+  FUSELINE_IMPORT(cuMemAddressFree);
+  FUSELINE_IMPORT(cuMemAddressReserve);
+  FUSELINE_IMPORT(cuMemAlloc);
+  FUSELINE_IMPORT(cuMemCreate);
+  FUSELINE_IMPORT(cuMemFree);
+  FUSELINE_IMPORT(cuMemFreeHost);
+  FUSELINE_IMPORT(cuMemGetAllocationGranularity);
+  FUSELINE_IMPORT(cuMemGetInfo);
+  FUSELINE_IMPORT(cuMemHostAlloc);
+  FUSELINE_IMPORT(cuMemMap);
+  FUSELINE_IMPORT(cuMemRelease);
+  FUSELINE_IMPORT(cuMemSetAccess);
+  FUSELINE_IMPORT(cuMemUnmap);
+  FUSELINE_IMPORT(cuMemcpyAsync);
+  FUSELINE_IMPORT(cuMemsetD8Async);
+  FUSELINE_IMPORT(cuModuleGetFunction);
+  FUSELINE_IMPORT(cuModuleLoadData);
+  FUSELINE_IMPORT(cuModuleUnload);
+  FUSELINE_IMPORT(cuPointerGetAttribute);
+  FUSELINE_IMPORT(cuPointerGetAttributes);
+  FUSELINE_IMPORT(cuStreamCreate);
+  FUSELINE_IMPORT(cuStreamDestroy);
+  FUSELINE_IMPORT(cuStreamGetCaptureInfo_v3);
+  FUSELINE_IMPORT(cuStreamGetId);
+  FUSELINE_IMPORT(cuStreamIsCapturing);
+  FUSELINE_IMPORT(cuStreamQuery);
+  FUSELINE_IMPORT(cuStreamSynchronize);
+  FUSELINE_IMPORT(cuTensorMapEncodeTiled);
+  FUSELINE_IMPORT(cuThreadExchangeStreamCaptureMode);
+  FUSELINE_IMPORT(cuUserObjectCreate);
+  FUSELINE_IMPORT(cuUserObjectRelease);
+};
+
+// Throws kUnavailable if there is no driver.
+const Driver& driver();
+
+// Throws unless `result` is success. `doing` completes "CUDA failed while ...".
+void check(CUresult result, const char* doing);
+
+// The process's GPU.
+struct Gpu {
+  CUdevice device;
+  CUcontext context;
+  Target target;
+  std::int64_t memory_bytes;
+};
+
+// Throws kUnavailable if there is no usable one, as in the child of a process that used it.
+const Gpu& gpu();
+
+// Whether this process was forked from one that had opened the GPU. Its handles are then dead.
+bool is_gpu_lost_to_fork();
+
+// Makes the GPU's context current, and lets this thread allocate and wait although a stream is
+// being captured. Every call into CUDA, but `release`, is made inside one.
+class GpuScope {
+ public:
+  GpuScope();
+  GpuScope(const GpuScope&) = delete;
+  GpuScope& operator=(const GpuScope&) = delete;
+  ~GpuScope();
+
+ private:
+  CUcontext previous_context_ = nullptr;
+  CUstreamCaptureMode previous_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// For destructors. Errors are ignored: there is no one to tell, and at exit the driver may be gone.
+template <class... Arguments>
+void release(CUresult (*destroy)(Arguments...), std::type_identity_t<Arguments>... arguments) {
+  if (is_gpu_lost_to_fork()) return;
+  const GpuScope scope;
+  destroy(arguments...);
+}
+
+struct Release {
+  void operator()(CUevent event) const;
+  void operator()(CUgraph graph) const;
+  void operator()(CUgraphExec graph) const;
+  void operator()(CUmodule module) const;
+  void operator()(CUstream stream) const;
+};
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release>;
+
+Owned<CUevent> create_event(CUevent_flags flags);
+// It does not wait for the default stream, nor that for it.
+Owned<CUstream> create_stream();
+
+// Host and device share one address space, so the driver's addresses are also pointers.
+inline CUdeviceptr address_of(const void* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+inline void* pointer_to(CUdeviceptr address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void enqueue_copy(CUdeviceptr from, CUdeviceptr to, std::int64_t bytes, CUstream stream);
+void enqueue_fill(CUdeviceptr to, std::uint8_t value, std::int64_t bytes, CUstream stream);
+void wait_for(CUstream stream);
+// Comes before a call that blocks on the stream. Under an InterruptScope it waits for the stream's
+// work, or throws and leaves that running. Otherwise it does nothing.
+void poll_interrupt_while_busy(CUstream stream);
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,120 @@
+#include <algorithm>
+
+#include "absl/container/flat_hash_map.h"
+#include "ops/fused/fusion.h"
+#include "ops/fused/scaled.h"
+#include "ops/weights.h"
+#include "passes/projection/projection.h"
+#include "passes/projection/stages.h"
+
+namespace fuseline {
+namespace {
+
+// The left operand of matmuls, in float16, with one scale for each row.
+struct ScaledRows {
+  Value* values;
+  Value* exponents;
+  int least = kTopExponent;
+  double gain = 1;
+};
+
+ScaledRows scale_rows(Builder& builder, Value* operand) {
+  ScaledRows rows = {};
+  // A LayerNorm's rows are within a fixed bound, and far under it only where epsilon rules. With
+  // this gain, nearly every row needs no scale, and a kernel then skips the work.
+  if (operand->defined_by<Normalize>() != nullptr) {
+    static_assert(kMostOperandWidth < 1 << 10);
+    rows = {.least = 8, .gain = 1 << 10};
+    operand = builder.mul(operand, builder.scalar(ElementType::kFloat32, rows.gain));
+  }
+  rows.exponents = builder.emit(PeakExponents{operand->shape().back().constant()}, {operand});
+  rows.values = builder.emit(ScaleToHalf{rows.least}, {operand, rows.exponents});
+  return rows;
+}
+
+// The weight takes a scale for each column.
+Value* scaled_matmul(Builder& builder, const Node& matmul, const ScaledRows& rows) {
+  Value* weight = matmul.operand(1);
+  Value* scales = float16_scales(builder, peaks_along(builder, weight, 0));
+  Contract op = *matmul.as<Contract>();
+  op.result_type = ElementType::kFloat32;
+  Value* sums = builder.emit(
+      op, {rows.values, builder.cast(builder.mul(weight, scales), ElementType::kFloat16)});
+  Value* inverses = builder.div(builder.scalar(ElementType::kFloat32, 1 / rows.gain), scales);
+  return builder.cast(
+      builder.mul(builder.emit(Unscale{rows.least}, {sums, rows.exponents}), inverses),
+      matmul.result()->element());
+}
+
+// `value` times the channel weight `by` at no cost for each element, or null. That takes a factor
+// which is a channel weight already, with at most a bias added after it.
+Value* with_factor_merged(Builder& builder, const Value* value, Value* by) {
+  const auto merged = [&](Value* weight) -> Value* {
+    Value* both = is_channel_weight(weight) ? builder.mul(weight, by) : nullptr;
+    return both != nullptr && is_weight(both) ? both : nullptr;
+  };
+  const bool is_sum = is_pointwise(value, PointwiseKind::kAdd);
+  if (!value->has_one_use() || (!is_sum && !is_pointwise(value, PointwiseKind::kMul))) {
+    return nullptr;
+  }
+  for (const int side : {0, 1}) {
+    Value* rest = value->source(side);
+    Value* other = value->source(1 - side);
+    Value* weight = merged(other);
+    if (!is_sum && weight != nullptr) return builder.mul(rest, weight);
+    if (is_sum && weight == nullptr) continue;
+    if (Value* scaled = with_factor_merged(builder, rest, by)) {
+      return is_sum ? builder.add(scaled, weight) : builder.mul(scaled, other);
+    }
+  }
+  return nullptr;
+}
+
+bool is_wide_matmul(const Node* node) {
+  return node->as<Contract>() != nullptr && !is_weight(node->result()) &&
+         node->operand(0)->element() == ElementType::kFloat32;
+}
+
+Graph with_narrow_operands(const Graph& original) {
+  Graph body = original.clone();
+  std::vector<const Node*> matmuls;
+  std::ranges::copy_if(body.nodes(), std::back_inserter(matmuls), is_wide_matmul);
+  absl::flat_hash_map<const Value*, ScaledRows> operands;
+  for (const Node* matmul : matmuls) {
+    Builder builder(body, matmul->name());
+    const auto [rows, is_new] = operands.try_emplace(matmul->operand(0));
+    if (is_new) rows->second = scale_rows(builder, matmul->operand(0));
+    body.replace_uses(matmul->result(), scaled_matmul(builder, *matmul, rows->second));
+  }
+  body.tidy();
+
+  // The scales of planes join those of the columns.
+  for (const Node* node : std::vector(body.nodes())) {
+    const auto* op = node->as<ScaleToHalf>();
+    if (op == nullptr || op->least != ScaledContract::kLeastExponent) continue;
+    Builder builder(body, node->name());
+    Value* scaled = node->operand(0);
+    if (!is_channel_weight(scaled->source(1))) continue;
+    if (Value* merged = with_factor_merged(builder, scaled->source(0), scaled->source(1))) {
+      body.replace_uses(scaled, merged);
+    }
+  }
+  body.tidy();
+  return body;
+}
+
+}  // namespace
+
+void narrow_operands(Graph& graph, PassContext& /*context*/) {
+  for (const Node* node : std::vector(graph.nodes())) {
+    const Graph* body = fusion_body(*node, FusionKind::kProjection);
+    if (body == nullptr || std::ranges::none_of(body->nodes(), is_wide_matmul)) continue;
+    const Fusion narrowed = {FusionKind::kProjection,
+                             std::make_shared<Graph>(with_narrow_operands(*body))};
+    for (Value* result : graph.add(narrowed, node->operands(), node->name())->results()) {
+      graph.replace_uses(node->result(result->index()), result);
+    }
+  }
+}
+
+}  // namespace fuseline

@@ -1,0 +1,1 @@
+fuseline_layer(runtime DEPENDS fuseline_backends fuseline_serialization)

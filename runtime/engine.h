@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/fork.h"
+#include "runtime/specializer.h"
+
+namespace fuseline {
+
+EngineOptions engine_options(const SessionOptions& options, const Target& target);
+
+// What Session is made of. The tools and the conformance harness use it directly, to reach other
+// targets, the reference back end and the plan. Errors are exceptions. It is thread-safe.
+class Engine {
+ public:
+  Engine(GraphSource source, EngineOptions options);
+
+  // These two have the contracts of Session::run.
+  Tensors run(const Tensors& inputs);
+  void run(const Tensors& inputs, const Tensors& outputs, Stream stream = {});
+  // And this that of Session::wait.
+  void wait(Stream stream) const;
+
+  // What a call with these inputs would run. Only the data of decisive inputs is read, after the
+  // work on `stream`.
+  std::shared_ptr<const Binding> bind(const Tensors& inputs, Stream stream = {});
+
+  // Where calls run.
+  [[nodiscard]] Device device() const { return device_; }
+
+ private:
+  // The inputs in the order of the graph that is right for them.
+  struct BoundCall {
+    std::vector<Tensor> inputs;
+    std::shared_ptr<const Binding> binding;
+  };
+
+  BoundCall bind_call(const Tensors& inputs, Stream stream);
+  // The engine for calls that give these optional inputs.
+  std::shared_ptr<Engine> engine_feeding(const std::vector<std::string>& names);
+  [[nodiscard]] std::vector<Tensor> ordered_inputs(const Tensors& inputs) const;
+  std::shared_ptr<const Binding> binding_for(std::span<const Tensor> inputs, Stream stream);
+  std::shared_ptr<const Binding> bind_anew(std::span<const Tensor> inputs, Stream stream);
+  void execute(const Binding& binding, std::span<const Tensor> inputs,
+               std::span<const Tensor> outputs, std::optional<Stream> stream);
+
+  const Device device_;
+
+  // Held while importing and compiling, which calls with known inputs never wait for.
+  ForkSafeMutex specializer_mutex_;
+  Specializer specializer_;
+
+  ForkSafeMutex cache_mutex_;  // Guards the rest. Taken after `specializer_mutex_`.
+  std::shared_ptr<const std::set<std::size_t>> decisive_;
+  LruCache<std::shared_ptr<const Binding>> bindings_;
+  LruCache<std::shared_ptr<Engine>> feeding_engines_;
+};
+
+}  // namespace fuseline

@@ -1,0 +1,86 @@
+// Finds, for the inputs of a call, a compiled graph that is right for them.
+//
+// Most models import once, for all sizes. One whose structure depends on a size or on a small
+// input is imported again with those facts, and one that passes the memory limit is optimised
+// again to need less. Each result is a Variant.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/executable.h"
+#include "backends/lru_cache.h"
+#include "runtime/graph_source.h"
+
+namespace fuseline {
+
+struct EngineOptions {
+  BackendOptions backend;
+  std::vector<std::string> outputs;  // Empty for all.
+  // Optimises for the target, but runs the result on the reference back end.
+  bool reference = false;
+};
+
+// Every call reads a decisive input on the host, and every new value costs a compilation.
+constexpr std::int64_t kMostDecisiveBytes = 64 << 10;
+
+struct Variant {
+  InputFacts facts;                    // What it was imported with.
+  std::shared_ptr<const Graph> graph;  // Optimised.
+  std::vector<Tensor> weights;         // For the graph's last inputs; see large_weights.h.
+  std::vector<Remark> remarks;
+  std::unique_ptr<Executable> executable;
+};
+
+// All that follows from the shapes of a call's inputs, and from the data of the decisive ones.
+struct Binding {
+  std::shared_ptr<const Variant> variant;
+  Sizes sizes;
+  std::vector<Extents> output_shapes;  // In the graph's order.
+};
+
+// Not thread-safe, but for `source` and `options`.
+class Specializer {
+ public:
+  // Compiles the graph for all sizes, if the model has one.
+  Specializer(GraphSource source, EngineOptions options);
+
+  // `inputs` are in the model's order and have its element types. Throws if their shapes do not
+  // suit the model, or the workspace cannot be brought under the limit.
+  Binding bind(std::span<const Tensor> inputs, Stream stream);
+
+  // The variant for all sizes, or null if the model has none.
+  std::shared_ptr<const Variant> general_variant();
+
+  // The positions of the inputs whose data has been found to decide the graph. It only grows.
+  [[nodiscard]] const std::set<std::size_t>& decisive_inputs() const { return decisive_; }
+  // How often the cache has dropped variants.
+  [[nodiscard]] std::int64_t evictions() const { return evictions_; }
+  [[nodiscard]] const GraphSource& source() const { return source_; }
+  [[nodiscard]] const EngineOptions& options() const { return options_; }
+
+ private:
+  std::shared_ptr<const Variant> compile(const InputFacts& facts, int channel_groups) const;
+  std::shared_ptr<const Variant> variant_for(const InputFacts& facts, int channel_groups);
+  Binding bind_with_groups(std::span<const Tensor> inputs, Stream stream, int channel_groups);
+  Binding bind_with_facts(std::span<const Tensor> inputs, InputFacts facts, int channel_groups);
+  bool note_decisive(const UnknownValues& need);
+
+  const GraphSource source_;
+  const EngineOptions options_;
+  std::set<std::size_t> decisive_;
+  // Null where the facts are too few, so that the import is not tried again.
+  LruCache<std::shared_ptr<const Variant>> variants_;
+  std::weak_ptr<const Variant> newest_;
+  std::int64_t evictions_ = 0;
+};
+
+// Append a shape, or a host tensor's data, to the key of a cache.
+void append_shape_key(std::string& key, const Extents& shape);
+void append_data_key(std::string& key, const Tensor& tensor);
+
+}  // namespace fuseline

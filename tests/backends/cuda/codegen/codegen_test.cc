@@ -1,0 +1,139 @@
+// What can be told of generated kernels without running them, and sizes that only a GPU can try.
+#include <gmock/gmock.h>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/driver/compiler.h"
+#include "backends/cuda/plan/program.h"
+#include "graph/host_tensor.h"
+#include "runtime/engine.h"
+#include "tests/support/sketch.h"
+
+namespace fuseline::cuda {
+namespace {
+
+using enum ElementType;
+using enum PointwiseKind;
+
+class Codegen : public testing::Test {
+ protected:
+  // Fuses and lowers the sketch.
+  const Program& program(const Target& target = Target::h100()) {
+    graph_ = g.optimized(target);
+    return program_.emplace(graph_, LoweringContext{{.target = target}, constants_});
+  }
+
+  Sketch g;
+
+ private:
+  Graph graph_;
+  std::vector<Tensor> constants_;
+  std::optional<Program> program_;
+};
+
+TEST_F(Codegen, CompilesCleanlyForEachCard) {
+  g.output(
+      g.mul(g.emit(Normalize{1e-5F}, {g.input(kFloat16, {g.n, 1024})}), g.input(kFloat16, {1024})));
+  g.output(g.apply(kSigmoid, g.transpose(g.input(kFloat32, {64, 128}), {1, 0})));
+  g.output(g.emit(Softmax{}, {g.input(kFloat32, {g.n, 50257})}));
+  g.output(g.emit(Softmax{}, {g.input(kFloat16, {g.n, g.m})}));
+  g.output(g.emit(Normalize{1e-5F}, {g.input(kFloat16, {g.n, 77})}));
+  Value* samples = g.input(kFloat32, {g.n, 64});
+  g.output(g.reduce(ReduceKind::kMean, samples, {0}));
+  g.output(g.reduce(ReduceKind::kVariance, samples, {0}));
+  Value* records = g.input(kUInt8, {g.m, 3});
+  g.output(g.concat(
+      {g.slice(records, 1, 2, 1), g.slice(records, 1, 0, 1), g.slice(records, 1, 1, 1)}, 1));
+  for (const Target& target : {Target::h100(), Target::a100()}) {
+    for (const auto& kernel : program(target).kernels()) {
+      const CompiledKernel compiled = compile(*kernel, target);
+      EXPECT_EQ(compiled.spilled_bytes(), 0) << kernel->entry;
+      EXPECT_EQ(compiled.log.find("warning"), std::string::npos) << compiled.log;
+    }
+  }
+}
+
+TEST_F(Codegen, IsSharedByNodesOfOtherSizes) {
+  for (const int size : {8, 20, 4096}) {
+    g.output(g.add(g.input(kFloat32, {size + 1, size}), g.input(kFloat32, {size})));
+  }
+  EXPECT_EQ(program().kernels().size(), 1);
+}
+
+TEST_F(Codegen, TakesPacksOnlyWhereSizesAllow) {
+  g.output(g.add(g.input(kFloat32, {g.n, g.m}), g.input(kFloat32, {g.m})));
+  const Program& lowered = program();
+  const auto takes_packs = [&](int columns) {
+    const Plan plan = lowered.plan({{"n", 4}, {"m", columns}});
+    return std::get<KernelLaunch>(plan.steps.at(0).action).kernel->source.find("kLanes = 4") !=
+           std::string::npos;
+  };
+  EXPECT_TRUE(takes_packs(12));
+  EXPECT_FALSE(takes_packs(14));
+}
+
+TEST_F(Codegen, MovesRowsOfAnyLengthInPacks) {
+  g.output(g.emit(Softmax{}, {g.input(kFloat16, {g.n, g.m})}));
+  const Program& lowered = program();
+  const auto source = [&](int length) {
+    const Plan plan = lowered.plan({{"n", 4}, {"m", length}});
+    return std::get<KernelLaunch>(plan.steps.at(0).action).kernel->source;
+  };
+  using testing::AllOf;
+  using testing::HasSubstr;
+  EXPECT_THAT(source(64), AllOf(HasSubstr("kLanes = 8"), HasSubstr("kRagged = false")));
+  EXPECT_THAT(source(77), HasSubstr("reduce_short_rows"));
+  EXPECT_THAT(source(1001), AllOf(HasSubstr("kLanes = 8"), HasSubstr("kRagged = true")));
+}
+
+TEST_F(Codegen, ReducesASquareMaskInOneLaunch) {
+  for (const int axis : {1, 2}) {
+    Value* mask = g.cast(g.input(kInt64, {1, g.n, g.n, 1}), kFloat32);
+    Value* largest = g.reduce(ReduceKind::kMax, g.apply(kAbs, mask), {axis});
+    g.output(g.apply(kLog, largest));
+    g.output(g.apply(kSqrt, largest));
+  }
+  const Program& lowered = program();
+  for (const int n : {1, 100, 1023, 2048, 5001}) {
+    EXPECT_EQ(lowered.plan({{"n", n}}).steps.size(), 2);
+  }
+}
+
+TEST_F(Codegen, GivesALongRowToAClusterWhereThereAreAny) {
+  g.output(g.emit(Softmax{}, {g.input(kFloat32, {g.n, g.m})}));
+  const auto cluster = [&](const Target& target, int length) {
+    const Plan plan = program(target).plan({{"n", 3}, {"m", length}});
+    return std::get<KernelLaunch>(plan.steps.at(0).action).cluster;
+  };
+  EXPECT_EQ(cluster(Target::h100(), 4096), 1);
+  EXPECT_EQ(cluster(Target::h100(), 1 << 20), 16);
+  EXPECT_EQ(cluster(Target::a100(), 1 << 20), 1);
+}
+
+TEST_F(Codegen, OverwritesOnlyWhatItHasReadInPlace) {
+  Value* x = g.input(kFloat32, {g.n, g.n});
+  Value* y = g.input(kFloat32, {g.n, g.n});
+  g.output(g.add(x, g.transpose(y, {1, 0})));
+  const Program& lowered = program();
+  const Plan plan = lowered.plan({{"n", 5}});
+  EXPECT_TRUE(lowered.may_share_buffer(plan, {{"n", 5}}, 0, 0));
+  EXPECT_FALSE(lowered.may_share_buffer(plan, {{"n", 5}}, 1, 0));
+}
+
+TEST_F(Codegen, IndexesPast32BitsOnGpu) {
+  REQUIRE_GPU();
+  const std::int64_t side = as_time_allows(66000, 660);
+  const Tensor row = random_tensor(kUInt8, {1, side}, 1);
+  const Tensor column = random_tensor(kUInt8, {side, 1}, 2);
+  Value* both = g.pointwise(kXor, {g.input(kUInt8, {1, g.n}), g.input(kUInt8, {g.n, 1})});
+  g.output(g.reduce(ReduceKind::kSum, g.cast(g.transpose(both, {1, 0}), kInt32), {0}));
+  Engine engine(source_of(g.graph()), {.backend = {.passes = {.target = value_or_throw(probe())}}});
+  const Tensor sums = engine.run({{"x0", row}, {"x1", column}}).at("y0");
+
+  const std::int64_t ones = std::ranges::count(row.values<std::uint8_t>(), 1);
+  for (std::int64_t i = 0; i < side; ++i) {
+    ASSERT_EQ(integer_at(sums, i), integer_at(column, i) == 0 ? ones : side - ones) << i;
+  }
+}
+
+}  // namespace
+}  // namespace fuseline::cuda

@@ -1,0 +1,102 @@
+#include "backends/cuda/backend.h"
+#include "backends/cuda/driver/compiler.h"
+#include "backends/device.h"
+#include "passes/pipeline.h"
+#include "runtime/engine.h"
+#include "tests/support/conformance.h"
+#include "tests/support/pair_blocks.h"
+
+namespace fuseline {
+namespace {
+
+struct KernelCase {
+  const char* name;
+  TriangleForm form;
+  bool is_transition = false;
+
+  [[nodiscard]] Graph graph() const {
+    return is_transition ? transition_graph(form, PointwiseKind::kSilu) : triangle_graph(form);
+  }
+  friend void PrintTo(const KernelCase& self, std::ostream* out) { *out << self.name; }
+};
+
+class ProjectionKernel : public testing::TestWithParam<KernelCase> {};
+
+TEST_P(ProjectionKernel, CompilesWithoutSpillsOrSerializedProducts) {
+  const PassOptions options = {.target = Target::h100()};
+  Graph graph = GetParam().graph();
+  optimize(graph, options);
+  int compiled = 0;
+  for (const auto& kernel : cuda::kernels_of(graph, options)) {
+    if (kernel->entry != "fused_projection" && kernel->entry != "repair_sums") continue;
+    const cuda::CompiledKernel result = cuda::compile(*kernel, options.target);
+    EXPECT_EQ(result.spilled_bytes(), 0) << result.log;
+    EXPECT_EQ(result.log.find("Performance Loss"), std::string::npos) << result.log;
+    EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log;
+    compiled += kernel->entry == "fused_projection" ? 1 : 0;
+  }
+  EXPECT_EQ(compiled, 2);
+}
+
+// The kernel's tiles have 64 rows, and it would wait for ever for planes in smaller boxes.
+TEST_P(ProjectionKernel, LaunchesABlockForEachTileOfASmallProblem) {
+  const BackendOptions options = {.passes = {.target = Target::h100()}};
+  const auto graph = std::make_shared<Graph>(GetParam().graph());
+  optimize(*graph, options.passes);
+  const PlanSummary plan =
+      cuda::make_executable(graph, options)->describe({{"batch", 1}, {"n", 32}});
+  EXPECT_EQ(std::ranges::count_if(plan.steps,
+                                  [](const PlanSummary::Step& step) {
+                                    return step.action == "fused_projection" &&
+                                           step.detail.starts_with("grid=16x1x1");
+                                  }),
+            2);
+}
+
+TEST_P(ProjectionKernel, ConformsOnGpu) {
+  REQUIRE_GPU();
+  expect_conforms(GetParam().graph(),
+                  {{.sizes = {{"batch", 2}, {"n", 19}}}, {.sizes = {{"batch", 1}, {"n", 1}}}});
+}
+
+// Too large for the reference back end, and enough for several rounds of tiles in every block. A
+// sanitizer gets as many rounds in fewer blocks, and leaves the unfused graph to the CPU.
+TEST_P(ProjectionKernel, AgreesWithUnfusedOverManyTilesOnGpu) {
+  REQUIRE_GPU();
+  const Graph graph = GetParam().graph();
+  Target gpu = value_or_throw(cuda::probe());
+  gpu.processors = static_cast<int>(as_time_allows(gpu.processors, 4));
+  const GraphSource source = source_of(graph);
+  const std::vector<DataSet> data = {
+      {.inputs = make_inputs(source, {.sizes = {{"batch", 2}, {"n", as_time_allows(173, 31)}}})}};
+  std::vector<Configuration> fused = {configuration_of({.backend = {.passes = {.target = gpu}}})};
+  fused.front().is_for_sanitizer = is_for_sanitizer();
+  const EngineOptions unfused =
+      engine_options({.precision = Precision::kStrict, .fusion = false},
+                     is_for_sanitizer() ? find_target(Device::kCpu) : gpu);
+  expect_passed(check_case(source, data, fused, {.baseline = unfused}));
+}
+
+using enum ElementType;
+
+INSTANTIATE_TEST_SUITE_P(
+    Forms, ProjectionKernel,
+    testing::Values(
+        KernelCase{"Resident", {.width = 128, .hidden = 128}},
+        KernelCase{"Streamed", {.width = 384, .hidden = 128, .mask = kInt64}},
+        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}},
+        KernelCase{"GateRecomputed",
+                   {.width = 128, .hidden = 128, .biases = true, .gate_last = true}},
+        KernelCase{"WidestPlanes",
+                   {.width = 256, .hidden = 256, .incoming = true, .gate_last = true}},
+        KernelCase{
+            "BFloat16",
+            {.type = kBFloat16, .width = 128, .hidden = 128, .mask = kBFloat16, .gate_last = true}},
+        KernelCase{"Float32Transition", {.width = 128, .hidden = 512, .mask = std::nullopt}, true},
+        KernelCase{"Transition",
+                   {.type = kBFloat16, .width = 128, .hidden = 512, .mask = std::nullopt},
+                   true}),
+    testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace fuseline
