@@ -31,12 +31,20 @@ Target find_target(std::optional<Device> wanted, int threads) {
   if (wanted != Device::kCpu) {
     const ForkGuard guard;  // The first probe opens the driver, under a lock.
     if (absl::StatusOr<Target> gpu = cuda::probe(); gpu.ok()) {
-      if (general_path_is_forced()) gpu->hopper_kernels = false;
-      return *std::move(gpu);
+      return general_path_is_forced() ? gpu->general() : *std::move(gpu);
     }
     if (wanted) throw Error(absl::StatusCode::kUnavailable, "no usable GPU: " + why_no_gpu());
   }
   return cpu::host_target(threads);
+}
+
+std::vector<Remark> optimize(Graph& graph, const PassOptions& options) {
+  Pipeline pipeline =
+      options.target.device == Device::kCuda ? cuda::pipeline(options) : cpu::pipeline();
+  if (!options.fusion) pipeline.passes.clear();
+  PassContext context = {pipeline.capabilities, options.precision, options.channel_groups};
+  run_passes(pipeline.passes, graph, context);
+  return std::move(context.remarks);
 }
 
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "backends/executable.h"
 
@@ -13,8 +14,12 @@ namespace fuseline {
 std::string why_no_gpu();
 
 // The device that `wanted` names; if unset, the GPU when it is usable. Throws if there is none.
-// FUSELINE_CUDA_GENERAL=1 in the environment clears `hopper_kernels`.
+// FUSELINE_CUDA_GENERAL=1 in the environment gives a GPU's `general` target.
 Target find_target(std::optional<Device> wanted, int threads = 0);
+
+// Runs the pipeline of the target's back end, and returns the remarks on near misses. With fusion
+// off, the graph stays as imported.
+std::vector<Remark> optimize(Graph& graph, const PassOptions& options);
 
 // `graph` has been optimised with `options.passes`. Needs no device until it runs.
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backends/deferred_error.h"
+#include "backends/target.h"
 #include "fuseline/stream.h"
 #include "graph/graph.h"
 #include "passes/memory_plan.h"

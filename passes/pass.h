@@ -1,22 +1,15 @@
 #pragma once
 
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "fuseline/options.h"
 #include "graph/graph.h"
-#include "passes/target.h"
+#include "passes/capabilities.h"
 
 namespace fuseline {
-
-struct PassOptions {
-  Target target;
-  Precision precision = Precision::kFast;
-  bool fusion = true;
-  // Works through the channels of pairwise contractions in this many groups, to save workspace.
-  int channel_groups = 1;
-};
 
 // Why a near miss was left alone, such as "not fused: its type is float64".
 struct Remark {
@@ -27,7 +20,10 @@ struct Remark {
 };
 
 struct PassContext {
-  PassOptions options;
+  Capabilities capabilities;
+  Precision precision = Precision::kFast;
+  // Works through the channels of pairwise contractions in this many groups, to save workspace.
+  int channel_groups = 1;
   std::vector<Remark> remarks;
   std::set<Remark> recorded;
 
@@ -35,10 +31,19 @@ struct PassContext {
   void remark(const Node& node, std::string text);
 };
 
-// A pass receives a tidy graph. The pipeline tidies and verifies what it leaves.
+// A pass receives a tidy graph, and leaves one of the same meaning.
 struct Pass {
   const char* name;
   void (*run)(Graph& graph, PassContext& context);
+};
+
+// Runs each pass, then tidies and verifies the graph. An error names the pass at fault.
+void run_passes(std::span<const Pass> passes, Graph& graph, PassContext& context);
+
+// How a back end wants a graph optimised.
+struct Pipeline {
+  Capabilities capabilities;
+  std::vector<Pass> passes;
 };
 
 }  // namespace fuseline

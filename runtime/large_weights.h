@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "backends/target.h"
 #include "graph/graph.h"
-#include "passes/pass.h"
 
 namespace fuseline {
 

@@ -11,7 +11,6 @@
 #include "backends/device.h"
 #include "backends/reference/backend.h"
 #include "ops/source.h"
-#include "passes/pipeline.h"
 #include "runtime/large_weights.h"
 
 namespace fuseline {

@@ -10,6 +10,8 @@ namespace fuseline::cpu {
 // This machine, with `threads` threads. 0 takes `default_threads`.
 Target host_target(int threads = 0);
 
+Pipeline pipeline();
+
 // Packs the weights of an optimised graph. Calls take tensors on the host only, and are complete on
 // return.
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,

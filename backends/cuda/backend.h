@@ -38,6 +38,9 @@ void synchronize(Stream stream = {});
 // The microseconds between two events on `stream`, recorded before and after `work` is called.
 double time_between_events(const std::function<void()>& work, Stream stream = {});
 
+// Needs no GPU, and is part of a build without the CUDA toolkit too.
+Pipeline pipeline(const PassOptions& options);
+
 // `graph` has been optimised with `options.passes`. The GPU is first needed by the first run.
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options);

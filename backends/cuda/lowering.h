@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/plan/plan.h"
-#include "passes/pass.h"
+#include "backends/target.h"
 
 namespace fuseline::cuda {
 

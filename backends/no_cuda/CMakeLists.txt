@@ -1,1 +1,2 @@
 fuseline_layer(no_cuda DEPENDS fuseline_passes)
+target_sources(fuseline_no_cuda PRIVATE ../cuda/pipeline.cc)

@@ -217,7 +217,7 @@ void repeat_widening_cast(Graph& graph, const Node& cast, ClusterMerger& merger,
 }  // namespace
 
 void fuse_loops(Graph& graph, PassContext& context) {
-  ClusterMerger merger(grow_loop_trees(graph, context.options.target.device));
+  ClusterMerger merger(grow_loop_trees(graph, context.capabilities));
   for (const Node* node : graph.nodes()) merger.visit(*node);
 
   ClusterMembers clusters;

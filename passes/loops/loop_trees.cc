@@ -58,9 +58,10 @@ bool may_be_root(const Node& node) {
 
 class TreeGrower {
  public:
-  LoopForest grow(const Graph& graph, Device device) {
+  LoopForest grow(const Graph& graph, const Capabilities& capabilities) {
     for (Node* node : std::views::reverse(graph.nodes())) {
-      if (!is_fusible(*node) || (device == Device::kCuda && is_computed_ahead(*node))) continue;
+      if (!is_fusible(*node) || (capabilities.packs_live_weights && is_computed_ahead(*node)))
+        continue;
       if (const std::optional<int> tree = tree_of_users(*node); tree && may_join(*node, *tree)) {
         add(*node, *tree, std::set(routes_to_[{*tree, node->result()}]));
       } else if (may_be_root(*node)) {
@@ -159,8 +160,8 @@ class TreeGrower {
 
 }  // namespace
 
-LoopForest grow_loop_trees(const Graph& graph, Device device) {
-  return TreeGrower().grow(graph, device);
+LoopForest grow_loop_trees(const Graph& graph, const Capabilities& capabilities) {
+  return TreeGrower().grow(graph, capabilities);
 }
 
 }  // namespace fuseline

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "graph/graph.h"
+#include "passes/capabilities.h"
 
 namespace fuseline {
 
@@ -38,6 +39,6 @@ struct LoopForest {
   absl::flat_hash_map<const Node*, int> tree_of;  // Lacks the nodes that stay alone.
 };
 
-LoopForest grow_loop_trees(const Graph& graph, Device device);
+LoopForest grow_loop_trees(const Graph& graph, const Capabilities& capabilities);
 
 }  // namespace fuseline

@@ -20,10 +20,9 @@ struct ScaledRows {
 
 ScaledRows scale_rows(Builder& builder, Value* operand) {
   ScaledRows rows = {};
-  // A LayerNorm's rows are within a fixed bound, and far under it only where epsilon rules. With
-  // this gain, nearly every row needs no scale, and a kernel then skips the work.
-  if (operand->defined_by<Normalize>() != nullptr) {
-    static_assert(kMostOperandWidth < 1 << 10);
+  // A LayerNorm's rows are within the root of their width, and far under 1 only where epsilon
+  // rules. With this gain, nearly every row needs no scale, and a kernel then skips the work.
+  if (operand->defined_by<Normalize>() != nullptr && operand->shape().back().constant() < 1 << 10) {
     rows = {.least = 8, .gain = 1 << 10};
     operand = builder.mul(operand, builder.scalar(ElementType::kFloat32, rows.gain));
   }

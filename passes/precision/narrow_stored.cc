@@ -150,7 +150,7 @@ Value* expand_scaling_op(Value* root, Builder& builder, PassContext& /*context*/
 }  // namespace
 
 void narrow_stored_values(Graph& graph, PassContext& context) {
-  const Stages stages(graph, context.options);
+  const Stages stages(graph, context);
   Values stored;
   std::vector<const Node*> pairwise;
   for (const Node* node : graph.nodes()) {

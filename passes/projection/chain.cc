@@ -10,9 +10,6 @@
 namespace fuseline {
 namespace {
 
-// Every tile of rows reads all the weights of its fusion, so these should stay in some cache.
-constexpr std::int64_t kMostChainedWeights = 2 << 20;
-
 const Graph* projection_of(const Node* node) {
   return node != nullptr ? fusion_body(*node, FusionKind::kProjection) : nullptr;
 }
@@ -70,7 +67,7 @@ Node* outline_from(Graph& graph, std::ptrdiff_t first, const Values& results) {
 }
 
 // Returns the fusion that takes the consumer's place, or null if nothing is gained.
-Node* chain(Graph& graph, Node& producer, Node& consumer) {
+Node* chain(Graph& graph, Node& producer, Node& consumer, std::int64_t most_weights) {
   const Graph& first = *projection_of(&producer);
   const Graph& second = *projection_of(&consumer);
   std::vector<int> links;
@@ -87,7 +84,7 @@ Node* chain(Graph& graph, Node& producer, Node& consumer) {
   const FusionPart moved(producer, links);
   const FusionPart rest(producer, others);
   const bool repeats_a_matmul = weights_in(moved.body) + weights_in(rest.body) > weights_in(first);
-  if (repeats_a_matmul || weights_in(moved.body) + weights_in(second) > kMostChainedWeights ||
+  if (repeats_a_matmul || weights_in(moved.body) + weights_in(second) > most_weights ||
       (!others.empty() && !saves_traffic(producer, moved, consumer))) {
     return nullptr;
   }
@@ -115,10 +112,10 @@ Node* chain(Graph& graph, Node& producer, Node& consumer) {
   return chained;
 }
 
-Node* chain_any_producer(Graph& graph, Node& consumer) {
+Node* chain_any_producer(Graph& graph, Node& consumer, std::int64_t most_weights) {
   for (const Value* operand : consumer.operands()) {
     if (projection_of(operand->producer()) == nullptr) continue;
-    if (Node* chained = chain(graph, *operand->producer(), consumer)) return chained;
+    if (Node* chained = chain(graph, *operand->producer(), consumer, most_weights)) return chained;
   }
   return nullptr;
 }
@@ -126,9 +123,10 @@ Node* chain_any_producer(Graph& graph, Node& consumer) {
 }  // namespace
 
 // A step releases only the consumer and what comes before it, so the walk stays valid.
-void chain_projections(Graph& graph, PassContext& /*context*/) {
+void chain_projections(Graph& graph, PassContext& context) {
+  const std::int64_t most_weights = context.capabilities.projection.value().most_chained_weights;
   for (Node* node : std::vector(graph.nodes())) {
-    while (projection_of(node) != nullptr) node = chain_any_producer(graph, *node);
+    while (projection_of(node) != nullptr) node = chain_any_producer(graph, *node, most_weights);
   }
 }
 

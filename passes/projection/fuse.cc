@@ -22,8 +22,8 @@ namespace {
 // Others may use them too: repeating a LayerNorm costs less than reading its result.
 class PrologueFinder {
  public:
-  PrologueFinder(const ProjectionGroup& group, const Stages& stages, const Target& target)
-      : group_(group), stages_(stages), is_on_gpu_(target.device == Device::kCuda) {}
+  PrologueFinder(const ProjectionGroup& group, const Stages& stages, const ProjectionLimits& limits)
+      : group_(group), stages_(stages), limits_(limits) {}
 
   // A value refused on one path must be an input on all, so each refusal starts the search again.
   std::unordered_set<Node*> find() && {
@@ -45,8 +45,6 @@ class PrologueFinder {
 
  private:
   static constexpr int kDeepest = 16;
-  // A tile of planes waits in shared memory.
-  static constexpr std::int64_t kMostPlaneChannels = 256;
 
   void take_side_input(Value* value) {
     if (is_per_row(value)) {
@@ -59,7 +57,7 @@ class PrologueFinder {
   void take_per_row(Value* value, int depth) {
     Node* node = value->producer();
     if (node == nullptr || depth == kDeepest || is_weight(value)) return;
-    if (is_on_gpu_ && node->as<Reshape>() != nullptr &&
+    if (limits_.computes_sizes && node->as<Reshape>() != nullptr &&
         value->source()->defined_by<SizeValue>() != nullptr) {
       members_.insert({node, value->source()->producer()});
     } else if (is_elementwise(*node) && members_.insert(node).second) {
@@ -90,7 +88,8 @@ class PrologueFinder {
     if (node == nullptr || stages_.is_open(value) || is_weight(value)) return false;
     if (node->as<FromPlanes>() != nullptr) {
       plane_channels_ += value->shape().back().constant();
-      return !is_on_gpu_ || (is_half(value->element()) && plane_channels_ <= kMostPlaneChannels);
+      return (!limits_.needs_half_operands || is_half(value->element())) &&
+             plane_channels_ <= limits_.most_plane_channels;
     }
     if (node->as<Unscale>() != nullptr) return !is_normalized_later;
     if (node->as<Normalize>() != nullptr) {
@@ -106,7 +105,7 @@ class PrologueFinder {
 
   const ProjectionGroup& group_;
   const Stages& stages_;
-  bool is_on_gpu_;
+  const ProjectionLimits& limits_;
   std::unordered_set<const Value*> refused_;
   std::unordered_set<Node*> members_;
   std::int64_t plane_channels_ = 0;
@@ -115,20 +114,18 @@ class PrologueFinder {
   std::set<std::pair<const Value*, bool>> visited_;
 };
 
-// The nodes of live weights that a fusion of `members` reads through. A GPU packs the weights for
-// its kernel in each call, and computes them on the way. The CPU's kernel takes a matrix either way
-// up.
-std::vector<Node*> weight_nodes_of(const std::vector<Node*>& members, const Target& target) {
+// The nodes of live weights that a fusion of `members` reads through.
+std::vector<Node*> weight_nodes_of(const std::vector<Node*>& members, bool are_packed) {
   Values weights;
   for (const Node* member : members) {
-    if (target.device == Device::kCuda) {
+    if (are_packed) {
       weights.insert(weights.end(), member->operands().begin(), member->operands().end());
     } else if (member->as<Contract>() != nullptr) {
       weights.push_back(member->operand(1));
     }
   }
   std::vector<Node*> nodes = live_weight_nodes(weights);
-  if (target.device == Device::kCpu) {
+  if (!are_packed) {
     std::erase_if(nodes, [&](const Node* node) {
       return node->as<Transpose>() == nullptr || std::ranges::count(weights, node->result()) == 0;
     });
@@ -146,9 +143,9 @@ void remark_on_near_misses(const Graph& graph, const Stages& stages, PassContext
   };
   for (const Node* node : graph.nodes()) {
     if (!is_row_matmul(*node) || !follows_normalize(node->operand(0))) continue;
-    if (const auto obstacle = projection_obstacle(*node, context.options.target)) {
+    if (const auto obstacle = projection_obstacle(*node, context.capabilities)) {
       context.remark(*node, "not fused: " + *obstacle);
-    } else if (context.options.precision == Precision::kStrict && !stages.is_open(node->result())) {
+    } else if (context.precision == Precision::kStrict && !stages.is_open(node->result())) {
       context.remark(*node, "not fused: strict precision keeps its operands in float32");
     }
   }
@@ -157,7 +154,8 @@ void remark_on_near_misses(const Graph& graph, const Stages& stages, PassContext
 }  // namespace
 
 void fuse_projections(Graph& graph, PassContext& context) {
-  const Stages stages(graph, context.options);
+  const Stages stages(graph, context);
+  const bool packs_weights = context.capabilities.packs_live_weights;
   remark_on_near_misses(graph, stages, context);
   absl::flat_hash_map<const Node*, std::size_t> positions;
   for (const Node* node : graph.nodes()) positions.emplace(node, positions.size());
@@ -171,12 +169,12 @@ void fuse_projections(Graph& graph, PassContext& context) {
   for (const ProjectionGroup& group : group_projections(graph, stages, context)) {
     std::vector<Node*> members = in_order(group.nodes());
     Values results = escaping_values(members);
-    for (Node* node : PrologueFinder(group, stages, context.options.target).find()) {
+    for (Node* node :
+         PrologueFinder(group, stages, context.capabilities.projection.value()).find()) {
       members.push_back(node);
     }
-    if (members.size() == 1 && context.options.target.device == Device::kCuda) continue;
-    std::ranges::copy(weight_nodes_of(members, context.options.target),
-                      std::back_inserter(members));
+    if (members.size() == 1 && packs_weights) continue;
+    std::ranges::copy(weight_nodes_of(members, packs_weights), std::back_inserter(members));
     if (members.size() > 1) fusions.emplace_back(in_order(std::move(members)), std::move(results));
   }
   for (const auto& [members, results] : fusions) {

@@ -11,11 +11,6 @@
 namespace fuseline {
 namespace {
 
-// The results of the matmuls that meet in an epilogue are in registers together.
-constexpr std::size_t kMostMeetingMatmuls = 4;
-// Past this, a second operand slows a kernel more than storing its matmul would.
-constexpr std::int64_t kMostSunkWidth = 512;
-
 std::int64_t total_width(const Values& values) {
   std::int64_t width = 0;
   for (const Value* value : values) width += value->shape().back().constant();
@@ -39,7 +34,7 @@ const Node* planes_reader(const ProjectionGroup& group) {
 class ProjectionGrouper {
  public:
   ProjectionGrouper(const Stages& stages, PassContext& context)
-      : stages_(stages), context_(context) {}
+      : stages_(stages), context_(context), limits_(context.capabilities.projection.value()) {}
 
   std::vector<ProjectionGroup> run(const Graph& graph) && {
     for (Node* node : graph.nodes()) add_to_epilogue(node);
@@ -53,8 +48,6 @@ class ProjectionGrouper {
   }
 
  private:
-  [[nodiscard]] bool is_on_gpu() const { return context_.options.target.device == Device::kCuda; }
-
   [[nodiscard]] ProjectionGroup* group_of(const Node* node) const {
     const auto found = owners_.find(node);
     return found != owners_.end() ? found->second : nullptr;
@@ -94,8 +87,8 @@ class ProjectionGrouper {
   }
 
   [[nodiscard]] bool fits_kernel(const ProjectionGroup& group) const {
-    return !is_on_gpu() || (group.matmuls.size() <= kMostMeetingMatmuls &&
-                            total_width(group.operands()) <= kMostOperandWidth);
+    return std::ssize(group.matmuls) <= limits_.most_meeting_matmuls &&
+           total_width(group.operands()) <= limits_.most_operand_width;
   }
 
   void dissolve(ProjectionGroup& group) {
@@ -125,14 +118,14 @@ class ProjectionGrouper {
     if (consumer == nullptr) return;
     const ProjectionGroup both = joined(*consumer, group);
     if (total_width(group.operands()) <= total_width({group.matmuls.front()->result()}) &&
-        total_width(both.operands()) <= kMostSunkWidth && fits_kernel(both)) {
+        total_width(both.operands()) <= limits_.most_sunk_width && fits_kernel(both)) {
       move_into(*consumer, group);
     }
   }
 
   // Groups of channels exist to run one after another, so theirs stay apart.
   [[nodiscard]] bool may_merge(const ProjectionGroup& a, const ProjectionGroup& b) const {
-    return context_.options.channel_groups == 1 || planes_reader(a) == nullptr ||
+    return context_.channel_groups == 1 || planes_reader(a) == nullptr ||
            planes_reader(b) == nullptr || planes_reader(a) == planes_reader(b);
   }
 
@@ -153,6 +146,7 @@ class ProjectionGrouper {
 
   const Stages& stages_;
   PassContext& context_;
+  const ProjectionLimits& limits_;
   std::deque<ProjectionGroup> groups_;  // One that has moved into another is left empty.
   absl::flat_hash_map<const Node*, ProjectionGroup*> owners_;
 };

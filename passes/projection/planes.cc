@@ -11,22 +11,23 @@
 namespace fuseline {
 namespace {
 
-// The most groups, up to `wanted`, into which the channels divide evenly for the target's kernel.
-std::int64_t possible_groups(std::int64_t channels, std::int64_t wanted, const Target& target) {
-  const std::int64_t step = target.device == Device::kCpu ? 2 : kProjectionWidthStep;
+// The most groups, up to `wanted`, into which the channels divide evenly for the kernel.
+std::int64_t possible_groups(std::int64_t channels, std::int64_t wanted,
+                             const ProjectionLimits& limits) {
+  const std::int64_t step = std::max<std::int64_t>(limits.width_step, 2);
   while (wanted > 1 && channels % (wanted * step) != 0) --wanted;
   return wanted;
 }
 
-Value* contract_planes(Builder& builder, const Node& node, const PassOptions& options) {
+Value* contract_planes(Builder& builder, const Node& node, const PassContext& context) {
   Contract op = *node.as<Contract>();
   for (std::string* letters : {&op.lhs, &op.rhs, &op.result}) {
     std::ranges::rotate(*letters, letters->end() - 1);
   }
   const Shape& shape = node.result()->shape();
   const std::int64_t channels = shape.back().constant();
-  const std::int64_t width =
-      channels / possible_groups(channels, options.channel_groups, options.target);
+  const std::int64_t width = channels / possible_groups(channels, context.channel_groups,
+                                                        context.capabilities.projection.value());
 
   Values groups;
   for (std::int64_t start = 0; start < channels; start += width) {
@@ -73,12 +74,11 @@ Value* expand_from_planes(Value* root, Builder& builder, PassContext& /*context*
 }  // namespace
 
 void contract_in_planes(Graph& graph, PassContext& context) {
-  const Target& target = context.options.target;
-  const Stages stages(graph, context.options);
+  const Stages stages(graph, context);
   const auto is_projected = [&](const Value* operand) {
     return stages.is_open(operand) &&
-           (target.device == Device::kCpu || is_half(operand->element()) ||
-            context.options.precision == Precision::kFast);
+           (!context.capabilities.projection->needs_half_operands || is_half(operand->element()) ||
+            context.precision == Precision::kFast);
   };
   std::vector<Node*> contractions = graph.nodes();
   std::erase_if(contractions, [&](const Node* node) {
@@ -86,10 +86,10 @@ void contract_in_planes(Graph& graph, PassContext& context) {
   });
   for (const Node* node : contractions) {
     Builder builder(graph, node->name());
-    graph.replace_uses(node->result(), contract_planes(builder, *node, context.options));
+    graph.replace_uses(node->result(), contract_planes(builder, *node, context));
   }
   graph.tidy();
-  if (context.options.channel_groups > 1) simplify(graph, context);  // Splits the weights.
+  if (context.channel_groups > 1) simplify(graph, context);  // Splits the weights.
 }
 
 void expand_planes(Graph& graph, PassContext& context) {

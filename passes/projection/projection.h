@@ -7,7 +7,7 @@
 namespace fuseline {
 
 // Runs each pairwise contraction of projected values on channel-major planes, in as many groups of
-// channels as the options ask.
+// channels as the context asks.
 void contract_in_planes(Graph& graph, PassContext& context);
 
 // Under `fast` on Hopper, holds what passes between fused stages in float16: the planes of a
@@ -22,7 +22,7 @@ void fuse_projections(Graph& graph, PassContext& context);
 // On a GPU, gives the float32 matmuls of those fusions float16 operands, scaled in the same way.
 void narrow_operands(Graph& graph, PassContext& context);
 
-// For the CPU, whose kernel takes a tile of rows through any number of matmuls in turn: moves what
+// For a kernel that takes a tile of rows through any number of matmuls in turn: moves what
 // one projection fusion computes only for another into that other, so that it is never stored.
 void chain_projections(Graph& graph, PassContext& context);
 

@@ -31,10 +31,11 @@ bool scales_for_storage(const Node& node) {
 
 }  // namespace
 
-std::optional<std::string> projection_obstacle(const Node& matmul, const Target& target) {
-  // Each block reads all of the weights, which pays only over many rows. Past these sizes a
-  // library's tiling is faster: later for pair tensors, whose rows grow as a square.
-  const std::int64_t most_weights = matmul.operand(0)->rank() >= 4 ? 768 * 768 : 256 * 1024;
+std::optional<std::string> projection_obstacle(const Node& matmul,
+                                               const Capabilities& capabilities) {
+  if (!capabilities.projection) return "the device has no kernel for it";
+  const ProjectionLimits& limits = *capabilities.projection;
+  // Each tile reads all of the weights, which pays only over many rows.
   constexpr std::int64_t kFewestRows = 16;
 
   const Value* weight = matmul.operand(1);
@@ -47,18 +48,19 @@ std::optional<std::string> projection_obstacle(const Node& matmul, const Target&
   const std::int64_t width = weight->shape()[1].constant();
   const Shape& shape = matmul.operand(0)->shape();
   const Dim rows = element_count(std::span(shape).first(shape.size() - 1));
-  // The CPU's fused kernel is also the one that reads a live weight in place.
-  const bool needs_rows = target.device != Device::kCpu || !is_live_weight(weight);
+  // A fused kernel that reads a live weight in place saves a copy, however few the rows.
+  const bool needs_rows = capabilities.packs_live_weights || !is_live_weight(weight);
   if (depth < 2 || width < 2 || is_weight(matmul.result()) ||
       (needs_rows && rows.is_constant() && rows.constant() < kFewestRows)) {
     return "the matmul is too small to gain";
   }
-  if (target.device == Device::kCpu) return std::nullopt;
-  if (depth % kProjectionWidthStep != 0 || width % kProjectionWidthStep != 0) {
+  if (depth % limits.width_step != 0 || width % limits.width_step != 0) {
     return absl::StrCat("the weight ", to_string(weight->shape()), " is not in multiples of ",
-                        kProjectionWidthStep);
+                        limits.width_step);
   }
-  if (depth > kMostOperandWidth || depth * width > most_weights) {
+  const std::int64_t most_weights =
+      shape.size() >= 4 ? limits.most_pair_weights : limits.most_weights;
+  if (depth > limits.most_operand_width || depth * width > most_weights) {
     return absl::StrCat("the weight ", to_string(weight->shape()),
                         " is too large to pass through every block");
   }
@@ -86,7 +88,7 @@ bool is_pairwise_contraction(const Node& node) {
          outside_plane(op->result) == batch;
 }
 
-Stages::Stages(const Graph& graph, const PassOptions& options) {
+Stages::Stages(const Graph& graph, const PassContext& context) {
   constexpr int kDeepestEpilogue = 32;
   for (const Value* input : graph.inputs()) places_[input] = {};
   for (const Node* node : graph.nodes()) {
@@ -97,7 +99,7 @@ Stages::Stages(const Graph& graph, const PassOptions& options) {
         place.depth = std::max(place.depth, places_.at(operand).depth + 1);
       }
     }
-    if (opens_stage(*node, options)) {
+    if (opens_stage(*node, context)) {
       place = {(place.stage + 1) | 1, 0};
     } else if (!scales_for_storage(*node) &&
                (place.depth > kDeepestEpilogue || !continues_epilogue(*node, place.stage))) {
@@ -109,11 +111,12 @@ Stages::Stages(const Graph& graph, const PassOptions& options) {
 
 int Stages::of(const Value* value) const { return places_.at(value).stage; }
 
-bool Stages::opens_stage(const Node& node, const PassOptions& options) const {
-  if (!is_row_matmul(node) || projection_obstacle(node, options.target)) return false;
-  if (options.target.device == Device::kCpu || is_half(node.operand(0)->element())) return true;
+bool Stages::opens_stage(const Node& node, const PassContext& context) const {
+  if (!is_row_matmul(node) || projection_obstacle(node, context.capabilities)) return false;
+  if (!context.capabilities.projection->needs_half_operands || is_half(node.operand(0)->element()))
+    return true;
   // A float32 matmul that would stand alone is no faster than on the library.
-  return options.precision == Precision::kFast && follows_fusable_work(node.operand(0));
+  return context.precision == Precision::kFast && follows_fusable_work(node.operand(0));
 }
 
 bool Stages::follows_fusable_work(const Value* value, int depth) const {

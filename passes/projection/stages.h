@@ -11,13 +11,9 @@
 
 namespace fuseline {
 
-// On a GPU, the widths of a fused matmul are multiples of this.
-constexpr std::int64_t kProjectionWidthStep = 32;
-// A tile's operands stay on chip, so their widths together have a limit.
-constexpr std::int64_t kMostOperandWidth = 768;
-
-// Why the shape of this row matmul rules fusing it out on `target`, if it does.
-std::optional<std::string> projection_obstacle(const Node& matmul, const Target& target);
+// Why the shape of this row matmul rules fusing it out, if it does.
+std::optional<std::string> projection_obstacle(const Node& matmul,
+                                               const Capabilities& capabilities);
 
 // Whether a fused kernel can load, compute and store the values of this elementwise node.
 bool has_fusable_types(const Node& node);
@@ -32,8 +28,8 @@ bool is_pairwise_contraction(const Node& node);
 // therefore be fused in any combination without making a cycle.
 class Stages {
  public:
-  // Only the row matmuls that the target's kernel should take open stages.
-  Stages(const Graph& graph, const PassOptions& options);
+  // Only the row matmuls that the kernel should take open stages.
+  Stages(const Graph& graph, const PassContext& context);
 
   [[nodiscard]] int of(const Value* value) const;
   [[nodiscard]] bool is_open(const Value* value) const { return of(value) % 2 == 1; }
@@ -44,7 +40,7 @@ class Stages {
     int depth = 0;  // Of elementwise ops since the matmul.
   };
 
-  [[nodiscard]] bool opens_stage(const Node& node, const PassOptions& options) const;
+  [[nodiscard]] bool opens_stage(const Node& node, const PassContext& context) const;
   [[nodiscard]] bool follows_fusable_work(const Value* value, int depth = 0) const;
   [[nodiscard]] bool continues_epilogue(const Node& node, int stage) const;
 

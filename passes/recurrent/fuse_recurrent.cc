@@ -249,35 +249,31 @@ void outline_stack(Graph& graph, const std::vector<Node*>& layers, bool may_have
   outline(graph, FusionKind::kRecurrent, members, results, Captures::kAllConstants);
 }
 
+std::vector<Node*> recurrent_layers(const Graph& graph) {
+  std::vector<Node*> layers;
+  std::ranges::copy_if(graph.nodes(), std::back_inserter(layers), &Node::as<Recurrent>);
+  return layers;
+}
+
 }  // namespace
 
-bool fits_cluster(std::int64_t hidden, ElementType element, const PassOptions& options) {
-  // A block holds 32 units, in registers and shared memory, against 512 float16 columns. A cluster
-  // of 16 needs a GPC that large, and a card has 8 GPCs at most.
-  const std::int64_t blocks = options.target.processors > 8 * 14 ? 16 : 8;
-  return options.target.hopper_kernels && hidden <= 32 * blocks &&
-         hidden * operand_parts(element, options.precision) <= 512;
+void read_final_states(Graph& graph, PassContext& /*context*/) {
+  for (const Node* layer : recurrent_layers(graph)) {
+    if (ends_on_final_state(*layer)) read_last_step_from_state(graph, *layer);
+  }
 }
 
 void fuse_recurrent(Graph& graph, PassContext& context) {
-  std::vector<Node*> candidates;
-  std::ranges::copy_if(graph.nodes(), std::back_inserter(candidates),
-                       [](const Node* node) { return node->as<Recurrent>() != nullptr; });
-  for (const Node* layer : candidates) {
-    if (ends_on_final_state(*layer)) read_last_step_from_state(graph, *layer);
-  }
-  if (context.options.target.device != Device::kCuda) return;
-
   std::unordered_set<const Node*> fused;
-  for (Node* first : candidates) {
+  for (Node* first : recurrent_layers(graph)) {
     if (fused.contains(first)) continue;
     if (const char* obstacle = obstacle_to_fusing(*first)) {
       context.remark(*first, absl::StrCat("not fused: ", obstacle));
       continue;
     }
     std::vector<Node*> layers = {first};
-    const bool fits =
-        fits_cluster(hidden_size(*first).constant(), first->result()->element(), context.options);
+    const bool fits = context.capabilities.stacks_recurrent_layers(hidden_size(*first).constant(),
+                                                                   first->result()->element());
     if (fits) extend_stack(layers, context);
     fused.insert(layers.begin(), layers.end());
     outline_stack(graph, layers, fits, context);

@@ -104,20 +104,21 @@ Value* restore_batch_axes(Value* root, Builder& builder, PassContext& /*context*
 
 // Whether `matmul` may have `channels` folded into its weight. A live weight is folded in every
 // call, so only one that is packed then anyway, and only in a type that it cannot overflow.
-bool takes_folded_weight(const Node& matmul, const Value* channels, const PassOptions& options) {
+bool takes_folded_weight(const Node& matmul, const Value* channels, const PassContext& context) {
   if (!is_projection(matmul.result())) return false;
   if (constant_of(matmul.operand(1)) != nullptr && constant_of(channels) != nullptr) return true;
   const ElementType type = matmul.operand(0)->element();
-  return options.target.hopper_kernels && !projection_obstacle(matmul, options.target) &&
+  return context.capabilities.packs_live_weights &&
+         !projection_obstacle(matmul, context.capabilities) &&
          (type == ElementType::kBFloat16 ||
-          (type == ElementType::kFloat32 && options.precision == Precision::kFast));
+          (type == ElementType::kFloat32 && context.precision == Precision::kFast));
 }
 
 // Whether nothing but such matmuls reads `value`, as it is or through a Cast.
-bool feeds_only_folds(const Value* value, const Value* channels, const PassOptions& options) {
+bool feeds_only_folds(const Value* value, const Value* channels, const PassContext& context) {
   return !value->is_output() && std::ranges::all_of(value->users(), [&](const Node* user) {
-    return user->as<Cast>() != nullptr ? feeds_only_folds(user->result(), channels, options)
-                                       : takes_folded_weight(*user, channels, options);
+    return user->as<Cast>() != nullptr ? feeds_only_folds(user->result(), channels, context)
+                                       : takes_folded_weight(*user, channels, context);
   });
 }
 
@@ -159,7 +160,7 @@ Value* fold_affine_into_weight(Value* root, Builder& builder, PassContext& conte
   const Pattern applied = bind(channels, when(is_channel_weight));
   if (!matches(operand, either({op(kAdd, {bind(rest, either({normalized, scaled})), applied}),
                                 op(kMul, {bind(rest, normalized), applied})})) ||
-      rest->shape() != operand->shape() || !feeds_only_folds(operand, channels, context.options)) {
+      rest->shape() != operand->shape() || !feeds_only_folds(operand, channels, context)) {
     return nullptr;
   }
   const bool is_bias = is_pointwise(operand, kAdd);

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backends/device.h"
-#include "passes/pipeline.h"
 #include "python/native/dlpack.h"
 #include "python/native/interruptible.h"
 

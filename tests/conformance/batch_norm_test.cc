@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/device.h"
 #include "fuseline/session.h"
 #include "graph/host_tensor.h"
 #include "passes/memory_plan.h"
-#include "passes/pipeline.h"
 #include "serialization/import/import.h"
 #include "tests/support/conformance.h"
 

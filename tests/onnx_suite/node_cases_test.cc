@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <iostream>
 
-#include "passes/pipeline.h"
+#include "backends/device.h"
 #include "serialization/export/export.h"
 #include "tests/onnx_suite/exceptions.h"
 #include "tests/support/conformance.h"

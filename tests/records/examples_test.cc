@@ -2,10 +2,10 @@
 
 #include <filesystem>
 
+#include "backends/device.h"
 #include "examples/find_pattern/find_pattern.h"
 #include "examples/kv_store/kv_store.h"
 #include "passes/memory_plan.h"
-#include "passes/pipeline.h"
 #include "serialization/import/import.h"
 #include "tests/records/support.h"
 

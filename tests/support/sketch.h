@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "backends/device.h"
 #include "ops/builder.h"
-#include "passes/pipeline.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "backends/target.h"
 #include "fuseline/options.h"
-#include "passes/target.h"
 #include "tools/conformance/inputs.h"
 
 namespace fuseline::cli {

@@ -12,7 +12,8 @@ std::string describe_gpu() {
   if (const std::string reason = why_no_gpu(); !reason.empty()) return "not used: " + reason;
   const Target gpu = find_target(Device::kCuda);
   return absl::StrCat(gpu.name, ", sm_", gpu.compute_capability, ", ", gpu.processors,
-                      " multiprocessors, ", gpu.hopper_kernels ? "tuned" : "general", " kernels");
+                      " multiprocessors, ", gpu.has_warpgroup_mma ? "tuned" : "general",
+                      " kernels");
 }
 
 }  // namespace

@@ -189,7 +189,7 @@ Configuration configuration_of(EngineOptions options) {
   if (for_gpu) name += passes.precision == Precision::kFast ? " fast" : " strict";
   if (for_gpu && options.reference) {
     name += " for " + passes.target.name;
-  } else if (passes.target.compute_capability == 90 && !passes.target.hopper_kernels) {
+  } else if (passes.target.compute_capability == 90 && !passes.target.has_warpgroup_mma) {
     name += " general";
   }
   return {std::move(name), std::move(options), ""};
@@ -211,16 +211,16 @@ std::vector<Configuration> host_configurations() {
 
 std::vector<Configuration> gpu_configurations() {
   const std::string skip_reason = why_no_gpu();
-  Target target = skip_reason.empty() ? find_target(Device::kCuda) : Target::h100();
+  const Target target = skip_reason.empty() ? find_target(Device::kCuda) : Target::h100();
   std::vector<Configuration> all;
   for (const bool fusion : {false, true}) {
     for (const Precision precision : {Precision::kStrict, Precision::kFast}) {
       all.push_back(configuration_of(options_for(target, fusion, precision)));
     }
   }
-  if (std::exchange(target.hopper_kernels, false)) {
+  if (target.has_warpgroup_mma) {
     for (const Precision precision : {Precision::kStrict, Precision::kFast}) {
-      all.push_back(configuration_of(options_for(target, true, precision)));
+      all.push_back(configuration_of(options_for(target.general(), true, precision)));
     }
   }
   for (Configuration& configuration : all) configuration.skip_reason = skip_reason;

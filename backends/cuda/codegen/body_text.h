@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "backends/cuda/codegen/pack_layout.h"
-#include "passes/pass.h"
+#include "backends/target.h"
 
 namespace fuseline::cuda {
 

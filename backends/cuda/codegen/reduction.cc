@@ -115,7 +115,7 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
   };
   if (wants_more() && is_light(nest, lanes, 2 * unroll)) unroll *= 2;
   const bool light = is_light(nest, lanes, unroll);
-  const bool may_cluster = target.hopper_kernels && wants_more();
+  const bool may_cluster = target.has_clusters && wants_more();
   // The merge of a block of columns is serial, and so shorter in a smaller one.
   std::int64_t team = kMostReduceThreads / (nest.is_last_axis_kept ? 2 : 1);
   if (may_cluster) team *= kMostClusterProcessors * (light ? 2 : 1);

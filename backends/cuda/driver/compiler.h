@@ -4,7 +4,7 @@
 #include <string>
 
 #include "backends/cuda/plan/plan.h"
-#include "passes/target.h"
+#include "backends/target.h"
 
 namespace fuseline::cuda {
 

@@ -44,13 +44,9 @@ Target target_of(CUdevice device) {
   const int capability =
       10 * device_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
       device_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  return {.device = Device::kCuda,
-          .name = name.data(),
-          .compute_capability = capability,
-          .processors = device_attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          .shared_memory_bytes =
-              device_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-          .hopper_kernels = capability == 90};
+  return Target::gpu(
+      name.data(), capability, device_attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+      device_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
 }
 
 Gpu open_gpu() {

@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "backends/cuda/driver/shared_library.h"
-#include "passes/target.h"
+#include "backends/target.h"
 
 namespace fuseline::cuda {
 

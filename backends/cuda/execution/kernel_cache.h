@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "backends/cuda/plan/plan.h"
-#include "passes/target.h"
+#include "backends/target.h"
 
 namespace fuseline::cuda {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/projection/dataflow.h"
-#include "passes/target.h"
+#include "backends/target.h"
 
 namespace fuseline::cuda {
 

@@ -5,11 +5,11 @@
 
 #include "absl/strings/substitute.h"
 #include "backends/cuda/codegen/expression.h"
+#include "backends/cuda/recurrent/limits.h"
 #include "backends/cuda/weights/packer.h"
 #include "ops/fused/fusion.h"
 #include "ops/movement.h"
 #include "ops/weights.h"
-#include "passes/recurrent/fuse_recurrent.h"
 
 namespace fuseline::cuda {
 namespace {

@@ -1,8 +1,8 @@
 #include "backends/cuda/recurrent/recurrent.h"
 
+#include "backends/cuda/recurrent/limits.h"
 #include "backends/cuda/recurrent/paths.h"
 #include "ops/fused/fusion.h"
-#include "passes/recurrent/fuse_recurrent.h"
 
 namespace fuseline::cuda {
 

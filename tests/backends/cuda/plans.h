@@ -9,7 +9,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
-#include "passes/pipeline.h"
+#include "backends/device.h"
 
 namespace fuseline {
 

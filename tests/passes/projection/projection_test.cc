@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/device.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
 #include "graph/print.h"
@@ -8,7 +9,6 @@
 #include "ops/fused/fusion.h"
 #include "ops/fused/scaled.h"
 #include "passes/memory_plan.h"
-#include "passes/pipeline.h"
 #include "passes/projection/stages.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"

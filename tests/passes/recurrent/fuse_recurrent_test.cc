@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "backends/device.h"
 #include "ops/fused/fusion.h"
 #include "ops/fused/recurrent_stack.h"
-#include "passes/pipeline.h"
 #include "tests/support/conformance.h"
 #include "tests/support/recurrent_models.h"
 

@@ -5,7 +5,6 @@
 #include "ops/contract.h"
 #include "ops/source.h"
 #include "passes/match.h"
-#include "passes/pipeline.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {

@@ -3,8 +3,8 @@
 #include <limits>
 
 #include "absl/strings/match.h"
+#include "backends/device.h"
 #include "ops/builder.h"
-#include "passes/pipeline.h"
 #include "runtime/engine.h"
 #include "tests/serialization/import/support.h"
 #include "tests/support/conformance.h"

@@ -1,6 +1,6 @@
 // What the CPU's pipeline keeps out of memory, by chaining one projection into the next.
 #include "backends/cpu/backend.h"
-#include "passes/pipeline.h"
+#include "backends/device.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
 

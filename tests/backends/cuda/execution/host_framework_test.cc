@@ -1,8 +1,8 @@
 // Calls as a host framework makes them: straight on an executable, with its memory and profiler.
 #include "backends/cuda/backend.h"
 #include "backends/cuda/execution/workspace.h"
+#include "backends/device.h"
 #include "ops/indexing.h"
-#include "passes/pipeline.h"
 #include "tests/backends/cuda/support.h"
 #include "tests/support/pair_blocks.h"
 

@@ -1,7 +1,6 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
 #include "backends/device.h"
-#include "passes/pipeline.h"
 #include "runtime/engine.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"

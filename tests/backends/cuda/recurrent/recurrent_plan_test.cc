@@ -4,7 +4,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
-#include "passes/pipeline.h"
+#include "backends/device.h"
 #include "tests/support/recurrent_models.h"
 
 namespace fuseline::cuda {

@@ -1,6 +1,6 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
-#include "passes/pipeline.h"
+#include "backends/device.h"
 #include "tests/support/conformance.h"
 #include "tests/support/live_weights.h"
 #include "tests/support/pair_blocks.h"

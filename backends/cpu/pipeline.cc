@@ -1,0 +1,30 @@
+#include "backends/cpu/backend.h"
+#include "passes/channel_folding.h"
+#include "passes/loops/loop_fusion.h"
+#include "passes/projection/projection.h"
+#include "passes/recurrent/fuse_recurrent.h"
+#include "passes/recurrent/gate_order.h"
+#include "passes/simplify/simplify.h"
+
+namespace fuseline::cpu {
+
+Pipeline pipeline() {
+  constexpr ProjectionLimits kTileOfRows = {
+      // Past this, a second operand slows a tile more than storing its matmul would.
+      .most_sunk_width = 512,
+      // Every tile reads all the weights of its fusion, so these should stay in some cache.
+      .most_chained_weights = 2 << 20};
+  return {{.projection = kTileOfRows},
+          {{"simplify", simplify},
+           {"fold_channel_scales", fold_channel_scales},
+           {"keep_gate_order", keep_gate_order},
+           {"read_final_states", read_final_states},
+           {"contract_in_planes", contract_in_planes},
+           {"fuse_projections", fuse_projections},
+           {"expand_planes", expand_planes},
+           {"read_weights_in_place", read_weights_in_place},
+           {"chain_projections", chain_projections},
+           {"fuse_loops", fuse_loops}}};
+}
+
+}  // namespace fuseline::cpu

@@ -1,0 +1,65 @@
+// The passes for a GPU, and what its kernels can take.
+#include "backends/cuda/backend.h"
+#include "backends/cuda/recurrent/limits.h"
+#include "passes/channel_folding.h"
+#include "passes/fuse_epilogues.h"
+#include "passes/loops/loop_fusion.h"
+#include "passes/projection/projection.h"
+#include "passes/recurrent/fuse_recurrent.h"
+#include "passes/recurrent/gate_order.h"
+#include "passes/simplify/simplify.h"
+
+namespace fuseline::cuda {
+namespace {
+
+// Of kernels/projection/projection.cuh.
+constexpr ProjectionLimits kWarpgroupProjection = {
+    .width_step = 32,
+    .most_operand_width = 768,  // A tile's operands stay on chip.
+    // Past this, a second operand slows the kernel more than storing its matmul would.
+    .most_sunk_width = 512,
+    // Each block reads all of the weights. Past these sizes a library's tiling is faster: later for
+    // pair tensors, whose rows grow as a square.
+    .most_weights = 256L * 1024,
+    .most_pair_weights = 768L * 768,
+    .most_meeting_matmuls = 4,   // Their results are in registers together.
+    .most_plane_channels = 256,  // A tile of planes waits in shared memory.
+    .needs_half_operands = true,
+    .computes_sizes = true};
+
+Capabilities capabilities_of(const PassOptions& options) {
+  Capabilities capabilities = {.packs_live_weights = true};
+  if (options.target.has_warpgroup_mma) capabilities.projection = kWarpgroupProjection;
+  capabilities.stacks_recurrent_layers = [options](std::int64_t hidden, ElementType element) {
+    return fits_cluster(hidden, element, options);
+  };
+  return capabilities;
+}
+
+}  // namespace
+
+Pipeline pipeline(const PassOptions& options) {
+  Pipeline pipeline = {capabilities_of(options)};
+  const bool projects = pipeline.capabilities.projection.has_value();
+  const bool narrows = projects && options.precision == Precision::kFast;
+  const auto add = [&](const Pass& pass, bool is_wanted = true) {
+    if (is_wanted) pipeline.passes.push_back(pass);
+  };
+  add({"simplify", fuseline::simplify});
+  add({"fold_channel_scales", fold_channel_scales});
+  add({"keep_gate_order", keep_gate_order});
+  add({"read_final_states", read_final_states});
+  add({"fuse_recurrent", fuse_recurrent});
+  add({"contract_in_planes", contract_in_planes}, projects);
+  add({"narrow_stored_values", narrow_stored_values}, narrows);
+  add({"fuse_projections", fuse_projections}, projects);
+  add({"narrow_operands", narrow_operands}, narrows);
+  add({"expand_scaling", expand_scaling}, narrows);
+  add({"expand_planes", expand_planes}, projects);
+  add({"read_weights_in_place", read_weights_in_place});
+  add({"fuse_epilogues", fuse_epilogues});
+  add({"fuse_loops", fuse_loops});
+  return pipeline;
+}
+
+}  // namespace fuseline::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "fuseline/options.h"
+
+namespace fuseline {
+
+// All that back ends know of a device while they fuse and plan, so that both run without having it.
+struct Target {
+  Device device = Device::kCpu;
+  std::string name = "cpu";
+  int compute_capability = 0;   // 90 for sm_90.
+  int processors = 1;           // Multiprocessors, or CPU threads.
+  int shared_memory_bytes = 0;  // The most that one block can have.
+  // What kernels may use beyond sm_80's mma.sync and cp.async. Lowerings ask for these, and not for
+  // an architecture.
+  bool has_warpgroup_mma = false;  // With the TMA that feeds it.
+  bool has_clusters = false;
+
+  static Target gpu(std::string name, int capability, int processors, int shared_memory_bytes) {
+    return {Device::kCuda,       std::move(name),  capability,      processors,
+            shared_memory_bytes, capability == 90, capability == 90};
+  }
+  static Target h100() { return gpu("NVIDIA H100", 90, 132, 227 << 10); }
+  static Target a100() { return gpu("NVIDIA A100", 80, 108, 163 << 10); }
+
+  // The same card on the general path, which every card can take.
+  [[nodiscard]] Target general() const {
+    Target plain = *this;
+    plain.has_warpgroup_mma = plain.has_clusters = false;
+    return plain;
+  }
+};
+
+// What a back end chooses its passes and its kernels by.
+struct PassOptions {
+  Target target;
+  Precision precision = Precision::kFast;
+  bool fusion = true;
+  int channel_groups = 1;  // See PassContext.
+};
+
+}  // namespace fuseline

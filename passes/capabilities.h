@@ -1,0 +1,41 @@
+// What a back end's fused kernels can take. Each back end fills this in beside its list of passes,
+// so that no pass knows a device or a kernel.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <optional>
+
+#include "fuseline/tensor.h"
+
+namespace fuseline {
+
+constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
+
+// Of the kernel that runs a FusionKind::kProjection. Widths count channels, and weights elements.
+struct ProjectionLimits {
+  std::int64_t width_step = 1;                 // Both sides of a weight are multiples of it.
+  std::int64_t most_operand_width = kNoLimit;  // Of a kernel's left operands together.
+  // The same, where a matmul joins a kernel only to save storing its result.
+  std::int64_t most_sunk_width = kNoLimit;
+  std::int64_t most_weights = kNoLimit;          // Of one matmul.
+  std::int64_t most_pair_weights = kNoLimit;     // The same, for operands of rank 4 or more.
+  std::int64_t most_chained_weights = kNoLimit;  // Of the matmuls that a tile passes in turn.
+  std::int64_t most_meeting_matmuls = kNoLimit;  // Whose results one epilogue reads.
+  std::int64_t most_plane_channels = kNoLimit;   // That prologues read from planes.
+  // Operands and planes have 16 bits, so float32 ones are taken only if they may be narrowed.
+  bool needs_half_operands = false;
+  bool computes_sizes = false;  // A body may hold a SizeValue.
+};
+
+struct Capabilities {
+  std::optional<ProjectionLimits> projection;
+  // Whether recurrent layers of this hidden size may be stacked, and given a head.
+  std::function<bool(std::int64_t hidden, ElementType element)> stacks_recurrent_layers;
+  // Whether each call computes the formulas of live weights ahead of its kernels, and packs them on
+  // the way. Otherwise a kernel reads a live matrix where it lies, either way up.
+  bool packs_live_weights = false;
+};
+
+}  // namespace fuseline
