@@ -38,11 +38,13 @@ struct LoopCluster {
     return shape;
   }
 
-  // Whether the cluster can broadcast what it reduces back over its rows as `read` does.
-  [[nodiscard]] bool can_spread(const TreeRead& read) const {
+  // Whether `read` only spreads a value for each of the cluster's rows back over that row.
+  [[nodiscard]] bool can_spread(const TreeRead& read, IndexSpace& reader) const {
     return reduced_axes && !reduced_axes->empty() &&
            reduced_axes->front() + reduced_axes->size() == domain.size() &&
-           read.broadcast == std::pair(rows(), domain);
+           element_count(reader.domain()) == element_count(domain) &&
+           element_count(read.value->shape()) == element_count(rows()) &&
+           *read.map == IndexMap::at(reader.in_order(domain).coordinates, rows());
   }
 };
 
@@ -69,8 +71,8 @@ class ClusterMerger {
       : forest_(std::move(forest)), parents_(forest_.trees.size()) {
     std::iota(parents_.begin(), parents_.end(), 0);
     for (const LoopTree& tree : forest_.trees) {
-      clusters_.push_back({tree.domain, tree.reduced_axes, tree.excludes_reductions, tree.size,
-                           tree.reduced_axes ? 1 : 0});
+      clusters_.push_back({tree.space.domain(), tree.reduced_axes, tree.excludes_reductions,
+                           tree.size, tree.reduced_axes ? 1 : 0});
     }
   }
 
@@ -132,6 +134,7 @@ class ClusterMerger {
 
   // The tree joins all of its deepest producers, or else comes after them.
   void merge_with_producers(int tree) {
+    IndexSpace& space = forest_.trees[tree].space;
     const std::vector<TreeRead>& reads = forest_.trees[tree].reads;
     int depth = 0;
     for (const TreeRead& read : reads) depth = std::max(depth, depth_of(read.value));
@@ -140,7 +143,7 @@ class ClusterMerger {
     for (const TreeRead& read : reads) {
       if (depth_of(read.value) < depth) continue;
       const std::optional<int> producer = cluster_of(read.value->producer());
-      if (!producer || !(read.is_aligned || clusters_[*producer].can_spread(read))) return;
+      if (!producer || !(read.is_aligned || clusters_[*producer].can_spread(read, space))) return;
       members.push_back(*producer);
     }
     std::ranges::sort(members);
@@ -162,7 +165,8 @@ class ClusterMerger {
       }
     }
     if (joining.root->result()->is_output()) {
-      merge_with(writers_.try_emplace({to_string(joining.domain), depth}, tree).first->second);
+      merge_with(
+          writers_.try_emplace({to_string(joining.space.domain()), depth}, tree).first->second);
     }
   }
 

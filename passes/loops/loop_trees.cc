@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
-#include <set>
 
 #include "ops/fused/loop_body.h"
 #include "ops/movement.h"
@@ -17,12 +16,13 @@ namespace {
 constexpr std::size_t kMostRoutes = 4;
 constexpr std::size_t kMostConcatParts = 16;
 
-// How a place of the domain leads to the element of a value that it needs. Equal routes have one
-// number, and route 0 leads to the element at the same offset.
+// One way in which a tree needs a value.
 struct Route {
-  bool repeats = false;  // Whether many places need the same element.
-  std::optional<std::pair<Shape, Shape>> broadcast;
+  const IndexMap* map;
+  bool repeats = false;  // Whether many points of the domain need the same element.
 };
+
+using Routes = absl::InlinedVector<Route, 1>;
 
 // Whether computing `node` at every place that it is broadcast to costs less than a launch.
 bool is_cheap_to_repeat(const Node& node) {
@@ -63,9 +63,9 @@ class TreeGrower {
       if (!is_fusible(*node) || (capabilities.packs_live_weights && is_computed_ahead(*node)))
         continue;
       if (const std::optional<int> tree = tree_of_users(*node); tree && may_join(*node, *tree)) {
-        add(*node, *tree, std::set(routes_to_[{*tree, node->result()}]));
+        add(*node, *tree, routes_to_[{*tree, node->result()}]);
       } else if (may_be_root(*node)) {
-        add(*node, plant(node), {0});
+        plant(node);
       }
     }
     list_reads(graph);
@@ -85,55 +85,50 @@ class TreeGrower {
   }
 
   bool may_join(const Node& node, int tree) {
-    const std::set<int>& routes = routes_to_[{tree, node.result()}];
+    const Routes& routes = routes_to_[{tree, node.result()}];
     const LoopTree& joined = forest_.trees[tree];
     if (reduced_axes(node) || joined.size >= kMostLoopNodes || routes.size() > kMostRoutes ||
         node.operands().size() > kMostConcatParts || (joined.reduced_axes && needs_tiles(node))) {
       return false;
     }
-    return is_cheap_to_repeat(node) ||
-           std::ranges::none_of(routes, [&](int route) { return routes_[route].repeats; });
+    return is_cheap_to_repeat(node) || std::ranges::none_of(routes, &Route::repeats);
   }
 
-  int plant(Node* root) {
-    const bool is_over_operand = is_stack(*root) || reduced_axes(*root);
-    forest_.trees.push_back(
-        {.root = root,
-         .domain = (is_over_operand ? root->operand(0) : root->result())->shape(),
-         .reduced_axes = reduced_axes(*root),
-         .excludes_reductions = is_stack(*root)});
-    return static_cast<int>(forest_.trees.size()) - 1;
+  // The domain of a stack or a reduction is that of its operands.
+  static bool is_over_operands(const Node& root) { return is_stack(root) || reduced_axes(root); }
+
+  void plant(Node* root) {
+    const Value* whole = is_over_operands(*root) ? root->operand(0) : root->result();
+    forest_.trees.push_back({.root = root,
+                             .space = IndexSpace(whole->shape()),
+                             .reduced_axes = reduced_axes(*root),
+                             .excludes_reductions = is_stack(*root)});
+    add(*root, static_cast<int>(forest_.trees.size()) - 1,
+        {{&forest_.maps.emplace_back(forest_.trees.back().space.identity())}});
   }
 
-  void add(const Node& node, int tree, const std::set<int>& routes) {
+  void add(const Node& node, int tree, const Routes& routes) {
     LoopTree& joined = forest_.trees[tree];
     forest_.tree_of[&node] = tree;
     ++joined.size;
     joined.excludes_reductions |= needs_tiles(node);
-    const bool is_over_operands = &node == joined.root && (is_stack(node) || joined.reduced_axes);
+    const bool keeps_routes = &node == joined.root && is_over_operands(node);
     for (int i = 0; i < std::ssize(node.operands()); ++i) {
-      for (const int route : routes) {
-        routes_to_[{tree, node.operand(i)}].insert(is_over_operands ? 0 : extend(route, node, i));
+      Routes& known = routes_to_[{tree, node.operand(i)}];
+      for (Route route : routes) {
+        if (!keeps_routes) route = extend(route, node, i, joined.space);
+        const auto is_same = [&](const Route& other) { return *other.map == *route.map; };
+        if (std::ranges::none_of(known, is_same)) known.push_back(route);
       }
     }
   }
 
   // The route to an operand of a node that `route` leads to.
-  int extend(int route, const Node& node, int operand) {
-    const Shape& from = node.operand(operand)->shape();
-    const Shape& to = node.result()->shape();
-    const bool is_broadcast = is_elementwise(node) || node.as<Broadcast>() != nullptr;
-    if (node.as<Reshape>() != nullptr || (is_broadcast && from == to)) return route;
-    const std::string move =
-        is_broadcast ? "" : absl::StrCat(node.op().name(), node.op().attributes(), "#", operand);
-    const auto [entry, is_new] = route_numbers_.try_emplace(
-        absl::StrCat(route, to_string(from), to_string(to), move), routes_.size());
-    if (is_new) {
-      Route extended = {.repeats = is_broadcast || routes_[route].repeats};
-      if (is_broadcast && route == 0) extended.broadcast = {from, to};
-      routes_.push_back(std::move(extended));
-    }
-    return entry->second;
+  Route extend(const Route& route, const Node& node, int operand, IndexSpace& space) {
+    const bool broadcasts = is_elementwise(node) || node.as<Broadcast>() != nullptr;
+    if (broadcasts && node.operand(operand)->shape() == node.result()->shape()) return route;
+    return {&forest_.maps.emplace_back(space.of_operand(node, operand, *route.map)),
+            broadcasts || route.repeats};
   }
 
   // In the graph's order, so that fusion does not depend on addresses.
@@ -144,18 +139,19 @@ class TreeGrower {
       for (const Value* operand : node->operands()) {
         const auto source = forest_.tree_of.find(operand->producer());
         if (source != forest_.tree_of.end() && source->second == tree->second) continue;
-        for (const int route : std::exchange(routes_to_[{tree->second, operand}], {})) {
-          forest_.trees[tree->second].reads.push_back(
-              {operand, route == 0, routes_[route].broadcast});
+        LoopTree& reader = forest_.trees[tree->second];
+        for (const Route& route : std::exchange(routes_to_[{tree->second, operand}], {})) {
+          const bool is_aligned =
+              *route.map == reader.space.identity() &&
+              element_count(operand->shape()) == element_count(reader.space.domain());
+          reader.reads.push_back({operand, route.map, is_aligned});
         }
       }
     }
   }
 
   LoopForest forest_;
-  std::vector<Route> routes_ = {Route{}};
-  std::unordered_map<std::string, int> route_numbers_;
-  std::map<std::pair<int, const Value*>, std::set<int>> routes_to_;  // From a tree, to a value.
+  std::map<std::pair<int, const Value*>, Routes> routes_to_;  // From a tree, to a value.
 };
 
 }  // namespace

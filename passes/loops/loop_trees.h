@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "graph/graph.h"
+#include "ops/index_map.h"
 #include "passes/capabilities.h"
 
 namespace fuseline {
@@ -18,16 +18,15 @@ constexpr int kMostLoopNodes = 8192;
 // A value that a tree takes from outside.
 struct TreeRead {
   const Value* value;
-  // Whether each place of the tree's domain needs only the element at its own offset.
+  const IndexMap* map;  // In the tree's space.
+  // Whether each point of the tree's domain needs only the element at its own offset.
   bool is_aligned;
-  // If it is a broadcast away from being aligned, the shapes before and after that.
-  std::optional<std::pair<Shape, Shape>> broadcast;
 };
 
 // Nodes that feed only their root. No other member is a reduction or is used outside.
 struct LoopTree {
   Node* root;
-  Shape domain;
+  IndexSpace space;
   std::optional<std::vector<int>> reduced_axes;
   bool excludes_reductions = false;
   int size = 0;
@@ -36,6 +35,7 @@ struct LoopTree {
 
 struct LoopForest {
   std::deque<LoopTree> trees;
+  std::deque<IndexMap> maps;                      // Those that the reads point to.
   absl::flat_hash_map<const Node*, int> tree_of;  // Lacks the nodes that stay alone.
 };
 

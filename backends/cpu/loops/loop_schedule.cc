@@ -5,10 +5,11 @@
 #include <ranges>
 #include <unordered_map>
 #include <unordered_set>
+#include <variant>
 
-#include "backends/cpu/loops/index_space.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
+#include "ops/index_map.h"
 #include "ops/movement.h"
 #include "ops/source.h"
 
@@ -42,12 +43,17 @@ class NestBuilder {
 
   // Finds how every value is read. Returns one that must go through memory first, or null.
   const Value* trace() {
-    const Value* obstacle = nullptr;
-    while (const std::optional<AxisSplit> split = try_trace(obstacle)) {
-      split->apply(nest_.extents);
-      for (Root& root : roots_) split->apply(root.destination);
+    while (true) {
+      IndexSpace space(shape_of(nest_.extents), &sizes_);
+      const Value* obstacle = trace_in(space);
+      const std::optional<AxisCut>& cut = space.wanted_cut();
+      if (obstacle == nullptr || !cut) return obstacle;
+      nest_.extents = evaluate(cut->applied_to(space.domain()), {});
+      for (Root& root : roots_) {
+        Extents& strides = root.destination.strides;
+        strides.insert(strides.begin() + cut->axis, strides[cut->axis] * cut->inner.constant());
+      }
     }
-    return obstacle;
   }
 
   LoopNest build() && {
@@ -57,7 +63,7 @@ class NestBuilder {
     const auto store_roots = [&](const Value* value) {
       for (auto [entry, end] = pending.equal_range(value); entry != end; ++entry) {
         const Root& root = roots_[entry->second];
-        const int held = register_of(value, whole());
+        const int held = register_of(value, in_order_);
         if (root.reduce != nullptr) {
           program_.keep(entry->second, held, reducer_of(root).tile_type);
         } else {
@@ -85,6 +91,7 @@ class NestBuilder {
  private:
   // One way in which the nest reads a value.
   struct Use {
+    IndexMap map;
     std::vector<Access> operands;
     std::optional<TileProgram::Builder::Register> held;
   };
@@ -94,7 +101,6 @@ class NestBuilder {
   }
   static bool is_scalar_constant(const Value* value) { return scalar_of(value).has_value(); }
 
-  [[nodiscard]] Access whole() const { return {0, dense_strides(nest_.extents)}; }
   [[nodiscard]] bool is_leaf(const Value* value) const {
     return homes_.contains(value) && !defined_.contains(value);
   }
@@ -107,26 +113,32 @@ class NestBuilder {
     return static_cast<int>(loads);
   }
 
-  std::optional<AxisSplit> try_trace(const Value*& obstacle) {
+  Access add_use(const Value* value, IndexMap map) {
+    Access access = {map.offset.start.constant(), Extents(nest_.extents.size())};
+    for (const auto& [axis, stride] : map.offset.strides) access.strides[axis] = stride.constant();
+    uses_[value].try_emplace(access, Use{std::move(map)});
+    return access;
+  }
+
+  const Value* trace_in(IndexSpace& space) {
     uses_.clear();
-    for (const Root& root : roots_) uses_[root.value].try_emplace(whole());
+    for (const Root& root : roots_) {
+      in_order_ = add_use(root.value, space.in_order(root.value->shape()));
+    }
     for (const Node* node : std::views::reverse(graph_.nodes())) {
       const Value* value = node->result();
       if (is_leaf(value) || !uses_.contains(value)) continue;
+      // Each further way of reading a value repeats its work.
+      if (uses_[value].size() > kMostWays && is_elementwise(*node)) return value;
       for (auto& [access, use] : uses_[value]) {
         for (int i = 0; i < std::ssize(node->operands()); ++i) {
-          const auto found = operand_access(*node, i, access, nest_.extents, sizes_);
-          if (const auto* split = std::get_if<AxisSplit>(&found)) return *split;
-          if (std::holds_alternative<NotAffine>(found)) obstacle = value;
-          // Each further way of reading a value repeats its work.
-          if (uses_[value].size() > kMostWays && is_elementwise(*node)) obstacle = value;
-          if (obstacle != nullptr) return std::nullopt;
-          use.operands.push_back(std::get<Access>(found));
-          uses_[node->operand(i)].try_emplace(use.operands.back());
+          IndexMap map = space.of_operand(*node, i, use.map);
+          if (!space.is_strided(map.offset)) return value;
+          use.operands.push_back(add_use(node->operand(i), std::move(map)));
         }
       }
     }
-    return std::nullopt;
+    return nullptr;
   }
 
   // Loads a leaf at its first use.
@@ -158,6 +170,7 @@ class NestBuilder {
   std::vector<Root> roots_;
   ValueSet defined_;
   std::unordered_map<const Value*, std::map<Access, Use>> uses_;
+  Access in_order_;  // That of the roots.
   TileProgram::Builder program_;
   LoopNest nest_;
   bool only_moves_ = true;

@@ -6,27 +6,11 @@
 #include <optional>
 #include <vector>
 
-#include "backends/cuda/codegen/affine.h"
 #include "graph/element_type.h"
 #include "graph/graph.h"
+#include "ops/index_map.h"
 
 namespace fuseline::cuda {
-
-// Ranges from 0 to its extent. It is an axis of the index space, or, where a Reshape cuts across
-// the axes, the digit `number / unit % extent`.
-struct IndexVariable {
-  Dim extent;
-  std::optional<Affine> number;
-  Dim unit = 1;
-};
-
-// `index < 0`, or its opposite.
-struct IndexTest {
-  Affine index;
-  bool is_negative;
-
-  bool operator==(const IndexTest&) const = default;
-};
 
 struct Instruction {
   enum class Kind : std::uint8_t {

@@ -92,7 +92,7 @@ std::optional<PackLayout> staged_layout(const LoopNest& nest, int lanes) {
   RowStaging staging = {Affine::variable(nest.lane_axis())};
   Dim stride = nest.count(nest.reduced);
   for (const int axis : std::views::reverse(nest.kept)) {
-    staging.index += Affine::variable(axis) * stride;
+    staging.index.add(Affine::variable(axis), stride);
     stride = stride * nest.variables[axis].extent;
   }
 
@@ -149,7 +149,7 @@ bool PackLayout::suits(const Sizes& sizes) const {
 bool PackLayout::aligns(const Affine& index) const {
   if (!ragged) return true;
   Affine distance = index;
-  distance += *ragged * -1;
+  distance.add(*ragged, -1);
   return distance.start.is_multiple_of(lanes) &&
          std::ranges::all_of(distance.strides,
                              [&](const auto& term) { return term.second.is_multiple_of(lanes); });

@@ -6,7 +6,6 @@
 #include <ranges>
 #include <unordered_map>
 
-#include "backends/cuda/codegen/element_index.h"
 #include "backends/cuda/codegen/loop_nest.h"
 #include "ops/fused/loop_body.h"
 #include "ops/movement.h"
@@ -17,16 +16,10 @@
 namespace fuseline::cuda {
 namespace {
 
-struct DomainAxis {
-  Dim extent;
-  bool is_reduced;
-};
-
 // A value at an index.
 struct Demand {
-  ElementIndex place;
+  IndexMap map;
   std::vector<const Demand*> operands;
-  std::vector<IndexTest> choices;  // Between the operands of a Concat.
   int instruction = -1;
 };
 
@@ -38,26 +31,20 @@ bool is_stacked(const Value* value) {
 
 class NestTracer {
  public:
-  NestTracer(const Graph& body, const std::vector<DomainAxis>& axes, bool has_accumulators)
-      : body_(body) {
+  // `rows` is the domain with the reduced axes at size 1. No other axis has that size.
+  NestTracer(const Graph& body, const Shape& domain, const Shape& rows, bool has_accumulators)
+      : body_(body),
+        space_(domain),
+        rows_(rows),
+        row_(IndexMap::at(space_.identity().coordinates, rows)) {
     nest_.has_accumulators = has_accumulators;
-    std::vector<Affine> all;
-    std::vector<Affine> kept;
-    for (const auto& [extent, is_reduced] : axes) {
-      const int id = static_cast<int>(space_.variables.size());
-      space_.variables.push_back({extent});
-      (is_reduced ? nest_.reduced : nest_.kept).push_back(id);
-      nest_.is_last_axis_kept = !is_reduced;
-      all.push_back(Affine::variable(id));
-      domain_.push_back(extent);
-      kept.push_back(Affine::variable(id));
-      rows_.push_back(is_reduced ? 1 : extent);
+    for (int axis = 0; axis < std::ssize(domain); ++axis) {
+      nest_.is_last_axis_kept = rows[axis] != 1;
+      (nest_.is_last_axis_kept ? nest_.kept : nest_.reduced).push_back(axis);
     }
-    element_ = ElementIndex::at(std::move(all), domain_);
-    row_ = ElementIndex::at(std::move(kept), rows_);
   }
 
-  [[nodiscard]] const std::optional<AxisCut>& wanted_cut() const { return space_.wanted_cut; }
+  [[nodiscard]] const std::optional<AxisCut>& wanted_cut() const { return space_.wanted_cut(); }
 
   LoopNest trace() {
     for (int result = 0; const Value* output : body_.outputs()) demand_output(result++, output);
@@ -71,21 +58,19 @@ class NestTracer {
       for (const Demand* value : values) store.values.push_back(value->instruction);
       nest_.stores.push_back(std::move(store));
     }
-    nest_.variables = space_.variables;
+    nest_.variables = space_.variables();
     return std::move(nest_);
   }
 
  private:
-  const Demand* demand(const Value* value, const ElementIndex& place) {
+  const Demand* demand(const Value* value, const IndexMap& map) {
     std::deque<Demand>& known = demands_[value];
-    const auto same = std::ranges::find_if(known, [&](const Demand& other) {
-      return other.place.offset == place.offset && other.place.tests == place.tests;
-    });
-    return same != known.end() ? &*same : &known.emplace_back(Demand{place});
+    const auto same = std::ranges::find(known, map, &Demand::map);
+    return same != known.end() ? &*same : &known.emplace_back(Demand{map});
   }
 
   const Demand* demand_whole(const Value* value) {
-    return demand(value, space_.reshape(element_, domain_, value->shape()));
+    return demand(value, space_.in_order(value->shape()));
   }
 
   void demand_output(int result, const Value* output) {
@@ -93,14 +78,14 @@ class NestTracer {
     if (count == 0) return;
     if (nest_.has_accumulators && count == element_count(rows_)) {
       stores_.push_back({{result, row_.offset, {}, true},
-                         {demand(output, space_.reshape(row_, rows_, output->shape()))}});
-    } else if (count == element_count(domain_)) {
-      stores_.push_back({{result, element_.offset}, {demand_whole(output)}});
+                         {demand(output, space_.reshaped(row_, rows_, output->shape()))}});
+    } else if (count == element_count(space_.domain())) {
+      stores_.push_back({{result, space_.identity().offset}, {demand_whole(output)}});
     } else if (is_stacked(output) && !nest_.has_accumulators) {
       demand_fields(result, output->producer()->operands());
     } else {
       internal_error("the output ", output->type().to_string(), " is not over the domain ",
-                     to_string(domain_));
+                     to_string(space_.domain()));
     }
   }
 
@@ -110,60 +95,20 @@ class NestTracer {
     const std::int64_t width =
         std::min<std::int64_t>(count & -count, 16 / size_of(fields[0]->element()));
     for (std::int64_t i = 0; i < count; ++i) {
-      if (i % width == 0) stores_.push_back({{result, element_.offset * count + i}, {}});
+      if (i % width == 0) stores_.push_back({{result, space_.identity().offset * count + i}, {}});
       stores_.back().second.push_back(demand_whole(fields[i]));
     }
   }
 
   void demand_operands(const Node& node, Demand& use) {
-    if (node.as<Concat>() != nullptr) {
-      demand_parts(node, use);
-    } else if (node.as<Reduce>() != nullptr) {
-      if (use.place.offset != row_.offset && space_.is_affine(use.place.offset)) {
-        internal_error("an accumulator is needed outside its row");
+    if (node.as<Reduce>() == nullptr) {
+      for (int i = 0; i < std::ssize(node.operands()); ++i) {
+        use.operands.push_back(demand(node.operand(i), space_.of_operand(node, i, use.map)));
       }
+    } else if (use.map.offset == row_.offset || !space_.is_strided(use.map.offset)) {
       use.operands.push_back(demand_whole(node.operand(0)));
     } else {
-      for (const Value* operand : node.operands()) {
-        use.operands.push_back(demand(operand, operand_index(node, *operand, use.place)));
-      }
-    }
-  }
-
-  ElementIndex operand_index(const Node& node, const Value& operand, const ElementIndex& place) {
-    const Shape& shape = node.result()->shape();
-    if (node.as<Reshape>() != nullptr) {
-      // Starting again from the axes undoes any digits that earlier reshapes needed.
-      const bool is_whole = place.offset == element_.offset && place.tests.empty() &&
-                            element_count(shape) == element_count(domain_);
-      return is_whole ? space_.reshape(element_, domain_, operand.shape())
-                      : space_.reshape(place, shape, operand.shape());
-    }
-    std::vector<Affine> coordinates = place.coordinates;
-    if (const auto* transpose = node.as<Transpose>()) {
-      coordinates = permuted(coordinates, inverse_permutation(transpose->permutation));
-    } else if (const auto* slice = node.as<Slice>()) {
-      coordinates[slice->axis] = coordinates[slice->axis] * slice->step + slice->start;
-    } else if (operand.shape() == shape) {
-      return place;
-    }
-    return ElementIndex::at(std::move(coordinates), operand.shape(), place.tests);
-  }
-
-  void demand_parts(const Node& node, Demand& use) {
-    const int axis = node.as<Concat>()->axis;
-    std::vector<Affine> coordinates = use.place.coordinates;
-    for (const Value* part : node.operands()) {
-      std::vector<IndexTest> tests = use.place.tests;
-      if (!use.operands.empty()) tests.push_back({coordinates[axis], false});
-      const Affine beyond = coordinates[axis] + (0 - part->shape()[axis]);
-      if (use.operands.size() + 1 < node.operands().size()) {
-        tests.push_back({beyond, true});
-        use.choices.push_back(tests.back());
-      }
-      use.operands.push_back(
-          demand(part, ElementIndex::at(coordinates, part->shape(), std::move(tests))));
-      coordinates[axis] = beyond;
+      internal_error("an accumulator is needed outside its row");
     }
   }
 
@@ -194,14 +139,20 @@ class NestTracer {
     if (node == nullptr || constant != nullptr) {
       return Instruction{.kind = kLoad,
                          .source = value,
-                         .index = use.place.offset,
-                         .tests = use.place.tests,
+                         .index = use.map.offset,
+                         .tests = use.map.tests,
                          .is_early = true};
     }
     if (is_elementwise(*node)) return Instruction{kCompute};
     if (node->as<Reduce>() != nullptr) return Instruction{kAccumulator};
-    if (node->as<Concat>() != nullptr) return Instruction{.kind = kChoose, .tests = use.choices};
-    if (node->as<Iota>() != nullptr) return Instruction{.kind = kIndex, .index = use.place.offset};
+    if (node->as<Concat>() != nullptr) {
+      Instruction choice = {kChoose};
+      for (const Demand* part : std::span(use.operands).first(use.operands.size() - 1)) {
+        choice.tests.push_back(part->map.tests.back());
+      }
+      return choice;
+    }
+    if (node->as<Iota>() != nullptr) return Instruction{.kind = kIndex, .index = use.map.offset};
     if (const auto* size = node->as<SizeValue>()) {
       return Instruction{.kind = kIndex, .index = {size->size}};
     }
@@ -211,10 +162,8 @@ class NestTracer {
 
   const Graph& body_;
   IndexSpace space_;
-  Shape domain_;
   Shape rows_;
-  ElementIndex element_;  // In `domain_`.
-  ElementIndex row_;      // In `rows_`.
+  IndexMap row_;  // In `rows_`.
   std::unordered_map<const Value*, std::deque<Demand>> demands_;
   std::vector<std::pair<Store, std::vector<const Demand*>>> stores_;
   LoopNest nest_;
@@ -238,24 +187,23 @@ Shape loop_domain(const Graph& body) {
 LoopNest trace_loop_nest(const Graph& body) {
   const auto accumulator = std::ranges::find_if(body.nodes(), &Node::as<Reduce>);
   const bool has_accumulators = accumulator != body.nodes().end();
-  const Shape domain = has_accumulators ? (*accumulator)->operand(0)->shape() : loop_domain(body);
-  std::vector<DomainAxis> axes;
-  for (int axis = 0; axis < std::ssize(domain); ++axis) {
-    if (domain[axis] == 1) continue;
-    axes.push_back(
-        {domain[axis], has_accumulators && (*accumulator)->result()->shape()[axis] == 1});
+  Shape domain = has_accumulators ? (*accumulator)->operand(0)->shape() : loop_domain(body);
+  Shape rows = has_accumulators ? (*accumulator)->result()->shape() : domain;
+  for (auto axis = std::ssize(domain); axis-- > 0;) {
+    if (domain[axis] != 1) continue;
+    for (Shape* shape : {&domain, &rows}) shape->erase(shape->begin() + axis);
   }
 
   while (true) {
-    NestTracer tracer(body, axes, has_accumulators);
+    NestTracer tracer(body, domain, rows, has_accumulators);
     LoopNest nest = tracer.trace();
     const std::optional<AxisCut>& cut = tracer.wanted_cut();
     if (!cut) {
       simplify(nest);
       return nest;
     }
-    axes[cut->axis].extent = cut->inner;
-    axes.insert(axes.begin() + cut->axis, {cut->outer, axes[cut->axis].is_reduced});
+    domain = cut->applied_to(std::move(domain));
+    rows = cut->applied_to(std::move(rows));
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include "graph/dim.h"
 
-namespace fuseline::cuda {
+namespace fuseline {
 
 // An index: `start` plus each variable times its stride.
 struct Affine {
@@ -18,25 +18,21 @@ struct Affine {
     return found != strides.end() ? found->second : 0;
   }
 
-  Affine& operator+=(const Affine& other) {
-    start = start + other.start;
+  // Adds `other` times `factor`.
+  Affine& add(const Affine& other, const Dim& factor) {
+    if (factor == 0) return *this;
+    start = start + other.start * factor;
     for (const auto& [id, step] : other.strides) {
-      strides[id] = strides[id] + step;
-      if (strides[id] == 0) strides.erase(id);
+      Dim& sum = strides[id];
+      sum = sum + step * factor;
+      if (sum == 0) strides.erase(id);
     }
     return *this;
   }
 
-  friend Affine operator+(Affine a, const Dim& b) { return a += {b}; }
-
-  friend Affine operator*(Affine a, const Dim& factor) {
-    if (factor == 0) return {};
-    a.start = a.start * factor;
-    for (auto& [id, step] : a.strides) step = step * factor;
-    return a;
-  }
-
+  friend Affine operator+(Affine a, const Dim& b) { return {a.start + b, std::move(a.strides)}; }
+  friend Affine operator*(const Affine& a, const Dim& factor) { return Affine().add(a, factor); }
   bool operator==(const Affine&) const = default;
 };
 
-}  // namespace fuseline::cuda
+}  // namespace fuseline
