@@ -44,7 +44,7 @@ def _matmul(a: Term, b: Term, dtype: torch.dtype | None = None) -> Term:
 
 
 @lowers("fuseline::matmul", "mm", "bmm", "mv", "dot")
-def _matmul(site: Site, a: Term, b: Term) -> Term:
+def _plain_matmul(site: Site, a: Term, b: Term) -> Term:
     return _matmul(a, b)
 
 
