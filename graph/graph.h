@@ -5,17 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "graph/op.h"
 
 namespace fuseline {
 
 class Node;
-class Value;
 
 // Short lists are inline, so that a node is one block of memory. Walks over a large graph are bound
 // by cache misses.
-using Values = absl::InlinedVector<Value*, 2>;
 using Users = absl::InlinedVector<Node*, 2>;
 
 // A tensor in SSA form: an input of a graph, or a result of a node.

@@ -8,21 +8,15 @@
 #include "ops/contract.h"
 #include "ops/division.h"
 #include "ops/movement.h"
-#include "ops/recurrent.h"
 #include "ops/shared_copy.h"
 #include "ops/source.h"
-#include "ops/window.h"
 
 namespace fuseline {
 
 bool is_foldable(const Op& op, const Values& operands) {
   constexpr std::int64_t kMostGrowth = 1 << 18;  // Elements.
-  if (op.as<Constant>() != nullptr || op.as<SizeValue>() != nullptr || !op.regions().empty()) {
-    return false;
-  }
-  // The work of these can be far more than their tensors suggest, and the back ends do it faster.
-  if (op.as<Convolution>() != nullptr || op.as<Pool>() != nullptr ||
-      op.as<Recurrent>() != nullptr) {
+  if (op.as<Constant>() != nullptr || op.as<SizeValue>() != nullptr || !op.regions().empty() ||
+      op.traits().is_costly) {
     return false;
   }
   if (const auto* slice = op.as<Slice>(); slice != nullptr && !slice->start.is_constant()) {
@@ -141,6 +135,26 @@ Value* Builder::reduce(ReduceKind kind, Value* x, std::vector<int> axes) {
 Value* Builder::project(Value* x, Value* weight) {
   require_axis(0, x->rank());
   return emit(row_matmul(x->rank()), {x, weight});
+}
+
+Graph graph_of(const Node& node, const Expansion& expand) {
+  Graph graph;
+  Builder builder(graph, node.name());
+  Values operands;
+  for (const Value* operand : node.operands()) {
+    Value* input = graph.add_input(absl::StrCat("in", operands.size()), operand->type());
+    const Tensor* constant = constant_of(operand);
+    operands.push_back(constant != nullptr ? builder.constant(*constant) : input);
+  }
+  for (Value* result : expand(builder, std::move(operands))) {
+    graph.add_output(absl::StrCat("out", graph.outputs().size()), result);
+  }
+  graph.tidy();
+  return graph;
+}
+
+Graph expansion_of(const Node& node) {
+  return graph_of(node, std::bind_front(&Op::expand, node.op()));
 }
 
 }  // namespace fuseline

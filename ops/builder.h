@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -56,5 +57,14 @@ class Builder {
 // Whether `op` on `operands` should be evaluated now: they are constant, no size is symbolic, and
 // the results would not be much larger than they are.
 bool is_foldable(const Op& op, const Values& operands);
+
+// Given a node's operands, builds its results.
+using Expansion = std::function<Values(Builder& builder, Values operands)>;
+
+// A graph with an input for each operand of `node`. A constant operand's input is unused: `expand`
+// receives the constant itself.
+Graph graph_of(const Node& node, const Expansion& expand);
+// The same, by the op's own `expand`.
+Graph expansion_of(const Node& node);
 
 }  // namespace fuseline

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/op.h"
+#include "graph/graph.h"
 
 namespace fuseline {
 
@@ -13,6 +13,7 @@ namespace fuseline {
 struct Reshape {
   Shape shape;
 
+  static constexpr OpTraits kTraits = {.only_moves = true};
   static std::string name() { return "Reshape"; }
   [[nodiscard]] std::string attributes() const { return to_string(shape); }
   [[nodiscard]] Types infer(const Types& operands) const;
@@ -23,6 +24,7 @@ struct Reshape {
 struct Transpose {
   std::vector<int> permutation;
 
+  static constexpr OpTraits kTraits = {.only_moves = true};
   static std::string name() { return "Transpose"; }
   [[nodiscard]] std::string attributes() const;
   [[nodiscard]] Types infer(const Types& operands) const;
@@ -37,6 +39,7 @@ struct Slice {
   Dim size;
   std::int64_t step = 1;
 
+  static constexpr OpTraits kTraits = {.only_moves = true};
   static std::string name() { return "Slice"; }
   [[nodiscard]] std::string attributes() const;
   [[nodiscard]] Types infer(const Types& operands) const;
@@ -47,6 +50,7 @@ struct Slice {
 struct Broadcast {
   Shape shape;
 
+  static constexpr OpTraits kTraits = {.only_moves = true};
   static std::string name() { return "Broadcast"; }
   [[nodiscard]] std::string attributes() const { return to_string(shape); }
   [[nodiscard]] Types infer(const Types& operands) const;
@@ -56,11 +60,14 @@ struct Broadcast {
 struct Concat {
   int axis;
 
+  static constexpr OpTraits kTraits = {.only_moves = true};
   static std::string name() { return "Concat"; }
   [[nodiscard]] std::string attributes() const { return absl::StrCat("axis=", axis); }
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
 };
+
+inline bool only_moves(const Node& node) { return node.op().traits().only_moves; }
 
 // `items` in the order that a Transpose with `permutation` gives.
 template <class List>

@@ -24,6 +24,7 @@ const char* scalar_function_name(PointwiseKind kind);
 struct Pointwise {
   PointwiseKind kind;
 
+  static constexpr OpTraits kTraits = {.is_elementwise = true};
   [[nodiscard]] std::string name() const;
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
@@ -34,6 +35,7 @@ struct Pointwise {
 struct Cast {
   ElementType to;
 
+  static constexpr OpTraits kTraits = {.is_elementwise = true};
   static std::string name() { return "Cast"; }
   [[nodiscard]] std::string attributes() const { return name_of(to); }
   [[nodiscard]] Types infer(const Types& operands) const;
@@ -43,9 +45,7 @@ struct Cast {
 // The shape that operands of one rank broadcast to.
 Shape broadcast_shape(const Types& operands);
 
-inline bool is_elementwise(const Node& node) {
-  return node.as<Pointwise>() != nullptr || node.as<Cast>() != nullptr;
-}
+inline bool is_elementwise(const Node& node) { return node.op().traits().is_elementwise; }
 
 inline bool is_pointwise(const Value* value, PointwiseKind kind) {
   const auto* op = value->defined_by<Pointwise>();

@@ -102,6 +102,7 @@ struct Recurrent {
   // Whether it has the usual functions, and no clip, peepholes, lengths or coupled gates.
   [[nodiscard]] bool is_plain() const;
 
+  static constexpr OpTraits kTraits = {.is_costly = true};
   [[nodiscard]] std::string name() const;
   [[nodiscard]] std::string attributes() const;
   [[nodiscard]] Types infer(const Types& operands) const;

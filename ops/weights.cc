@@ -17,8 +17,7 @@ bool is_weight_formula(const Node& node) {
            (reduce->kind == ReduceKind::kSum || reduce->kind == ReduceKind::kMax);
   }
   if (is_row_matmul(node)) return node.result()->rank() == 1 && is_real(node.result()->element());
-  return is_elementwise(node) || node.as<Reshape>() != nullptr || node.as<Transpose>() != nullptr ||
-         node.as<Broadcast>() != nullptr || node.as<Concat>() != nullptr;
+  return is_elementwise(node) || only_moves(node);
 }
 
 // `budget` counts the nodes that the walk may still visit.

@@ -38,6 +38,7 @@ struct Convolution {
   std::int64_t groups = 1;
   bool transposed = false;
 
+  static constexpr OpTraits kTraits = {.is_costly = true};
   [[nodiscard]] std::string name() const { return transposed ? "ConvTranspose" : "Conv"; }
   [[nodiscard]] std::string attributes() const;
   [[nodiscard]] Types infer(const Types& operands) const;
@@ -55,6 +56,7 @@ struct Pool {
   PoolKind kind;
   std::vector<Window> windows;
 
+  static constexpr OpTraits kTraits = {.is_costly = true};
   [[nodiscard]] std::string name() const;
   [[nodiscard]] std::string attributes() const;
   [[nodiscard]] Types infer(const Types& operands) const;

@@ -7,13 +7,13 @@
 #include <limits>
 #include <optional>
 
-#include "fuseline/tensor.h"
+#include "graph/graph.h"
 
 namespace fuseline {
 
 constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
 
-// Of the kernel that runs a FusionKind::kProjection. Widths count channels, and weights elements.
+// Of the kernel that runs a kProjectionFusion. Widths count channels, and weights elements.
 struct ProjectionLimits {
   std::int64_t width_step = 1;                 // Both sides of a weight are multiples of it.
   std::int64_t most_operand_width = kNoLimit;  // Of a kernel's left operands together.
@@ -30,6 +30,8 @@ struct ProjectionLimits {
 };
 
 struct Capabilities {
+  // Whether a node that has an expansion runs better as it is.
+  std::function<bool(const Node&)> has_kernel = [](const Node& /*node*/) { return false; };
   std::optional<ProjectionLimits> projection;
   // Whether recurrent layers of this hidden size may be stacked, and given a head.
   std::function<bool(std::int64_t hidden, ElementType element)> stacks_recurrent_layers;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/contract.h"
+#include "ops/fused/epilogue.h"
 #include "ops/pointwise.h"
 #include "ops/source.h"
 #include "ops/window.h"
@@ -72,7 +73,7 @@ void fuse_epilogues(Graph& graph, PassContext& /*context*/) {
           return is_elementwise(*user);
         });
     if (chain.size() > 1 && !goes_on && std::ranges::none_of(chain, reads_a_scalar_constant)) {
-      outline(graph, FusionKind::kEpilogue, chain, {result}, Captures::kScalarConstants);
+      outline(graph, kEpilogueFusion, chain, {result}, Captures::kScalarConstants);
     }
   }
 }

@@ -59,4 +59,15 @@ void apply_rules(std::span<const Rule> rules, Graph& graph, PassContext& context
   }
 }
 
+// The nodes of an expansion join the end of the list, and so get their turn.
+void expand_ops(Graph& graph, PassContext& context) {
+  for (std::size_t i = 0; i < graph.nodes().size(); ++i) {
+    const Node& node = *graph.nodes()[i];
+    if (!node.op().has_expansion() || context.capabilities.has_kernel(node)) continue;
+    Builder builder(graph, node.name());
+    const Values results = node.op().expand(builder, node.operands());
+    for (Value* result : node.results()) graph.replace_uses(result, results.at(result->index()));
+  }
+}
+
 }  // namespace fuseline

@@ -9,6 +9,7 @@
 #include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/fused/fusion.h"
+#include "ops/fused/loop_body.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
 #include "ops/source.h"
@@ -55,7 +56,7 @@ Lowering lower_in_parts(Graph body) {
   std::vector<Node*> tail(last_other.base(), nodes.end());
   std::erase_if(tail, [](const Node* node) { return node->as<Constant>() != nullptr; });
   if (std::ranges::count_if(tail, [](const Node* node) { return is_elementwise(*node); }) > 1) {
-    outline(body, FusionKind::kLoop, tail, escaping_values(tail), Captures::kAllConstants);
+    outline(body, kLoopFusion, tail, escaping_values(tail), Captures::kAllConstants);
     body.tidy();
   }
   return lower_graph(std::move(body));
@@ -82,6 +83,7 @@ Lowering lower(const Node& node) {
     return lower_loops(std::move(body));
   }
   if (works_by_rows(body)) return unless_empty(node, lower_rows(std::move(body)));
+  if (node.op().has_expansion()) return lower_graph(expansion_of(node));
   return node.as<Fusion>() != nullptr ? lower_in_parts(std::move(body)) : Lowering();
 }
 

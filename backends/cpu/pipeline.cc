@@ -21,7 +21,7 @@ Pipeline pipeline() {
            {"read_final_states", read_final_states},
            {"contract_in_planes", contract_in_planes},
            {"fuse_projections", fuse_projections},
-           {"expand_planes", expand_planes},
+           {"expand_ops", expand_ops},
            {"read_weights_in_place", read_weights_in_place},
            {"chain_projections", chain_projections},
            {"fuse_loops", fuse_loops}}};

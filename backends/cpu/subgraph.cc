@@ -25,22 +25,6 @@ Step nested_step(Plan plan, const Graph& graph) {
 
 }  // namespace
 
-Graph graph_of(const Node& node, const Expansion& expand) {
-  Graph graph;
-  Builder builder(graph, node.name());
-  Values operands;
-  for (const Value* operand : node.operands()) {
-    Value* input = graph.add_input(absl::StrCat("in", operands.size()), operand->type());
-    const Tensor* constant = constant_of(operand);
-    operands.push_back(constant != nullptr ? builder.constant(*constant) : input);
-  }
-  for (Value* result : expand(builder, std::move(operands))) {
-    graph.add_output(absl::StrCat("out", graph.outputs().size()), result);
-  }
-  graph.tidy();
-  return graph;
-}
-
 Graph graph_of(const Node& node) {
   return graph_of(node, [&](Builder& builder, Values operands) {
     const auto* fusion = node.as<Fusion>();

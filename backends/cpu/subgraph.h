@@ -1,20 +1,13 @@
 // Nodes that run as graphs of simpler nodes, inside one step.
 #pragma once
 
-#include <functional>
-#include <memory>
-
 #include "backends/cpu/lowering.h"
 #include "ops/builder.h"
 
 namespace fuseline::cpu {
 
-// Given a node's operands, builds its results.
-using Expansion = std::function<Values(Builder& builder, Values operands)>;
+using fuseline::graph_of;
 
-// A graph with an input for each operand of `node`. A constant operand's input is unused: `expand`
-// receives the constant itself.
-Graph graph_of(const Node& node, const Expansion& expand);
 // The node itself, or the body of a fusion.
 Graph graph_of(const Node& node);
 // The node in float32, between casts from and to its 16-bit type.

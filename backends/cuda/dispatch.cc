@@ -4,6 +4,7 @@
 #include "backends/cuda/matmul/contract.h"
 #include "backends/cuda/matmul/scaled_contract.h"
 #include "backends/cuda/plan/control_flow.h"
+#include "backends/cuda/plan/program.h"
 #include "backends/cuda/projection/lowering.h"
 #include "backends/cuda/recurrent/recurrent.h"
 #include "backends/cuda/simple/division.h"
@@ -12,10 +13,13 @@
 #include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/division.h"
+#include "ops/fused/epilogue.h"
 #include "ops/fused/fusion.h"
+#include "ops/fused/recurrent_stack.h"
 #include "ops/fused/scaled.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
+#include "passes/projection/body.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -28,17 +32,17 @@ std::unique_ptr<Lowering> lower_with_epilogue(const EpilogueFusion& fusion,
 
 }  // namespace
 
-// One line for each op or kind of fusion.
+// One line for each op or kind of fusion that has a kernel. Any other runs as its definition.
 std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context) {
   if (has_codegen(node)) return lower_by_codegen(node, context);
-  if (fusion_body(node, FusionKind::kProjection) != nullptr) return lower_projection(node, context);
+  if (fusion_body(node, kProjectionFusion) != nullptr) return lower_projection(node, context);
   if (node.as<Contract>() != nullptr || node.as<Convolution>() != nullptr) {
     return lower_with_epilogue(EpilogueFusion::bare(node), context);
   }
-  if (const Graph* body = fusion_body(node, FusionKind::kEpilogue)) {
+  if (const Graph* body = fusion_body(node, kEpilogueFusion)) {
     return lower_with_epilogue(EpilogueFusion::of_body(*body), context);
   }
-  if (fusion_body(node, FusionKind::kRecurrent) != nullptr) {
+  if (fusion_body(node, kRecurrentFusion) != nullptr) {
     return lower_recurrent_stack(node, context);
   }
   if (node.as<ScaledContract>() != nullptr) return lower_scaled_contract(node, context);
@@ -51,6 +55,9 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (node.as<CheckedDivisor>() != nullptr) return lower_checked_divisor(node);
   if (node.as<If>() != nullptr) return lower_if(node, context);
   if (node.as<Loop>() != nullptr) return lower_host_loop(node, context);
+  if (const auto* fusion = node.as<Fusion>()) return lower_as(fusion->body, context);
+  if (node.op().has_expansion())
+    return lower_as(std::make_shared<Graph>(expansion_of(node)), context);
   unsupported(node.op().name(), " cannot run on the GPU");
 }
 

@@ -1,6 +1,7 @@
 // The passes for a GPU, and what its kernels can take.
 #include "backends/cuda/backend.h"
 #include "backends/cuda/recurrent/limits.h"
+#include "ops/fused/scaled.h"
 #include "passes/channel_folding.h"
 #include "passes/fuse_epilogues.h"
 #include "passes/loops/loop_fusion.h"
@@ -29,6 +30,7 @@ constexpr ProjectionLimits kWarpgroupProjection = {
 
 Capabilities capabilities_of(const PassOptions& options) {
   Capabilities capabilities = {.packs_live_weights = true};
+  capabilities.has_kernel = [](const Node& node) { return node.as<ScaledContract>() != nullptr; };
   if (options.target.has_warpgroup_mma) capabilities.projection = kWarpgroupProjection;
   capabilities.stacks_recurrent_layers = [options](std::int64_t hidden, ElementType element) {
     return fits_cluster(hidden, element, options);
@@ -54,8 +56,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"narrow_stored_values", narrow_stored_values}, narrows);
   add({"fuse_projections", fuse_projections}, projects);
   add({"narrow_operands", narrow_operands}, narrows);
-  add({"expand_scaling", expand_scaling}, narrows);
-  add({"expand_planes", expand_planes}, projects);
+  add({"expand_ops", expand_ops});
   add({"read_weights_in_place", read_weights_in_place});
   add({"fuse_epilogues", fuse_epilogues});
   add({"fuse_loops", fuse_loops});

@@ -3,12 +3,14 @@
 #include <array>
 #include <optional>
 
-#include "graph/graph.h"
+#include "ops/fused/fusion.h"
 
 namespace fuseline {
 
+constexpr FusionKind kEpilogueFusion = {"epilogue"};
+
 // A matmul or a convolution, then perhaps a bias, then perhaps a ReLU: what the body of a
-// FusionKind::kEpilogue holds. The bias runs along a matmul's last axis, or over channels.
+// kEpilogueFusion holds. The bias runs along a matmul's last axis, or over channels.
 struct EpilogueFusion {
   const Node* anchor;  // The Contract or the Convolution.
   // Positions among the operands of the fused node.

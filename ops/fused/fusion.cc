@@ -1,15 +1,8 @@
 #include "ops/fused/fusion.h"
 
-#include <array>
-
 #include "graph/interpret.h"
 
 namespace fuseline {
-
-std::string Fusion::attributes() const {
-  constexpr std::array kNames = {"loop", "reduction", "projection", "epilogue", "recurrent"};
-  return kNames.at(static_cast<std::size_t>(kind));
-}
 
 Types Fusion::infer(const Types& operands) const {
   if (operands != types_of(body->inputs())) {

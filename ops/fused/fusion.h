@@ -1,21 +1,20 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "graph/graph.h"
 
 namespace fuseline {
 
-// Which pass made a fusion, and so what its body may hold and which kernel runs it.
-enum class FusionKind : std::uint8_t {
-  kLoop,        // Pointwise and movement ops over one index space.
-  kReduction,   // Reductions over the same axes, with their producers and consumers.
-  kProjection,  // Row products with constant weights, between prologues and a shared epilogue.
-  kEpilogue,    // One library product or convolution with its bias and activation.
-  kRecurrent,   // A stack of recurrent layers, and a product on its last step.
+// Which pass made a fusion, and so what its body may hold and which kernel runs it. Each kind is a
+// constant in the header that describes its bodies.
+struct FusionKind {
+  std::string_view name;
+
+  bool operator==(const FusionKind&) const = default;
 };
 
 // Several ops run as one. The body is their unfused graph: the fusion's definition, and what
@@ -25,7 +24,7 @@ struct Fusion {
   std::shared_ptr<const Graph> body;
 
   static std::string name() { return "Fusion"; }
-  [[nodiscard]] std::string attributes() const;
+  [[nodiscard]] std::string attributes() const { return std::string(kind.name); }
   [[nodiscard]] std::vector<const Graph*> regions() const { return {body.get()}; }
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;

@@ -23,9 +23,7 @@ std::optional<std::vector<int>> reduced_axes(const Node& node) {
 }
 
 bool is_loop_op(const Node& node) {
-  return is_elementwise(node) || node.as<Broadcast>() != nullptr || node.as<Reshape>() != nullptr ||
-         node.as<Transpose>() != nullptr || node.as<Slice>() != nullptr ||
-         node.as<Concat>() != nullptr || node.as<Iota>() != nullptr ||
+  return is_elementwise(node) || only_moves(node) || node.as<Iota>() != nullptr ||
          node.as<SizeValue>() != nullptr || reduced_axes(node).has_value();
 }
 

@@ -14,9 +14,12 @@
 #include <optional>
 #include <vector>
 
-#include "graph/graph.h"
+#include "ops/fused/fusion.h"
 
 namespace fuseline {
+
+constexpr FusionKind kLoopFusion = {"loop"};
+constexpr FusionKind kReductionFusion = {"reduction"};
 
 bool is_stack(const Node& node);
 

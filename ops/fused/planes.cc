@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "graph/host_tensor.h"
+#include "ops/builder.h"
+#include "ops/movement.h"
 
 namespace fuseline {
 namespace {
@@ -13,6 +15,13 @@ std::vector<std::int64_t> offsets_in_planes(const Tensor& rows, const Tensor& pl
   Extents strides = dense_strides(planes.shape());
   std::ranges::rotate(strides, strides.begin() + 1);
   return strided_offsets(rows.shape(), strides);
+}
+
+// The permutation that moves the last axis to the front.
+std::vector<int> channels_first(int rank) {
+  std::vector<int> permutation = identity_permutation(rank);
+  std::ranges::rotate(permutation, permutation.end() - 1);
+  return permutation;
 }
 
 }  // namespace
@@ -40,6 +49,19 @@ void ToPlanes::evaluate(const Evaluation& evaluation) {
   }
 }
 
+Values ToPlanes::expand(Builder& builder, const Values& operands) {
+  const Shape padded = planes_shape(operands[0]->shape());
+  Value* planes = builder.transpose(operands[0], channels_first(operands[0]->rank()));
+  for (const int axis : {planes->rank() - 2, planes->rank() - 1}) {
+    Shape padding = planes->shape();
+    padding[axis] = padded[axis] - padding[axis];
+    if (padding[axis] == 0) continue;
+    planes = builder.concat(
+        {planes, builder.broadcast(builder.scalar(planes->element(), 0), padding)}, axis);
+  }
+  return {planes};
+}
+
 Types FromPlanes::infer(const Types& operands) const {
   require_operand_count(operands, 1);
   if (operands[0].shape != planes_shape(shape)) {
@@ -55,6 +77,15 @@ void FromPlanes::evaluate(const Evaluation& evaluation) {
   for (const std::int64_t offset : offsets_in_planes(rows, planes)) {
     copy_element(planes, offset, rows, next++);
   }
+}
+
+Values FromPlanes::expand(Builder& builder, const Values& operands) const {
+  Value* planes = operands[0];
+  for (const int axis : {planes->rank() - 2, planes->rank() - 1}) {
+    const Dim& size = shape[axis - 1];
+    if (planes->shape()[axis] != size) planes = builder.emit(Slice{axis, 0, size}, {planes});
+  }
+  return {builder.transpose(planes, inverse_permutation(channels_first(planes->rank())))};
 }
 
 }  // namespace fuseline

@@ -15,6 +15,7 @@ struct ToPlanes {
   static std::string name() { return "ToPlanes"; }
   static Types infer(const Types& operands);
   static void evaluate(const Evaluation& evaluation);
+  static Values expand(Builder& builder, const Values& operands);
 };
 
 // The inverse: [C, ..., padded R, padded S] -> `shape`, which is [..., R, S, C].
@@ -25,6 +26,7 @@ struct FromPlanes {
   [[nodiscard]] std::string attributes() const { return to_string(shape); }
   [[nodiscard]] Types infer(const Types& operands) const;
   static void evaluate(const Evaluation& evaluation);
+  Values expand(Builder& builder, const Values& operands) const;
 };
 
 // The shape that ToPlanes gives.

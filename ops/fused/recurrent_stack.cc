@@ -45,8 +45,8 @@ RecurrentStack describe_recurrent_stack(const Graph& body) {
 }
 
 bool is_zeros(const Value* value) {
-  while (value->defined_by<Broadcast>() != nullptr || value->defined_by<Slice>() != nullptr ||
-         value->defined_by<Reshape>() != nullptr) {
+  while (value->producer() != nullptr && only_moves(*value->producer()) &&
+         value->producer()->operands().size() == 1) {
     value = value->source();
   }
   const Tensor* constant = constant_of(value);

@@ -4,10 +4,12 @@
 #include <optional>
 #include <vector>
 
-#include "graph/graph.h"
+#include "ops/fused/fusion.h"
 #include "ops/recurrent.h"
 
 namespace fuseline {
+
+constexpr FusionKind kRecurrentFusion = {"recurrent"};
 
 // Layers that each read the sequence of the one before. They share one op and one hidden size, and
 // their weights and biases are weights in the sense of ops/weights.h, computed inside the body. A

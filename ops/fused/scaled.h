@@ -29,6 +29,7 @@ struct PeakExponents {
   [[nodiscard]] std::string attributes() const { return absl::StrCat("block=", block); }
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
+  Values expand(Builder& builder, const Values& operands) const;
 };
 
 // (x, its PeakExponents) -> x scaled up, in float16.
@@ -39,6 +40,7 @@ struct ScaleToHalf {
   [[nodiscard]] std::string attributes() const { return absl::StrCat("least=", least); }
   static Types infer(const Types& operands);
   void evaluate(const Evaluation& evaluation) const;
+  Values expand(Builder& builder, const Values& operands) const;
 };
 
 // (y, exponents) -> y scaled back, in float32. y is the result of ScaleToHalf or, where a block is
@@ -50,6 +52,7 @@ struct Unscale {
   [[nodiscard]] std::string attributes() const { return absl::StrCat("least=", least); }
   static Types infer(const Types& operands);
   void evaluate(const Evaluation& evaluation) const;
+  Values expand(Builder& builder, const Values& operands) const;
 };
 
 // A pairwise contraction of scaled planes, whose sums are stored in float16.
@@ -94,6 +97,7 @@ struct ScaledContract {
   [[nodiscard]] std::string attributes() const { return matmul.attributes(); }
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
+  Values expand(Builder& builder, const Values& operands) const;
 };
 
 }  // namespace fuseline

@@ -11,6 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "ops/fused/loop_body.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
 #include "passes/loops/loop_trees.h"
@@ -92,7 +93,7 @@ class ClusterMerger {
   }
 
   [[nodiscard]] FusionKind kind_of(int cluster) const {
-    return clusters_[cluster].reduced_axes ? FusionKind::kReduction : FusionKind::kLoop;
+    return clusters_[cluster].reduced_axes ? kReductionFusion : kLoopFusion;
   }
 
  private:

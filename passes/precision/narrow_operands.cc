@@ -4,6 +4,7 @@
 #include "ops/fused/fusion.h"
 #include "ops/fused/scaled.h"
 #include "ops/weights.h"
+#include "passes/projection/body.h"
 #include "passes/projection/projection.h"
 #include "passes/projection/stages.h"
 
@@ -106,9 +107,9 @@ Graph with_narrow_operands(const Graph& original) {
 
 void narrow_operands(Graph& graph, PassContext& /*context*/) {
   for (const Node* node : std::vector(graph.nodes())) {
-    const Graph* body = fusion_body(*node, FusionKind::kProjection);
+    const Graph* body = fusion_body(*node, kProjectionFusion);
     if (body == nullptr || std::ranges::none_of(body->nodes(), is_wide_matmul)) continue;
-    const Fusion narrowed = {FusionKind::kProjection,
+    const Fusion narrowed = {kProjectionFusion,
                              std::make_shared<Graph>(with_narrow_operands(*body))};
     for (Value* result : graph.add(narrowed, node->operands(), node->name())->results()) {
       graph.replace_uses(node->result(result->index()), result);

@@ -1,16 +1,13 @@
 #include <algorithm>
-#include <array>
 
 #include "graph/host_tensor.h"
 #include "ops/fused/planes.h"
 #include "ops/fused/scaled.h"
-#include "ops/fused/scaled_spelling.h"
 #include "ops/movement.h"
 #include "ops/weights.h"
 #include "passes/precision/magnitude.h"
 #include "passes/projection/projection.h"
 #include "passes/projection/stages.h"
-#include "passes/rewrite.h"
 
 namespace fuseline {
 namespace {
@@ -141,12 +138,6 @@ void narrow_pairwise(Graph& graph, const Node& from_planes) {
   graph.replace_uses(old, builder.cast(wide, old->element()));
 }
 
-Value* expand_scaling_op(Value* root, Builder& builder, PassContext& /*context*/) {
-  const Node& node = *root->producer();
-  const Values results = spell_out_scaling(builder, node.op(), node.operands());
-  return results.empty() ? nullptr : results.front();
-}
-
 }  // namespace
 
 void narrow_stored_values(Graph& graph, PassContext& context) {
@@ -163,10 +154,6 @@ void narrow_stored_values(Graph& graph, PassContext& context) {
   }
   for (Value* value : stored) store_scaled(graph, value);
   for (const Node* node : pairwise) narrow_pairwise(graph, *node);
-}
-
-void expand_scaling(Graph& graph, PassContext& context) {
-  apply_rules(std::array<Rule, 1>{expand_scaling_op}, graph, context);
 }
 
 }  // namespace fuseline

@@ -1,4 +1,4 @@
-// The body of a FusionKind::kProjection node, sorted into the parts that a kernel runs in turn.
+// The body of a kProjectionFusion node, sorted into the parts that a kernel runs in turn.
 //
 // Every value has the same rank. Its last axis is its channels, and the others are the rows, or 1
 // where it is broadcast. Beside the matmuls, a body holds elementwise ops and these leaves:
@@ -16,9 +16,11 @@
 
 #include <vector>
 
-#include "graph/graph.h"
+#include "ops/fused/fusion.h"
 
 namespace fuseline {
+
+constexpr FusionKind kProjectionFusion = {"projection"};
 
 struct ProjectionBody {
   // A prologue, which ends in the left operand of one or more matmuls.

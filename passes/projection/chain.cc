@@ -5,13 +5,14 @@
 #include "ops/fused/planes.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
+#include "passes/projection/body.h"
 #include "passes/projection/projection.h"
 
 namespace fuseline {
 namespace {
 
 const Graph* projection_of(const Node* node) {
-  return node != nullptr ? fusion_body(*node, FusionKind::kProjection) : nullptr;
+  return node != nullptr ? fusion_body(*node, kProjectionFusion) : nullptr;
 }
 
 std::int64_t weights_in(const Graph& body) {
@@ -61,9 +62,8 @@ bool saves_traffic(const Node& producer, const FusionPart& moved, const Node& co
 
 // Makes a fusion of the nodes from position `first` on, which give `results`.
 Node* outline_from(Graph& graph, std::ptrdiff_t first, const Values& results) {
-  return outline(graph, FusionKind::kProjection,
-                 {graph.nodes().begin() + first, graph.nodes().end()}, results,
-                 Captures::kAllConstants);
+  return outline(graph, kProjectionFusion, {graph.nodes().begin() + first, graph.nodes().end()},
+                 results, Captures::kAllConstants);
 }
 
 // Returns the fusion that takes the consumer's place, or null if nothing is gained.

@@ -178,7 +178,7 @@ void fuse_projections(Graph& graph, PassContext& context) {
     if (members.size() > 1) fusions.emplace_back(in_order(std::move(members)), std::move(results));
   }
   for (const auto& [members, results] : fusions) {
-    outline(graph, FusionKind::kProjection, members, results, Captures::kAllConstants);
+    outline(graph, kProjectionFusion, members, results, Captures::kAllConstants);
   }
 }
 

@@ -1,9 +1,7 @@
 #include "ops/fused/planes.h"
 
 #include <algorithm>
-#include <array>
 
-#include "ops/movement.h"
 #include "passes/projection/projection.h"
 #include "passes/projection/stages.h"
 #include "passes/simplify/simplify.h"
@@ -41,36 +39,6 @@ Value* contract_planes(Builder& builder, const Node& node, const PassContext& co
   return builder.emit(FromPlanes{shape}, {builder.concat(groups, 0)});
 }
 
-// The permutation that moves the last axis to the front.
-std::vector<int> channels_first(int rank) {
-  std::vector<int> permutation = identity_permutation(rank);
-  std::ranges::rotate(permutation, permutation.end() - 1);
-  return permutation;
-}
-
-Value* expand_to_planes(Value* root, Builder& builder, PassContext& /*context*/) {
-  if (root->defined_by<ToPlanes>() == nullptr) return nullptr;
-  Value* planes = builder.transpose(root->source(), channels_first(root->rank()));
-  for (const int axis : {root->rank() - 2, root->rank() - 1}) {
-    Shape padding = planes->shape();
-    padding[axis] = root->shape()[axis] - padding[axis];
-    if (padding[axis] == 0) continue;
-    planes = builder.concat(
-        {planes, builder.broadcast(builder.scalar(root->element(), 0), padding)}, axis);
-  }
-  return planes;
-}
-
-Value* expand_from_planes(Value* root, Builder& builder, PassContext& /*context*/) {
-  if (root->defined_by<FromPlanes>() == nullptr) return nullptr;
-  Value* planes = root->source();
-  for (const int axis : {root->rank() - 2, root->rank() - 1}) {
-    const Dim& size = root->shape()[axis - 1];
-    if (planes->shape()[axis] != size) planes = builder.emit(Slice{axis, 0, size}, {planes});
-  }
-  return builder.transpose(planes, inverse_permutation(channels_first(root->rank())));
-}
-
 }  // namespace
 
 void contract_in_planes(Graph& graph, PassContext& context) {
@@ -90,10 +58,6 @@ void contract_in_planes(Graph& graph, PassContext& context) {
   }
   graph.tidy();
   if (context.channel_groups > 1) simplify(graph, context);  // Splits the weights.
-}
-
-void expand_planes(Graph& graph, PassContext& context) {
-  apply_rules(std::array<Rule, 2>{expand_to_planes, expand_from_planes}, graph, context);
 }
 
 }  // namespace fuseline

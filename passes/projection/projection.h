@@ -16,7 +16,7 @@ void contract_in_planes(Graph& graph, PassContext& context);
 // result.
 void narrow_stored_values(Graph& graph, PassContext& context);
 
-// Makes FusionKind::kProjection nodes; passes/projection/body.h describes their bodies.
+// Makes kProjectionFusion nodes; passes/projection/body.h describes their bodies.
 void fuse_projections(Graph& graph, PassContext& context);
 
 // On a GPU, gives the float32 matmuls of those fusions float16 operands, scaled in the same way.
@@ -25,10 +25,5 @@ void narrow_operands(Graph& graph, PassContext& context);
 // For a kernel that takes a tile of rows through any number of matmuls in turn: moves what
 // one projection fusion computes only for another into that other, so that it is never stored.
 void chain_projections(Graph& graph, PassContext& context);
-
-// Spells out each change to or from planes that no fusion took, so back ends need no kernel for it.
-void expand_planes(Graph& graph, PassContext& context);
-// The same for scaling.
-void expand_scaling(Graph& graph, PassContext& context);
 
 }  // namespace fuseline

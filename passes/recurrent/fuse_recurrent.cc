@@ -246,7 +246,7 @@ void outline_stack(Graph& graph, const std::vector<Node*>& layers, bool may_have
     members.push_back(source);
   }
   members.insert(members.end(), producers.begin(), producers.end());
-  outline(graph, FusionKind::kRecurrent, members, results, Captures::kAllConstants);
+  outline(graph, kRecurrentFusion, members, results, Captures::kAllConstants);
 }
 
 std::vector<Node*> recurrent_layers(const Graph& graph) {

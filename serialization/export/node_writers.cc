@@ -3,12 +3,11 @@
 #include <array>
 #include <cmath>
 
+#include "ops/builder.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/division.h"
 #include "ops/fused/fusion.h"
-#include "ops/fused/planes.h"
-#include "ops/fused/scaled_spelling.h"
 #include "ops/indexing.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
@@ -87,23 +86,6 @@ ValueNames write_op(const Broadcast& op, const Outgoing& n) {
 
 ValueNames write_op(const Concat& op, const Outgoing& n) {
   return {n.out.add("Concat", n.x, {{"axis", integer_attribute(op.axis)}})};
-}
-
-ValueNames write_op(const ToPlanes& /*op*/, const Outgoing& n) {
-  const int rank = n.node.result()->rank();
-  std::vector<int> order = identity_permutation(rank);
-  std::ranges::rotate(order, order.end() - 1);
-  const Shape unpadded = permuted(n.operand_shape(), order);
-  Shape pads(rank, 0);
-  for (int axis = 0; axis < rank; ++axis) pads.push_back(n.result_shape()[axis] - unpadded[axis]);
-  return {n.out.add("Pad", {write_transpose(n.out, n.x[0], order), n.out.sizes(pads)})};
-}
-
-ValueNames write_op(const FromPlanes& op, const Outgoing& n) {
-  std::vector<int> order = identity_permutation(n.node.result()->rank());
-  std::ranges::rotate(order, order.begin() + 1);
-  return {n.out.add("Slice", {write_transpose(n.out, n.x[0], order),
-                              n.out.sizes(Shape(order.size(), 0)), n.out.sizes(op.shape)})};
 }
 
 // For reals, this opset has only the remainder with the dividend's sign.
@@ -390,18 +372,6 @@ ValueNames write_op(const Fusion& op, const Outgoing& n) {
   return n.out.call(op.attributes() + "_fusion", *op.body, n.x);
 }
 
-ValueNames write_spelled_out(BodyWriter& writer, const Node& node, const ValueNames& operands) {
-  Graph body;
-  Builder builder(body);
-  for (const Value* operand : node.operands()) body.add_input("", operand->type());
-  for (Value* result : spell_out_scaling(builder, node.op(), body.inputs())) {
-    body.add_output("", result);
-  }
-  if (body.outputs().empty()) unsupported(node.op().name(), " has no form in ONNX");
-  body.tidy();
-  return writer.call(node.op().name(), body, operands);
-}
-
 ValueNames write_op(const If& op, const Outgoing& n) {
   const ValueNames arguments(n.x.begin() + 1, n.x.end());
   return n.out.add_with_outputs(static_cast<int>(n.node.results().size()), "If", {n.x[0]},
@@ -437,6 +407,7 @@ ValueNames write_one_of(const Outgoing& n) {
 }  // namespace
 
 ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& operands) {
+  if (node.op().has_expansion()) return writer.call(node.op().name(), expansion_of(node), operands);
   Outgoing outgoing = {writer, node, operands};
   ValueNames results = write_one_of<Constant, SizeValue, Iota, CheckedDivisor, Cast, Reshape,
                                     Transpose, Slice, Concat, Fusion, If, Loop>(outgoing);
@@ -448,10 +419,9 @@ ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& op
     outgoing.element = working_type(node, element);
     if (outgoing.element != element) outgoing.x[i] = writer.cast(operands[i], outgoing.element);
   }
-  results =
-      write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather, Scatter,
-                   TopK, CumSum, Convolution, Pool, Recurrent, ToPlanes, FromPlanes>(outgoing);
-  if (results.empty()) return write_spelled_out(writer, node, operands);
+  results = write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather,
+                         Scatter, TopK, CumSum, Convolution, Pool, Recurrent>(outgoing);
+  if (results.empty()) unsupported(node.op().name(), " has no form in ONNX");
   for (const Value* result : node.results()) {
     ValueName& name = results.at(result->index());
     const ElementType wanted = result->element();

@@ -184,9 +184,7 @@ std::optional<Shape> SizeTracker::compute(const Node& node) {
     if (reduce->kind == ReduceKind::kProduct) return Shape{element_count(operands[0])};
   }
   const auto* slice = node.as<Slice>();
-  const bool moves = node.as<Reshape>() != nullptr || node.as<Transpose>() != nullptr ||
-                     node.as<Broadcast>() != nullptr || node.as<Concat>() != nullptr ||
-                     (slice != nullptr && slice->start.is_constant()) ||
+  const bool moves = (only_moves(node) && (slice == nullptr || slice->start.is_constant())) ||
                      (node.as<Gather>() != nullptr && is_static(operands[1]));
   return moves ? std::optional(moved_sizes(node, operands)) : std::nullopt;
 }

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "backends/device.h"
+#include "ops/builder.h"
 #include "ops/contract.h"
 #include "ops/fused/fusion.h"
 #include "ops/recurrent.h"
@@ -37,11 +38,13 @@ double multiply_adds(const Node& node, const Sizes& sizes) {
            (elements(node.operand(Recurrent::kInputWeights)) +
             elements(node.operand(Recurrent::kStateWeights)));
   }
-  double count = 0;
-  if (const auto* fusion = node.as<Fusion>()) {
-    for (const Node* inner : fusion->body->nodes()) count += multiply_adds(*inner, sizes);
-  }
-  return count;
+  const auto sum_over = [&](const Graph& graph) {
+    double count = 0;
+    for (const Node* inner : graph.nodes()) count += multiply_adds(*inner, sizes);
+    return count;
+  };
+  if (const auto* fusion = node.as<Fusion>()) return sum_over(*fusion->body);
+  return node.op().has_expansion() ? sum_over(expansion_of(node)) : 0;
 }
 
 std::int64_t bytes_touched(const Node& node, const Sizes& sizes) {

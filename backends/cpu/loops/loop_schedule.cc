@@ -332,9 +332,7 @@ ValueSet stored_values(const Graph& graph, const Sizes& sizes) {
 
 bool fits_loop(const Node& node) {
   return is_elementwise(node) || node.operands().empty() || node.as<Reduce>() != nullptr ||
-         node.as<Reshape>() != nullptr || node.as<Transpose>() != nullptr ||
-         node.as<Slice>() != nullptr || node.as<Broadcast>() != nullptr ||
-         node.as<Concat>() != nullptr;
+         only_moves(node);
 }
 
 std::optional<LoopSchedule> schedule_loops(const Graph& graph, const Sizes& sizes) {

@@ -2,6 +2,7 @@
 
 #include "ops/builder.h"
 #include "ops/fused/fusion.h"
+#include "ops/fused/loop_body.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -28,7 +29,7 @@ std::unique_ptr<const Graph> epilogue_loop(ElementType type, EpiloguePass::Parts
 
   auto graph = std::make_unique<Graph>();
   add_sums_and_bias(*graph, type);
-  graph->add_output("out", graph->add(Fusion{FusionKind::kLoop, body}, graph->inputs())->result());
+  graph->add_output("out", graph->add(Fusion{kLoopFusion, body}, graph->inputs())->result());
   return graph;
 }
 

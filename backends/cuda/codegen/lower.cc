@@ -12,8 +12,8 @@ namespace fuseline::cuda {
 namespace {
 
 const Graph* codegen_body(const Node& node) {
-  const Graph* loop = fusion_body(node, FusionKind::kLoop);
-  return loop != nullptr ? loop : fusion_body(node, FusionKind::kReduction);
+  const Graph* loop = fusion_body(node, kLoopFusion);
+  return loop != nullptr ? loop : fusion_body(node, kReductionFusion);
 }
 
 Graph body_of_lone_node(const Node& node) {

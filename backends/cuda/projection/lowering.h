@@ -4,7 +4,7 @@
 
 namespace fuseline::cuda {
 
-// Runs a FusionKind::kProjection node as one launch of kernels/projection/projection.cuh.
+// Runs a kProjectionFusion node as one launch of kernels/projection/projection.cuh.
 std::unique_ptr<Lowering> lower_projection(const Node& node, const LoweringContext& context);
 
 }  // namespace fuseline::cuda

@@ -86,7 +86,7 @@ bool is_isolated_zeros(const Value* value) {
 StackMemory::StackMemory(const Node& node, const RecurrentStack& stack,
                          const LoweringContext& context)
     : node_(node), stack_(stack), operands_(node.operands()), results_(node.results()) {
-  const Graph* body = fusion_body(node, FusionKind::kRecurrent);
+  const Graph* body = fusion_body(node, kRecurrentFusion);
   if (body == nullptr) return;
   operands_ = body->inputs();
   results_ = body->outputs();

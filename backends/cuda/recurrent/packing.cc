@@ -16,7 +16,7 @@ constexpr int kGateSlots = 4;
 // A copy of a stack's body, in which to derive what is packed. Constants fold as they are derived.
 struct StackCopy {
   explicit StackCopy(const Node& fusion)
-      : graph(fusion_body(fusion, FusionKind::kRecurrent)->clone()),
+      : graph(fusion_body(fusion, kRecurrentFusion)->clone()),
         stack(describe_recurrent_stack(graph)) {}
 
   Value* number(double value) { return builder.scalar(ElementType::kFloat32, value); }

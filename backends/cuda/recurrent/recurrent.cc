@@ -14,7 +14,7 @@ std::unique_ptr<Lowering> lower_recurrent(const Node& node, const LoweringContex
 }
 
 std::unique_ptr<Lowering> lower_recurrent_stack(const Node& node, const LoweringContext& context) {
-  const RecurrentStack stack = describe_recurrent_stack(*fusion_body(node, FusionKind::kRecurrent));
+  const RecurrentStack stack = describe_recurrent_stack(*fusion_body(node, kRecurrentFusion));
   return fits_cluster(stack.hidden(), stack.element(), context.options)
              ? lower_wavefront(node, stack, context)
              : lower_wide_layer(node, stack, context);

@@ -51,7 +51,7 @@ std::string float_literal(float value) {
 // anything. The library reads a live weight as it lies.
 struct Shortcuts {
   Shortcuts(const Node& node, const RecurrentStack& stack, Precision precision)
-      : approximates(fusion_body(node, FusionKind::kRecurrent) != nullptr &&
+      : approximates(fusion_body(node, kRecurrentFusion) != nullptr &&
                      (precision == Precision::kFast || is_half(stack.element()))),
         narrows(approximates && stack.element() == ElementType::kFloat32 &&
                 constant_of(stack.layers.front()->operand(Recurrent::kStateWeights)) != nullptr),

@@ -9,6 +9,7 @@
 #include "ops/fused/fusion.h"
 #include "ops/fused/scaled.h"
 #include "passes/memory_plan.h"
+#include "passes/projection/body.h"
 #include "passes/projection/stages.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
@@ -45,7 +46,7 @@ std::int64_t launches(const Graph& graph) {
 
 std::int64_t projection_fusions(const Graph& graph) {
   return std::ranges::count_if(graph.nodes(), [](const Node* node) {
-    return fusion_body(*node, FusionKind::kProjection) != nullptr;
+    return fusion_body(*node, kProjectionFusion) != nullptr;
   });
 }
 

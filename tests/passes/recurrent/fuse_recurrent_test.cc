@@ -16,7 +16,7 @@ struct FusedStacks {
       : graph(std::move(imported)) {
     for (const Remark& remark : optimize(graph, {.target = target})) remarks += remark.text + "\n";
     for (const Node* node : graph.nodes()) {
-      if (const Graph* body = fusion_body(*node, FusionKind::kRecurrent)) {
+      if (const Graph* body = fusion_body(*node, kRecurrentFusion)) {
         stacks.push_back(describe_recurrent_stack(*body));
       }
       if (!is_free(*node)) ++running;

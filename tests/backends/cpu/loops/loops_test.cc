@@ -3,6 +3,7 @@
 
 #include "backends/cpu/backend.h"
 #include "graph/host_tensor.h"
+#include "ops/fused/loop_body.h"
 #include "ops/movement.h"
 #include "tests/backends/cpu/support.h"
 
@@ -48,7 +49,7 @@ TEST(CpuLoops, EveryOpAndCastOfEveryType) {
     for (const ElementType to : kAllTypes) graph.output({graph.cast(a, to)});
     const Tensors values = {{"in0", spread_values(type, {77}, 1)},
                             {"in1", spread_values(type, {77}, 2)}};
-    expect_kernels_conform(graph.fused(FusionKind::kLoop), {.values = values}, {.allow_nan = true});
+    expect_kernels_conform(graph.fused(kLoopFusion), {.values = values}, {.allow_nan = true});
   }
 }
 
@@ -86,7 +87,7 @@ TEST(CpuLoops, EveryChainOfArithmetic) {
       }
     }
   }
-  expect_kernels_conform(graph.fused(FusionKind::kLoop));
+  expect_kernels_conform(graph.fused(kLoopFusion));
 }
 
 TEST(CpuLoops, AChainRoundsAfterEachOp) {
@@ -99,7 +100,7 @@ TEST(CpuLoops, AChainRoundsAfterEachOp) {
   for (float& value : squares.values<float>()) value *= value;
   const Tensor result = random_tensor(kFloat32, {70}, 2);
   const std::array inputs = {values, squares};
-  make_executable(std::make_shared<Graph>(graph.fused(FusionKind::kLoop)), {})
+  make_executable(std::make_shared<Graph>(graph.fused(kLoopFusion)), {})
       ->run({{}, inputs, {&result, 1}});
   EXPECT_EQ(reals_of(result), std::vector<double>(70));
 }
@@ -113,8 +114,7 @@ TEST(CpuLoops, TanhAndSigmoidHaveASmallRelativeError) {
   const Tensor x = host_tensor(kFloat32, {kCount});
   for (int i = 0; i < kCount; ++i) x.values<float>()[i] = 1e-8F * std::pow(i - kCount / 2.F, 3.F);
   const std::array y = {host_tensor(kFloat32, {kCount}), host_tensor(kFloat32, {kCount})};
-  make_executable(std::make_shared<Graph>(graph.fused(FusionKind::kLoop)), {})
-      ->run({{}, {&x, 1}, y});
+  make_executable(std::make_shared<Graph>(graph.fused(kLoopFusion)), {})->run({{}, {&x, 1}, y});
   for (int i = 0; i < kCount; ++i) {
     ASSERT_NEAR(real_at(y[0], i) / std::tanh(real_at(x, i)), 1, 1e-6) << real_at(x, i);
     ASSERT_NEAR(real_at(y[1], i) * (1 + std::exp(-real_at(x, i))), 1, 1e-6) << real_at(x, i);
@@ -168,7 +168,7 @@ TEST(CpuLoops, RandomChainsOfMovement) {
       x = random_step(graph, x, random);
       if (step % 3 == 0) graph.output({x});
     }
-    expect_kernels_conform(graph.fused(FusionKind::kLoop));
+    expect_kernels_conform(graph.fused(kLoopFusion));
   }
 }
 
@@ -198,7 +198,7 @@ TEST(CpuLoops, RecordsGoThroughColumns) {
       }
       graph.output({graph.concat(sums, 1), sums.back()});
     }
-    expect_kernels_conform(graph.fused(FusionKind::kLoop), spec);
+    expect_kernels_conform(graph.fused(kLoopFusion), spec);
   }
 }
 
@@ -212,7 +212,7 @@ TEST(CpuLoops, EveryReductionOverEverySetOfAxes) {
         if (kind != kVariance || is_real(type)) graph.output({graph.reduce(kind, x, axes)});
       }
     }
-    expect_kernels_conform(graph.fused(FusionKind::kReduction),
+    expect_kernels_conform(graph.fused(kReductionFusion),
                            {.values = {{"in0", spread_values(type, {3, 5, 37}, 4)}}},
                            {.allow_nan = true});
   }
@@ -222,7 +222,7 @@ TEST(CpuLoops, ReducesABroadcastValue) {
   TestGraph graph;
   graph.output(
       {graph.reduce(ReduceKind::kSum, graph.broadcast(graph.input({1, 1}), {3, 90}), {1})});
-  expect_kernels_conform(graph.fused(FusionKind::kReduction));
+  expect_kernels_conform(graph.fused(kReductionFusion));
 }
 
 TEST(CpuLoops, ThreadsShareStatisticsUnderALargeMean) {
@@ -233,7 +233,7 @@ TEST(CpuLoops, ThreadsShareStatisticsUnderALargeMean) {
     graph.output({variance, graph.reduce(ReduceKind::kMean, x, {0, 2})});
     const Tensor data = random_tensor(kFloat32, shape, 1);
     for (float& value : data.values<float>()) value += 1e6F;
-    expect_kernels_conform(graph.fused(FusionKind::kReduction), {.values = {{"in0", data}}});
+    expect_kernels_conform(graph.fused(kReductionFusion), {.values = {{"in0", data}}});
   }
 }
 

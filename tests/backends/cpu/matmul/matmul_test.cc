@@ -3,6 +3,7 @@
 #include "backends/cpu/matmul/packed_weights.h"
 #include "ops/contract.h"
 #include "ops/fused/planes.h"
+#include "passes/projection/body.h"
 #include "tests/backends/cpu/support.h"
 
 namespace fuseline::cpu {
@@ -127,7 +128,7 @@ Graph gated_projections(const Shape& rows, std::int64_t depth, std::int64_t widt
     graph.output({graph.emit(ToPlanes{}, {graph.mul(gated, mask)})});
   }
   graph.output({linear()});
-  return graph.fused(FusionKind::kProjection);
+  return graph.fused(kProjectionFusion);
 }
 
 TEST(CpuProjection, WritesPaddedPlanes) {
@@ -142,7 +143,7 @@ TEST(CpuProjection, ThreadsShareTheColumnsOfAFewRows) {
   Value* hidden = graph.project(graph.input({3, 600}), graph.weight({600, 1100}, 0.04));
   hidden = graph.pointwise(PointwiseKind::kGelu, {hidden});
   graph.output({graph.project(hidden, graph.weight({1100, 70}))});
-  expect_kernels_conform(graph.fused(FusionKind::kProjection));
+  expect_kernels_conform(graph.fused(kProjectionFusion));
 }
 
 TEST(CpuProjection, ReadsPlanesAndBroadcastRows) {
@@ -155,7 +156,7 @@ TEST(CpuProjection, ReadsPlanesAndBroadcastRows) {
     Value* gate = graph.project(graph.input({1, n, 1, 4}), graph.weight({4, 9}));
     graph.output(
         {graph.add(residual, graph.mul(graph.project(t, graph.weight({20, 9})), gate)), t});
-    expect_kernels_conform(graph.fused(FusionKind::kProjection));
+    expect_kernels_conform(graph.fused(kProjectionFusion));
   }
 }
 
