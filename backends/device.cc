@@ -55,11 +55,21 @@ std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
   return cpu::make_executable(std::move(graph), options);
 }
 
-Tensor allocate_tensor(ElementType type, Extents shape, Device device) {
-  if (device == Device::kCpu) return host_tensor(type, std::move(shape));
+Tensor allocate_tensor(ElementType type, Extents shape, DeviceId device) {
+  if (device.type == Device::kCpu) return host_tensor(type, std::move(shape));
   const Dim bytes = Dim(element_count(shape)) * size_of(type);
-  const std::shared_ptr<void> memory = cuda::allocate(bytes.constant());
-  return Tensor::borrow(type, std::move(shape), memory.get(), device, memory);
+  const std::shared_ptr<void> memory = cuda::allocate(bytes.constant(), device.index);
+  return Tensor::borrow(type, std::move(shape), memory.get(), device.type, memory);
+}
+
+std::shared_ptr<void> allocate_for_transfers(std::int64_t bytes, DeviceId device) {
+  if (device.type == Device::kCuda) return cuda::allocate_page_locked(bytes);
+  const auto owner = std::make_shared<Tensor>(host_tensor(ElementType::kUInt8, {bytes}));
+  return {owner, owner->data()};
+}
+
+void synchronize(DeviceId device, Stream stream) {
+  if (device.type == Device::kCuda) cuda::synchronize(stream, device.index);
 }
 
 void copy_tensor(const Tensor& from, const Tensor& to, Stream stream) {

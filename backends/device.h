@@ -1,4 +1,5 @@
-// The devices of this machine, whichever back end serves them.
+// The devices of this machine, whichever back end serves them. The layers above know no other way
+// to the back ends.
 #pragma once
 
 #include <memory>
@@ -26,7 +27,12 @@ std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options);
 
 // Uninitialised. Throws if the memory cannot be had.
-Tensor allocate_tensor(ElementType type, Extents shape, Device device);
+Tensor allocate_tensor(ElementType type, Extents shape, DeviceId device);
+// Host memory that `device` transfers at full speed.
+std::shared_ptr<void> allocate_for_transfers(std::int64_t bytes, DeviceId device);
+
+// Waits for the work on `stream`.
+void synchronize(DeviceId device, Stream stream);
 
 // Copies between tensors of equal size, after the work on `stream`, and waits for it.
 void copy_tensor(const Tensor& from, const Tensor& to, Stream stream = {});

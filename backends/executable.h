@@ -1,4 +1,4 @@
-// What Session and the tools ask of a back end.
+// What the runtime and the tools ask of a back end.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,8 @@ class StepObserver {
 using Allocate = std::function<void*(std::int64_t bytes)>;
 
 // One call. Tensors are in the graph's order and have its types under `sizes`. Each may be on the
-// host or on the device and have any alignment, and an output may be the buffer of an input.
+// host or on the executable's device and have any alignment, and an output may be the buffer of an
+// input.
 struct Call {
   const Sizes& sizes;
   std::span<const Tensor> inputs;

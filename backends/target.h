@@ -7,6 +7,18 @@
 
 namespace fuseline {
 
+// A device of this machine.
+struct DeviceId {
+  // The GPU that is current in the thread that first needs one, or else the first.
+  static constexpr int kDefault = -1;
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  DeviceId(Device kind = Device::kCpu, int ordinal = kDefault) : type(kind), index(ordinal) {}
+
+  Device type;
+  int index;  // CUDA's ordinal.
+};
+
 // All that back ends know of a device while they fuse and plan, so that both run without having it.
 struct Target {
   Device device = Device::kCpu;
@@ -18,6 +30,9 @@ struct Target {
   // an architecture.
   bool has_warpgroup_mma = false;  // With the TMA that feeds it.
   bool has_clusters = false;
+  int index = DeviceId::kDefault;
+
+  [[nodiscard]] DeviceId id() const { return {device, index}; }
 
   static Target gpu(std::string name, int capability, int processors, int shared_memory_bytes) {
     return {Device::kCuda,       std::move(name),  capability,      processors,

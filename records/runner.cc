@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "backends/cuda/backend.h"
 #include "backends/device.h"
 #include "graph/fork.h"
 #include "graph/host_tensor.h"
@@ -33,12 +32,7 @@ class ChunkMemory {
     const std::int64_t bytes =
         capacity * bytes_per_record(codec) +
         kFieldAlignment * (std::ssize(codec.inputs()) + std::ssize(codec.outputs()));
-    if (device == Device::kCuda) {
-      memory_ = cuda::allocate_page_locked(bytes);
-    } else {
-      const auto owner = std::make_shared<Tensor>(host_tensor(ElementType::kUInt8, {bytes}));
-      memory_ = {owner, owner->data()};
-    }
+    memory_ = allocate_for_transfers(bytes, device);
   }
 
   [[nodiscard]] std::int64_t capacity() const { return capacity_; }

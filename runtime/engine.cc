@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "backends/cuda/backend.h"
 #include "backends/device.h"
 
 namespace fuseline {
@@ -25,15 +24,25 @@ bool buffers_overlap(const Tensor& a, const Tensor& b) {
   return a.device() == b.device() && std::max(begin(a), begin(b)) < std::min(end(a), end(b));
 }
 
-std::string binding_key(std::span<const Tensor> inputs, const std::set<std::size_t>& decisive,
-                        Stream stream) {
+// `inputs`, with the decisive ones on the host. Empty if they are there already.
+std::vector<Tensor> with_decisive_on_host(std::span<const Tensor> inputs,
+                                          const std::set<std::size_t>& decisive, Stream stream) {
+  std::vector<Tensor> read;
+  for (const std::size_t i : decisive) {
+    if (!is_on_gpu(inputs[i])) continue;
+    if (read.empty()) read.assign(inputs.begin(), inputs.end());
+    read[i] = copy_of(inputs[i], Device::kCpu, stream);
+  }
+  return read;
+}
+
+std::string binding_key(std::span<const Tensor> inputs, const std::set<std::size_t>& decisive) {
   std::string key;
   key.reserve(inputs.size() * 48);
   for (const Tensor& input : inputs) append_shape_key(key, input.shape());
   for (const std::size_t i : decisive) {
     element_count(inputs[i].shape());
-    append_data_key(key,
-                    is_on_gpu(inputs[i]) ? copy_of(inputs[i], Device::kCpu, stream) : inputs[i]);
+    append_data_key(key, inputs[i]);
   }
   return key;
 }
@@ -102,7 +111,7 @@ EngineOptions engine_options(const SessionOptions& options, const Target& target
 }
 
 Engine::Engine(GraphSource source, EngineOptions options)
-    : device_(options.reference ? Device::kCpu : options.backend.passes.target.device),
+    : device_(options.reference ? DeviceId() : options.backend.passes.target.id()),
       specializer_(std::move(source), std::move(options)),
       decisive_(std::make_shared<std::set<std::size_t>>(specializer_.decisive_inputs())),
       bindings_(kBindingCacheBytes),
@@ -111,7 +120,8 @@ Engine::Engine(GraphSource source, EngineOptions options)
 Tensors Engine::run(const Tensors& inputs) {
   const auto [ordered, binding] = bind_call(inputs, {});
   const Graph& graph = *binding->variant->graph;
-  const Device home = std::ranges::any_of(ordered, is_on_gpu) ? Device::kCuda : Device::kCpu;
+  const DeviceId home = {std::ranges::any_of(ordered, is_on_gpu) ? Device::kCuda : Device::kCpu,
+                         device_.index};
   std::vector<Tensor> outputs;
   outputs.reserve(graph.outputs().size());
   for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
@@ -132,8 +142,7 @@ void Engine::run(const Tensors& inputs, const Tensors& outputs, Stream stream) {
 }
 
 void Engine::wait(Stream stream) const {
-  if (device_ == Device::kCpu) return;
-  cuda::synchronize(stream);
+  synchronize(device_, stream);
   specializer_.options().backend.deferred_error->report();
 }
 
@@ -190,25 +199,29 @@ std::vector<Tensor> Engine::ordered_inputs(const Tensors& inputs) const {
   return ordered;
 }
 
+// It goes round again only when another input has turned out to be decisive, and is on a GPU.
 std::shared_ptr<const Binding> Engine::binding_for(std::span<const Tensor> inputs, Stream stream) {
-  std::unique_lock lock(cache_mutex_);
-  const auto decisive = decisive_;
-  lock.unlock();  // Reading a decisive input may wait for the stream.
-  const std::string key = binding_key(inputs, *decisive, stream);
-  lock.lock();
-  if (const auto* cached = bindings_.find(key); cached != nullptr && decisive == decisive_) {
-    return *cached;
+  while (true) {
+    std::unique_lock lock(cache_mutex_);
+    const auto decisive = decisive_;
+    lock.unlock();  // Reading a decisive input may wait for the stream.
+    const std::vector<Tensor> read = with_decisive_on_host(inputs, *decisive, stream);
+    const std::span<const Tensor> readable = read.empty() ? inputs : read;
+    const std::string key = binding_key(readable, *decisive);
+    lock.lock();
+    if (const auto* cached = bindings_.find(key); cached != nullptr && decisive == decisive_) {
+      return *cached;
+    }
+    lock.unlock();
+    if (auto binding = bind_anew(readable)) return binding;
   }
-  lock.unlock();
-  return bind_anew(inputs, stream);
 }
 
-std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs, Stream stream) {
+std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs) {
   const std::scoped_lock specializer_lock(specializer_mutex_);
   const std::int64_t evictions = specializer_.evictions();
-  auto binding = std::make_shared<const Binding>(specializer_.bind(inputs, stream));
+  std::shared_ptr<const Binding> binding = specializer_.bind(inputs);
   const std::set<std::size_t>& decisive = specializer_.decisive_inputs();
-  std::string key = binding_key(inputs, decisive, stream);
 
   const std::scoped_lock cache_lock(cache_mutex_);
   // Old keys say too little once another input is decisive, and old bindings keep a dropped
@@ -217,6 +230,8 @@ std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs,
     decisive_ = std::make_shared<std::set<std::size_t>>(decisive);
     bindings_.clear();
   }
+  if (binding == nullptr) return nullptr;
+  std::string key = binding_key(inputs, decisive);
   const std::size_t bytes = entry_bytes(key, *binding);
   if (bindings_.find(key) == nullptr) bindings_.insert(std::move(key), binding, bytes);
   return binding;
@@ -226,7 +241,7 @@ void Engine::execute(const Binding& binding, std::span<const Tensor> inputs,
                      std::span<const Tensor> outputs, std::optional<Stream> stream) {
   Executable& executable = *binding.variant->executable;
   const Call call = {binding.sizes, inputs, outputs, stream};
-  if (device_ == Device::kCpu &&
+  if (device_.type == Device::kCpu &&
       (std::ranges::any_of(inputs, is_on_gpu) || std::ranges::any_of(outputs, is_on_gpu))) {
     run_through_host(executable, call);
     return;

@@ -16,6 +16,9 @@ EngineOptions engine_options(const SessionOptions& options, const Target& target
 
 // What Session is made of. The tools and the conformance harness use it directly, to reach other
 // targets, the reference back end and the plan. Errors are exceptions. It is thread-safe.
+//
+// A call's inputs go one way. They are put in order, and the decisive ones are read. That picks a
+// Binding, from the cache or from the Specializer, which sees no device. Its Executable runs them.
 class Engine {
  public:
   Engine(GraphSource source, EngineOptions options);
@@ -31,7 +34,7 @@ class Engine {
   std::shared_ptr<const Binding> bind(const Tensors& inputs, Stream stream = {});
 
   // Where calls run.
-  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] Device device() const { return device_.type; }
 
  private:
   // The inputs in the order of the graph that is right for them.
@@ -45,11 +48,11 @@ class Engine {
   std::shared_ptr<Engine> engine_feeding(const std::vector<std::string>& names);
   [[nodiscard]] std::vector<Tensor> ordered_inputs(const Tensors& inputs) const;
   std::shared_ptr<const Binding> binding_for(std::span<const Tensor> inputs, Stream stream);
-  std::shared_ptr<const Binding> bind_anew(std::span<const Tensor> inputs, Stream stream);
+  std::shared_ptr<const Binding> bind_anew(std::span<const Tensor> inputs);
   void execute(const Binding& binding, std::span<const Tensor> inputs,
                std::span<const Tensor> outputs, std::optional<Stream> stream);
 
-  const Device device_;
+  const DeviceId device_;
 
   // Held while importing and compiling, which calls with known inputs never wait for.
   ForkSafeMutex specializer_mutex_;

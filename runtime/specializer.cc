@@ -156,15 +156,35 @@ std::shared_ptr<const Variant> Specializer::general_variant() {
   }
 }
 
-Binding Specializer::bind(std::span<const Tensor> inputs, Stream stream) {
+std::shared_ptr<const Binding> Specializer::bind(std::span<const Tensor> inputs) {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     require_fixed_sizes(source_.inputs[i], inputs[i].shape());
     element_count(inputs[i].shape());
   }
+  while (true) {
+    InputFacts facts = {.size_names_differ = names_several_sizes(source_.inputs, inputs)};
+    for (const std::size_t i : decisive_) {
+      const std::string& name = source_.inputs[i].name;
+      if (inputs[i].size_bytes() > kMostDecisiveBytes) {
+        unsupported("the model's structure depends on the data of input '", name, "', which takes ",
+                    inputs[i].size_bytes(), " bytes; the limit is ", kMostDecisiveBytes);
+      }
+      if (inputs[i].device() != Device::kCpu) return nullptr;
+      facts.values[name] = copy_of(inputs[i], Device::kCpu);
+    }
+    try {
+      return std::make_shared<const Binding>(bind_within_limit(inputs, facts));
+    } catch (const UnknownValues& need) {
+      if (!note_decisive(need)) throw;
+    }
+  }
+}
+
+Binding Specializer::bind_within_limit(std::span<const Tensor> inputs, const InputFacts& facts) {
   const std::int64_t limit = options_.backend.memory_limit;
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
   for (int groups = options_.backend.passes.channel_groups;; groups *= 2) {
-    Binding binding = bind_with_groups(inputs, stream, groups);
+    Binding binding = bind_with_facts(inputs, facts, groups);
     if (limit == 0) return binding;
     const std::int64_t needed =
         binding.variant->executable->describe(binding.sizes).workspace_bytes;
@@ -215,26 +235,6 @@ std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
   // It has made copies of weights only to find them held already, and malloc would keep the holes.
   if (!std::exchange(newest_, variant).expired()) malloc_trim(0);
   return variant;
-}
-
-Binding Specializer::bind_with_groups(std::span<const Tensor> inputs, Stream stream,
-                                      int channel_groups) {
-  while (true) {
-    InputFacts facts = {.size_names_differ = names_several_sizes(source_.inputs, inputs)};
-    for (const std::size_t i : decisive_) {
-      const std::string& name = source_.inputs[i].name;
-      if (inputs[i].size_bytes() > kMostDecisiveBytes) {
-        unsupported("the model's structure depends on the data of input '", name, "', which takes ",
-                    inputs[i].size_bytes(), " bytes; the limit is ", kMostDecisiveBytes);
-      }
-      facts.values[name] = copy_of(inputs[i], Device::kCpu, stream);
-    }
-    try {
-      return bind_with_facts(inputs, std::move(facts), channel_groups);
-    } catch (const UnknownValues& need) {
-      if (!note_decisive(need)) throw;
-    }
-  }
 }
 
 Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts facts,

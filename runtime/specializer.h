@@ -50,8 +50,9 @@ class Specializer {
   Specializer(GraphSource source, EngineOptions options);
 
   // `inputs` are in the model's order and have its element types. Throws if their shapes do not
-  // suit the model, or the workspace cannot be brought under the limit.
-  Binding bind(std::span<const Tensor> inputs, Stream stream);
+  // suit the model, or the workspace cannot be brought under the limit. Null if it needs the data
+  // of an input that is not on the host, which `decisive_inputs` then lists.
+  std::shared_ptr<const Binding> bind(std::span<const Tensor> inputs);
 
   // The variant for all sizes, or null if the model has none.
   std::shared_ptr<const Variant> general_variant();
@@ -66,7 +67,7 @@ class Specializer {
  private:
   std::shared_ptr<const Variant> compile(const InputFacts& facts, int channel_groups) const;
   std::shared_ptr<const Variant> variant_for(const InputFacts& facts, int channel_groups);
-  Binding bind_with_groups(std::span<const Tensor> inputs, Stream stream, int channel_groups);
+  Binding bind_within_limit(std::span<const Tensor> inputs, const InputFacts& facts);
   Binding bind_with_facts(std::span<const Tensor> inputs, InputFacts facts, int channel_groups);
   bool note_decisive(const UnknownValues& need);
 

@@ -20,12 +20,12 @@ CUstream usable_stream(Stream stream) {
 
 }  // namespace
 
-absl::StatusOr<Target> probe() {
-  return guarded([]() -> absl::StatusOr<Target> { return gpu().target; });
+absl::StatusOr<Target> probe(int index) {
+  return guarded([&]() -> absl::StatusOr<Target> { return gpu(index).target; });
 }
 
-std::shared_ptr<void> allocate(std::int64_t bytes) {
-  const GpuScope scope;
+std::shared_ptr<void> allocate(std::int64_t bytes, int index) {
+  const GpuScope scope(gpu(index));
   CUdeviceptr address = 0;
   const CUresult result = driver().cuMemAlloc(&address, std::max<std::int64_t>(bytes, 1));
   if (result == CUDA_ERROR_OUT_OF_MEMORY) exhausted("the GPU has no room for ", bytes, " bytes");
@@ -51,8 +51,8 @@ void copy(const void* from, void* to, std::int64_t bytes, Stream stream) {
   wait_for(usable);
 }
 
-void synchronize(Stream stream) {
-  const GpuScope scope;
+void synchronize(Stream stream, int index) {
+  const GpuScope scope(gpu(index));
   CUstream usable = usable_stream(stream);
   poll_interrupt_while_busy(usable);
   wait_for(usable);

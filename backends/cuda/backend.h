@@ -1,7 +1,8 @@
-// All that Session and the tools see of the CUDA back end. It needs none of CUDA's headers.
+// All that backends/device.h and the tools see of the CUDA back end. It needs none of CUDA's
+// headers.
 //
-// A process uses one GPU, through its primary context: the one that is current in the thread that
-// first needs it, or else the first. Functions that need it throw kUnavailable if there is none.
+// A GPU is used through its primary context, and `index` is that of its DeviceId. Functions that
+// need one throw kUnavailable if there is none.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +19,13 @@
 namespace fuseline::cuda {
 
 // The GPU, or the reason that there is no usable one.
-absl::StatusOr<Target> probe();
+absl::StatusOr<Target> probe(int index = DeviceId::kDefault);
 
 // For `fuseline info`: each CUDA library with its version or why it is missing, and the cache.
 std::vector<std::pair<std::string, std::string>> describe_environment();
 
 // Uninitialised device memory, aligned to 256 bytes. Throws kResourceExhausted.
-std::shared_ptr<void> allocate(std::int64_t bytes);
+std::shared_ptr<void> allocate(std::int64_t bytes, int index = DeviceId::kDefault);
 
 // Uninitialised host memory that the GPU transfers at full speed. Throws kResourceExhausted.
 std::shared_ptr<void> allocate_page_locked(std::int64_t bytes);
@@ -33,7 +34,7 @@ std::shared_ptr<void> allocate_page_locked(std::int64_t bytes);
 void copy(const void* from, void* to, std::int64_t bytes, Stream stream = {});
 
 // Waits for the work on `stream`.
-void synchronize(Stream stream = {});
+void synchronize(Stream stream = {}, int index = DeviceId::kDefault);
 
 // The microseconds between two events on `stream`, recorded before and after `work` is called.
 double time_between_events(const std::function<void()>& work, Stream stream = {});

@@ -10,11 +10,11 @@ constexpr const char* kNoBackEnd = "this build of Fuseline has no CUDA back end"
 
 }  // namespace
 
-absl::StatusOr<Target> probe() { return absl::UnavailableError(kNoBackEnd); }
+absl::StatusOr<Target> probe(int /*index*/) { return absl::UnavailableError(kNoBackEnd); }
 
 std::vector<std::pair<std::string, std::string>> describe_environment() { return {}; }
 
-std::shared_ptr<void> allocate(std::int64_t /*bytes*/) { refuse(); }
+std::shared_ptr<void> allocate(std::int64_t /*bytes*/, int /*index*/) { refuse(); }
 
 std::shared_ptr<void> allocate_page_locked(std::int64_t /*bytes*/) { refuse(); }
 
@@ -22,7 +22,7 @@ void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/, Stream /*s
   refuse();
 }
 
-void synchronize(Stream /*stream*/) { refuse(); }
+void synchronize(Stream /*stream*/, int /*index*/) { refuse(); }
 
 double time_between_events(const std::function<void()>& /*work*/, Stream /*stream*/) { refuse(); }
 

@@ -59,7 +59,7 @@ void graph_dump_command(const Flags& flags) {
   if (planned || binding.variant == nullptr || !spec.shapes.empty() || !spec.values.empty()) {
     const InputSpec workable = with_workable_sizes(source, spec);
     shapes = input_shapes(source, workable);
-    binding = specializer.bind(planning_inputs(source, workable), {});
+    binding = *specializer.bind(planning_inputs(source, workable));
   }
   const Variant& variant = *binding.variant;
   note_made_up_facts(variant.facts, spec);

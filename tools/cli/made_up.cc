@@ -34,7 +34,7 @@ std::vector<Tensor> planning_inputs(const GraphSource& source, const InputSpec& 
 absl::Status try_shapes(const GraphSource& source, const InputSpec& spec) {
   return guarded([&] {
     const EngineOptions plain = {.backend = {.passes = {.fusion = false}}, .reference = true};
-    Specializer(source, plain).bind(planning_inputs(source, spec), {});
+    Specializer(source, plain).bind(planning_inputs(source, spec));
     return absl::OkStatus();
   });
 }

@@ -9,13 +9,12 @@ std::mutex& cudnn_mutex() {
 }
 
 // It lasts as long as the context.
-cudnnHandle_t process_cudnn_handle() {
-  static auto* const handle = [] {
+cudnnHandle_t gpu_cudnn_handle() {
+  return per_gpu(gpu().device, [] {
     cudnnHandle_t created = nullptr;
     check(cudnn().cudnnCreate(&created));
     return created;
-  }();
-  return handle;
+  });
 }
 
 }  // namespace
@@ -39,7 +38,7 @@ cudnnDataType_t cudnn_type(ElementType type) {
   return type == ElementType::kFloat32 ? CUDNN_DATA_FLOAT : CUDNN_DATA_DOUBLE;
 }
 
-CudnnHandle::CudnnHandle(CUstream stream) : lock_(cudnn_mutex()), handle_(process_cudnn_handle()) {
+CudnnHandle::CudnnHandle(CUstream stream) : lock_(cudnn_mutex()), handle_(gpu_cudnn_handle()) {
   check(cudnn().cudnnSetStream(handle_, stream));
 }
 

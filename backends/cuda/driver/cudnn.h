@@ -41,7 +41,7 @@ void check(cudnnStatus_t status);
 
 cudnnDataType_t cudnn_type(ElementType type);
 
-// The process's handle, set to `stream`. One thread has it at a time.
+// The GPU's handle, set to `stream`. One thread has it at a time.
 class CudnnHandle {
  public:
   explicit CudnnHandle(CUstream stream = CU_STREAM_PER_THREAD);

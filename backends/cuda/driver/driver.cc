@@ -2,10 +2,9 @@
 
 #include <pthread.h>
 
-#include <array>
-#include <atomic>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "graph/error.h"
 #include "graph/interrupt.h"
@@ -20,6 +19,11 @@ constexpr const char* kForkAdvice =
 std::atomic<bool>& gpu_lost_to_fork() {
   static constinit std::atomic<bool> is_lost = false;
   return is_lost;
+}
+
+const Gpu*& gpu_in_scope() {
+  thread_local constinit const Gpu* innermost = nullptr;
+  return innermost;
 }
 
 template <class... Parts>
@@ -49,7 +53,8 @@ Target target_of(CUdevice device) {
       device_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
 }
 
-Gpu open_gpu() {
+// Returns the index of the default GPU.
+int start_cuda() {
   const Driver& api = driver();
   if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
     // That is the driver's answer when another library started CUDA before the fork.
@@ -64,12 +69,18 @@ Gpu open_gpu() {
                   CUDA_VERSION / 1000);
   }
 
-  Gpu opened = {};
+  CUdevice device = 0;
   // Asking for the device without a context would show as an error under compute-sanitizer.
   CUcontext current = nullptr;
   check(api.cuCtxGetCurrent(&current), "finding the current GPU");
-  if (current != nullptr) check(api.cuCtxGetDevice(&opened.device), "finding the current GPU");
-  opened.target = target_of(opened.device);
+  if (current != nullptr) check(api.cuCtxGetDevice(&device), "finding the current GPU");
+  return device;
+}
+
+Gpu open_gpu(int index) {
+  const Driver& api = driver();
+  Gpu opened = {.device = index, .target = target_of(index)};
+  opened.target.index = index;
   if (opened.target.compute_capability < 80) {
     no_usable_gpu("the ", opened.target.name, " is sm_", opened.target.compute_capability,
                   ", and sm_80 or later is needed");
@@ -99,25 +110,31 @@ void check(CUresult result, const char* doing) {
 
 bool is_gpu_lost_to_fork() { return gpu_lost_to_fork(); }
 
-const Gpu& gpu() {
+const Gpu& gpu(int index) {
   if (is_gpu_lost_to_fork()) no_usable_gpu(kForkAdvice);
-  static const Gpu* const opened = new Gpu(open_gpu());
-  return *opened;
+  static const int kDefaultIndex = start_cuda();
+  if (index == DeviceId::kDefault) index = kDefaultIndex;
+  return per_gpu(index, [index] { return open_gpu(index); });
+}
+
+const Gpu& gpu() {
+  return gpu_in_scope() != nullptr && !is_gpu_lost_to_fork() ? *gpu_in_scope()
+                                                             : gpu(DeviceId::kDefault);
 }
 
 // A thread without a context keeps this one, as it would after any call of CUDA's run time.
-GpuScope::GpuScope() {
-  CUcontext context = gpu().context;
+GpuScope::GpuScope(const Gpu& entered) : previous_gpu_(std::exchange(gpu_in_scope(), &entered)) {
   driver().cuCtxGetCurrent(&previous_context_);
-  if (previous_context_ == context) {
+  if (previous_context_ == entered.context) {
     previous_context_ = nullptr;
   } else {
-    driver().cuCtxSetCurrent(context);
+    driver().cuCtxSetCurrent(entered.context);
   }
   driver().cuThreadExchangeStreamCaptureMode(&previous_mode_);
 }
 
 GpuScope::~GpuScope() {
+  gpu_in_scope() = previous_gpu_;
   driver().cuThreadExchangeStreamCaptureMode(&previous_mode_);
   if (previous_context_ != nullptr) driver().cuCtxSetCurrent(previous_context_);
 }

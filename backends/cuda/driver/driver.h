@@ -3,8 +3,11 @@
 
 #include <cuda.h>
 
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <type_traits>
 
 #include "backends/cuda/driver/shared_library.h"
@@ -83,7 +86,6 @@ const Driver& driver();
 // Throws unless `result` is success. `doing` completes "CUDA failed while ...".
 void check(CUresult result, const char* doing);
 
-// The process's GPU.
 struct Gpu {
   CUdevice device;
   CUcontext context;
@@ -92,21 +94,37 @@ struct Gpu {
 };
 
 // Throws kUnavailable if there is no usable one, as in the child of a process that used it.
+const Gpu& gpu(int index);
+// That of this thread's innermost GpuScope, or else the default one.
 const Gpu& gpu();
 
-// Whether this process was forked from one that had opened the GPU. Its handles are then dead.
+// What `make` gives on its first call for the GPU `index`. Each lambda has items of its own, which
+// are never destroyed, since static sessions may outlive them.
+template <class Make>
+auto& per_gpu(int index, const Make& make) {
+  constexpr int kMostGpus = 64;
+  static constinit std::array<std::atomic<decltype(make())*>, kMostGpus> items = {};
+  static constinit std::mutex mutex;
+  if (auto* item = items.at(index).load()) return *item;
+  const std::scoped_lock lock(mutex);
+  if (items[index] == nullptr) items[index] = new auto(make());
+  return *items[index].load();
+}
+
+// Whether this process was forked from one that had opened a GPU. Its handles are then dead.
 bool is_gpu_lost_to_fork();
 
-// Makes the GPU's context current, and lets this thread allocate and wait although a stream is
+// Makes a GPU's context current, and lets this thread allocate and wait although a stream is
 // being captured. Every call into CUDA, but `release`, is made inside one.
 class GpuScope {
  public:
-  GpuScope();
+  explicit GpuScope(const Gpu& entered = gpu());
   GpuScope(const GpuScope&) = delete;
   GpuScope& operator=(const GpuScope&) = delete;
   ~GpuScope();
 
  private:
+  const Gpu* previous_gpu_;
   CUcontext previous_context_ = nullptr;
   CUstreamCaptureMode previous_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };

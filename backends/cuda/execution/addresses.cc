@@ -22,15 +22,15 @@ std::string content_key(const Tensor& tensor) {
 }
 
 std::shared_ptr<void> shared_upload(const Tensor& tensor) {
-  static auto* const uploads = new SharedByKey<std::string, void>;
+  auto& uploads = per_gpu(gpu().device, [] { return SharedByKey<std::string, void>(); });
   const std::string key = content_key(tensor);
-  if (std::shared_ptr<void> memory = uploads->find(key)) return memory;
-  std::shared_ptr<void> memory = allocate(tensor.size_bytes());
+  if (std::shared_ptr<void> memory = uploads.find(key)) return memory;
+  std::shared_ptr<void> memory = allocate(tensor.size_bytes(), gpu().device);
   const Owned<CUstream> stream = create_stream();  // The call's own may be part of a capture.
   enqueue_copy(address_of(tensor.data()), address_of(memory.get()), tensor.size_bytes(),
                stream.get());
   wait_for(stream.get());
-  uploads->offer(key, memory);
+  uploads.offer(key, memory);
   return memory;
 }
 

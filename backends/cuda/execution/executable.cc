@@ -77,7 +77,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
   }
 
   void run(const Call& call) {
-    const GpuScope scope;
+    const GpuScope scope(gpu(options_.passes.target.index));
     options_.deferred_error->report();
     require_tensors_on(gpu().device, *graph_, call);
     const std::shared_ptr<CachedPlan> cached = plan_for(call);
@@ -120,9 +120,9 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
   // Compiles the kernels, while the libraries load on another thread.
   [[nodiscard]] std::shared_ptr<const Modules> load_modules() const {
-    const GpuScope scope;
+    const GpuScope scope(gpu(options_.passes.target.index));
     const std::future<void> libraries = std::async(std::launch::async, [&] {
-      const GpuScope library_scope;
+      const GpuScope library_scope(gpu(options_.passes.target.index));
       program_.load_libraries();
     });
     std::vector<std::shared_ptr<const Kernel>> kernels = program_.kernels();

@@ -39,10 +39,10 @@ struct Modules::Loaded {
 
 Modules::Modules(std::vector<std::shared_ptr<const Kernel>> kernels)
     : kernels_(std::move(kernels)) {
-  static auto* const in_process = new SharedByKey<std::string, const Loaded>;
+  auto& on_gpu = per_gpu(gpu().device, [] { return SharedByKey<std::string, const Loaded>(); });
   std::vector<std::shared_ptr<const Kernel>> missing;
   for (const std::shared_ptr<const Kernel>& kernel : kernels_) {
-    by_source_[kernel->source] = in_process->find(kernel->source);
+    by_source_[kernel->source] = on_gpu.find(kernel->source);
     if (by_source_[kernel->source] == nullptr) missing.push_back(kernel);
   }
   const std::vector<std::string> cubins =
@@ -50,7 +50,7 @@ Modules::Modules(std::vector<std::shared_ptr<const Kernel>> kernels)
   for (std::size_t i = 0; i < missing.size(); ++i) {
     const auto loaded = std::make_shared<const Loaded>(*missing[i], cubins[i]);
     by_source_[missing[i]->source] = loaded;
-    in_process->offer(missing[i]->source, loaded);
+    on_gpu.offer(missing[i]->source, loaded);
   }
 }
 

@@ -19,8 +19,7 @@ void require_tensor_on(CUdevice device, const Tensor& tensor, const std::string&
     invalid("tensor '", name, "' is marked as on the GPU, but the GPU cannot reach its data");
   }
   if (type == CU_MEMORYTYPE_DEVICE && is_managed == 0 && ordinal != device) {
-    invalid("tensor '", name, "' is on GPU ", ordinal, ", but this process runs Fuseline on GPU ",
-            device);
+    invalid("tensor '", name, "' is on GPU ", ordinal, ", but the session runs on GPU ", device);
   }
 }
 

@@ -115,7 +115,8 @@ class WorkspacePool {
     const std::scoped_lock lock(mutex_);
     const auto first_where = [&](auto is_free) {
       return std::ranges::find_if(all_, [&](const std::shared_ptr<Workspace>& workspace) {
-        return !workspace->is_held_ && workspace->arena_.capacity() >= bytes && is_free(*workspace);
+        return !workspace->is_held_ && workspace->device_ == gpu().device &&
+               workspace->arena_.capacity() >= bytes && is_free(*workspace);
       });
     };
     auto found = first_where([&](const Workspace& workspace) {

@@ -60,6 +60,7 @@ class Workspace {
   void enter(const Lane& lane);
   void leave();
 
+  const CUdevice device_ = gpu().device;
   Arena arena_;
   std::shared_ptr<void> pinned_;
   Lane lane_;                         // Of the last call.

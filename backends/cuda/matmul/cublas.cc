@@ -39,12 +39,11 @@ void check_cublas(cublasStatus_t status) {
 
 // Threads may share it, and it lasts as long as the context.
 cublasLtHandle_t cublas_handle() {
-  static auto* const handle = [] {
+  return per_gpu(gpu().device, [] {
     cublasLtHandle_t created = nullptr;
     check_cublas(cublas().cublasLtCreate(&created));
     return created;
-  }();
-  return handle;
+  });
 }
 
 cudaDataType cublas_type(ElementType type) {
