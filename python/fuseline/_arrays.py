@@ -4,7 +4,6 @@ Outputs are allocated by the caller's library, so they follow its rules on strea
 graph capture.
 """
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -81,15 +80,15 @@ class _NumPy:
 
 class _PyTorch:
     def __init__(self, torch: ModuleType) -> None:
+        if torch.__version__ < (2, 11):
+            raise ImportError(f"Fuseline needs PyTorch 2.11 or later, not {torch.__version__}")
         self._torch = torch
         self._dtypes = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
-        self.exchange: _native.Exchange | None = None
-        with contextlib.suppress(AttributeError, ValueError):  # As in older versions.
-            # What torch.compile allocates with. It goes around the dispatcher.
-            quick = torch._C._dynamo.guards
-            self.exchange = _native.Exchange(
-                torch.Tensor, quick._empty_strided_cpu, quick._empty_strided_cuda, self._dtypes
-            )
+        # What torch.compile allocates with. It goes around the dispatcher.
+        quick = torch._C._dynamo.guards
+        self.exchange = _native.Exchange(
+            torch.Tensor, quick._empty_strided_cpu, quick._empty_strided_cuda, self._dtypes
+        )
 
     def is_on_gpu(self, array: Array) -> bool:
         return array.is_cuda
