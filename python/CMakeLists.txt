@@ -1,4 +1,5 @@
-# The extension module fuseline._native. pip builds it, through pyproject.toml.
+# The extension module fuseline._native, and the programs beside it. pip builds them,
+# through pyproject.toml.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -9,17 +10,21 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NB_DOMAIN fuseline ${sources})
 fuseline_configure(_native)
 target_compile_definitions(_native PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_native PRIVATE fuseline_cli)
+target_link_libraries(_native PRIVATE fuseline_runtime)
 # Only the entry point is exported, so nothing here meets another module's protobuf or ONNX.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+fuseline_program(fuseline-programs ../tools/programs.cc)
 
 # dlopen searches this path too, which is how the libraries in NVIDIA's wheels are found.
 set(search_path cu13 cublas cuda_nvrtc cudnn)
 list(TRANSFORM search_path REPLACE ".+" "$ORIGIN/../nvidia/\\0/lib")
 list(PREPEND search_path "$ORIGIN/lib")
-set_target_properties(_native PROPERTIES INSTALL_RPATH "${search_path}" EXCLUDE_FROM_ALL ON)
+set_target_properties(_native fuseline-programs PROPERTIES INSTALL_RPATH "${search_path}"
+                      EXCLUDE_FROM_ALL ON)
 
-install(TARGETS _native DESTINATION fuseline COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS _native fuseline-programs DESTINATION fuseline COMPONENT python EXCLUDE_FROM_ALL)
 install(CODE "set(built_module \"$<TARGET_FILE:_native>\")
+              set(built_programs \"$<TARGET_FILE:fuseline-programs>\")
               set(patchelf \"${FUSELINE_PATCHELF}\")"
         SCRIPT bundle_libraries.cmake COMPONENT python EXCLUDE_FROM_ALL)

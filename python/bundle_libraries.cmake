@@ -1,8 +1,9 @@
-# Runs at installation. Copies the shared libraries that `built_module` needs into the package, under
-# names of their own, so that the loader never takes them for another package's copies.
+# Runs at installation. Copies the shared libraries that `built_module` and `built_programs` need
+# into the package, under names of their own, so that the loader never takes them for another
+# package's copies.
 set(on_every_system "^(ld-linux.*|lib(c|dl|gcc_s|m|pthread|rt|stdc[+][+]|z))[.]so")
-file(GET_RUNTIME_DEPENDENCIES MODULES ${built_module} RESOLVED_DEPENDENCIES_VAR libraries
-     PRE_EXCLUDE_REGEXES ${on_every_system})
+file(GET_RUNTIME_DEPENDENCIES MODULES ${built_module} EXECUTABLES ${built_programs}
+     RESOLVED_DEPENDENCIES_VAR libraries PRE_EXCLUDE_REGEXES ${on_every_system})
 
 set(package "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/fuseline")
 file(MAKE_DIRECTORY ${package}/lib)
@@ -29,6 +30,7 @@ foreach(library IN LISTS libraries)
 endforeach()
 
 cmake_path(GET built_module FILENAME module)
-foreach(file IN LISTS copies ITEMS ${package}/${module})
+cmake_path(GET built_programs FILENAME programs)
+foreach(file IN LISTS copies ITEMS ${package}/${module} ${package}/${programs})
   patch(${file} ${renames})
 endforeach()

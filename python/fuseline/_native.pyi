@@ -159,6 +159,3 @@ class Program:
 
     def remarks(self) -> list[tuple[str, str]]:
         """The node's name and the text of each near miss."""
-
-def fuseline_main(argv: Sequence[bytes], /) -> int: ...
-def graph_dump_main(argv: Sequence[bytes], /) -> int: ...

@@ -1,23 +1,26 @@
-"""The entry points of the two programs."""
+"""The entry points of the two programs, which are one executable beside the extension module."""
 
 import os
 import signal
 import sys
-from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
 
 from fuseline import _native
 
+EXECUTABLE = Path(_native.__file__).with_name("fuseline-programs")
 
-def _run(main: Callable[[list[bytes]], int]) -> int:
-    # Python's own handlers would wait until the program returns.
-    for number in (signal.SIGINT, signal.SIGPIPE):
+
+def _become(name: str) -> NoReturn:
+    # Python ignores these, and a program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    return main([os.fsencode(argument) for argument in sys.argv])
+    os.execv(EXECUTABLE, [name, *sys.argv[1:]])
 
 
-def fuseline() -> int:
-    return _run(_native.fuseline_main)
+def fuseline() -> NoReturn:
+    _become("fuseline")
 
 
-def graph_dump() -> int:
-    return _run(_native.graph_dump_main)
+def graph_dump() -> NoReturn:
+    _become("graph-dump")

@@ -21,7 +21,6 @@
 #include "python/native/program.h"
 #include "runtime/engine.h"
 #include "serialization/model_source.h"
-#include "tools/cli/command_line.h"
 
 namespace fuseline::python {
 namespace {
@@ -190,16 +189,6 @@ void define_program(nb::module_& module) {
       .def("remarks", &describe_remarks);
 }
 
-// Arguments come as bytes, because a file's name need not be UTF-8.
-template <int (*kMain)(int, char**)>
-int call_main(const std::vector<nb::bytes>& arguments) {
-  std::vector<char*> argv;
-  for (const nb::bytes& argument : arguments) {
-    argv.push_back(const_cast<char*>(argument.c_str()));  // NOLINT(*-const-cast): it is only read.
-  }
-  return kMain(static_cast<int>(argv.size()), argv.data());
-}
-
 void define_module(nb::module_& module) {
   // A session that a global variable still holds at exit is no leak worth a report.
   nb::set_leak_warnings(false);
@@ -215,8 +204,6 @@ void define_module(nb::module_& module) {
   nb::class_<Exchange>(module, "Exchange")
       .def(nb::init<nb::type_object, nb::callable, nb::callable, nb::dict>())
       .def("run", &Exchange::run);
-  module.def("fuseline_main", &call_main<cli::fuseline_main>);
-  module.def("graph_dump_main", &call_main<cli::graph_dump_main>);
 }
 
 }  // namespace

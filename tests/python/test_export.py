@@ -1,6 +1,6 @@
 """What graph-dump writes as ONNX is valid, and ONNX Runtime gives Fuseline's results for it."""
 
-import os
+import subprocess
 
 import numpy as np
 import onnx
@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fuseline
-from fuseline import _native
+from fuseline import _programs
 from onnx_models import parse
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -53,7 +53,7 @@ def exported(model, folder):
     source, target = folder / "model.onnx", folder / "exported.onnx"
     source.write_bytes(model)
     command = ["graph-dump", source, "--device", "cpu", "--output", target]
-    assert _native.graph_dump_main([os.fsencode(word) for word in command]) == 0
+    subprocess.run(command, executable=_programs.EXECUTABLE, check=True)
     onnx.checker.check_model(target, full_check=True)
     return onnxruntime.InferenceSession(target)
 
