@@ -130,6 +130,11 @@ void Concat::evaluate(const Evaluation& evaluation) const {
   }
 }
 
+bool keeps_order(const Shape& shape, std::vector<int> permutation) {
+  std::erase_if(permutation, [&](int axis) { return shape[axis] == 1; });
+  return std::ranges::is_sorted(permutation);
+}
+
 std::vector<int> identity_permutation(int rank) {
   std::vector<int> permutation(rank);
   std::iota(permutation.begin(), permutation.end(), 0);

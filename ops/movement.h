@@ -78,6 +78,9 @@ List permuted(const List& items, const std::vector<int>& permutation) {
   return result;
 }
 
+// Whether transposing `shape` leaves its elements in the same order.
+bool keeps_order(const Shape& shape, std::vector<int> permutation);
+
 std::vector<int> identity_permutation(int rank);
 std::vector<int> inverse_permutation(const std::vector<int>& permutation);
 

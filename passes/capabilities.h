@@ -33,6 +33,7 @@ struct Capabilities {
   // Whether a node that has an expansion runs better as it is.
   std::function<bool(const Node&)> has_kernel = [](const Node& /*node*/) { return false; };
   std::optional<ProjectionLimits> projection;
+  std::int64_t most_attention_width = kNoLimit;  // Of a head's keys, and of its values.
   // Whether recurrent layers of this hidden size may be stacked, and given a head.
   std::function<bool(std::int64_t hidden, ElementType element)> stacks_recurrent_layers;
   // Whether each call computes the formulas of live weights ahead of its kernels, and packs them on

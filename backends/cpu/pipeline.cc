@@ -1,4 +1,5 @@
 #include "backends/cpu/backend.h"
+#include "passes/attention/attention.h"
 #include "passes/channel_folding.h"
 #include "passes/loops/loop_fusion.h"
 #include "passes/projection/projection.h"
@@ -19,6 +20,7 @@ Pipeline pipeline() {
            {"fold_channel_scales", fold_channel_scales},
            {"keep_gate_order", keep_gate_order},
            {"read_final_states", read_final_states},
+           {"fuse_attention", fuse_attention},
            {"contract_in_planes", contract_in_planes},
            {"fuse_projections", fuse_projections},
            {"expand_ops", expand_ops},

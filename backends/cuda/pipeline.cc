@@ -2,6 +2,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/recurrent/limits.h"
 #include "ops/fused/scaled.h"
+#include "passes/attention/attention.h"
 #include "passes/channel_folding.h"
 #include "passes/fuse_epilogues.h"
 #include "passes/loops/loop_fusion.h"
@@ -29,7 +30,7 @@ constexpr ProjectionLimits kWarpgroupProjection = {
     .computes_sizes = true};
 
 Capabilities capabilities_of(const PassOptions& options) {
-  Capabilities capabilities = {.packs_live_weights = true};
+  Capabilities capabilities = {.most_attention_width = 256, .packs_live_weights = true};
   capabilities.has_kernel = [](const Node& node) { return node.as<ScaledContract>() != nullptr; };
   if (options.target.has_warpgroup_mma) capabilities.projection = kWarpgroupProjection;
   capabilities.stacks_recurrent_layers = [options](std::int64_t hidden, ElementType element) {
@@ -52,6 +53,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"keep_gate_order", keep_gate_order});
   add({"read_final_states", read_final_states});
   add({"fuse_recurrent", fuse_recurrent});
+  add({"fuse_attention", fuse_attention});
   add({"contract_in_planes", contract_in_planes}, projects);
   add({"narrow_stored_values", narrow_stored_values}, narrows);
   add({"fuse_projections", fuse_projections}, projects);

@@ -9,12 +9,6 @@
 namespace fuseline {
 namespace {
 
-// Whether transposing `shape` leaves its elements in the same order.
-bool keeps_order(const Shape& shape, std::vector<int> permutation) {
-  std::erase_if(permutation, [&](int axis) { return shape[axis] == 1; });
-  return std::ranges::is_sorted(permutation);
-}
-
 Value* merge_reshapes(Value* root, Builder& builder, PassContext& /*context*/) {
   if (root->defined_by<Reshape>() == nullptr) return nullptr;
   Value* x = root->source();

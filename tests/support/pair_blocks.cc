@@ -85,6 +85,38 @@ Value* PairBlocks::triangle(Value* lines, Value* pairs) {
                          : linear(builder_.mul(t, gate), form_.width);
 }
 
+Value* PairBlocks::attention(Value* x) {
+  using enum ElementType;
+  constexpr std::int64_t kHeadWidth = 32;
+  const auto turned = [&](Value* pairs) {
+    return form_.incoming ? builder_.transpose(pairs, {0, 2, 1, 3}) : pairs;
+  };
+  const Dim batch = x->shape()[0];
+  const Dim n = x->shape()[1];
+  const std::int64_t heads = form_.hidden / kHeadWidth;
+  Value* z = layer_norm(turned(x));
+  const auto project = [&] {
+    return builder_.reshape(linear(z, form_.hidden, 0.5), {batch, n, n, heads, kHeadWidth});
+  };
+  Value* query = project();
+  Value* scores = builder_.emit(Contract{"biqhd", "bikhd", "bihqk", kFloat32}, {query, project()});
+  scores = builder_.div(scores, builder_.scalar(kFloat32, std::sqrt(kHeadWidth)));
+  if (form_.mask) {
+    Value* mask = turned(builder_.reshape(graph_.inputs()[1], {batch, n, n, 1}));
+    mask = builder_.cast(builder_.reshape(mask, {batch, n, 1, 1, n}), kFloat32);
+    scores = builder_.add(scores, builder_.mul(builder_.sub(mask, builder_.scalar(kFloat32, 1)),
+                                               builder_.scalar(kFloat32, 1e9)));
+  }
+  Value* bias = builder_.transpose(linear(z, heads, 0.5), {0, 3, 1, 2});
+  scores = builder_.add(scores,
+                        builder_.cast(builder_.reshape(bias, {batch, 1, heads, n, n}), kFloat32));
+  Value* weights = builder_.cast(builder_.emit(Softmax{}, {scores}), z->element());
+  Value* mixed = builder_.emit(Contract{"bihqk", "bikhd", "biqhd"}, {weights, project()});
+  Value* gate = builder_.pointwise(PointwiseKind::kSigmoid, {linear(z, form_.hidden)});
+  mixed = builder_.mul(builder_.reshape(mixed, gate->shape()), gate);
+  return builder_.add(x, turned(linear(mixed, form_.width, 4)));
+}
+
 Value* PairBlocks::transition(Value* x, PointwiseKind gate, std::int64_t hidden) {
   Value* z = layer_norm(x);
   Value* activation = builder_.pointwise(gate, {linear(z, hidden)});
@@ -101,6 +133,11 @@ Graph PairBlocks::finish(Value* y) {
 Graph triangle_graph(const TriangleForm& form) {
   PairBlocks blocks(form);
   return blocks.finish(blocks.triangle(blocks.x()));
+}
+
+Graph triangle_attention_graph(const TriangleForm& form) {
+  PairBlocks blocks(form);
+  return blocks.finish(blocks.attention(blocks.x()));
 }
 
 Graph transition_graph(const TriangleForm& form, PointwiseKind gate) {

@@ -35,6 +35,8 @@ class PairBlocks {
   Value* triangle(Value* x) { return triangle(x, x); }
   // An outgoing block's results where some lines cross. `pairs` is x at those crossings.
   Value* triangle(Value* lines, Value* pairs);
+  // Triangle attention with heads of 32 channels, round the ending node if the form is `incoming`.
+  Value* attention(Value* x);
   // x + (gate(z W1) * (z W2)) W3, or without W2 for kRelu.
   Value* transition(Value* x, PointwiseKind gate, std::int64_t hidden);
 
@@ -59,6 +61,7 @@ class PairBlocks {
 };
 
 Graph triangle_graph(const TriangleForm& form);
+Graph triangle_attention_graph(const TriangleForm& form);
 Graph transition_graph(const TriangleForm& form, PointwiseKind gate);
 
 }  // namespace fuseline

@@ -99,7 +99,7 @@ def _attention(
         return _grouped_matmul(softmax(scores).to(v.dtype), v, v.dtype)
 
     if mask.dtype == torch.bool:
-        mask = mask.choose(scores.like(0), -math.inf)
-    y = _grouped_matmul(softmax(scores + mask.to(scores.dtype)).to(v.dtype), v, v.dtype)
-    # A query that may see no key gives zeros.
-    return mask.reduce("max", range(mask.rank)[-1:]).is_minus_infinity().choose(0, y)
+        mask = mask.choose(q.like(0), -math.inf)
+    scores += mask.to(scores.dtype)
+    sees_nothing = scores.reduce("max", [scores.rank - 1]).is_minus_infinity()
+    return _grouped_matmul(sees_nothing.choose(0, softmax(scores)).to(v.dtype), v, v.dtype)

@@ -1,0 +1,157 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+
+#include "backends/device.h"
+#include "graph/print.h"
+#include "ops/contract.h"
+#include "ops/source.h"
+#include "passes/attention/body.h"
+#include "passes/memory_plan.h"
+#include "tests/support/attention_graphs.h"
+#include "tests/support/live_weights.h"
+#include "tests/support/pair_blocks.h"
+#include "tests/support/sketch.h"
+
+namespace fuseline {
+namespace {
+
+using enum ElementType;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+Graph fused_for(const Target& target, Graph graph) {
+  optimize(graph, {.target = target});
+  return graph;
+}
+
+// Each kind of fusion, or op, that runs something.
+std::vector<std::string> kernels_of(const Graph& graph) {
+  std::vector<std::string> names;
+  for (const Node* node : graph.nodes()) {
+    if (is_free(*node) || is_computed_ahead(*node)) continue;
+    names.push_back(node->as<Fusion>() != nullptr ? node->op().attributes() : node->op().name());
+  }
+  return names;
+}
+
+AttentionBody only_attention(const Graph& graph) {
+  EXPECT_THAT(kernels_of(graph), ElementsAre("attention")) << to_string(graph);
+  for (const Node* node : graph.nodes()) {
+    if (const Graph* body = fusion_body(*node, kAttentionFusion)) return analyze_attention(*body);
+  }
+  throw std::logic_error("no attention was fused");
+}
+
+TEST(FuseAttention, TakesTheScaleFromAnyOfItsThreePlaces) {
+  using enum AttentionForm::Scale;
+  for (const auto scale : {kOnScores, kOnQueries, kOnKeys}) {
+    const Graph graph =
+        fused_for({}, attention_graph({.type = kBFloat16, .width = 16, .scale = scale}));
+    const AttentionBody parts = only_attention(graph);
+    EXPECT_EQ(parts.scale, 0.25);
+    EXPECT_EQ(parts.scores, parts.products);
+  }
+}
+
+TEST(FuseAttention, NeedsNoCopyForGroupedHeadsAMaskOrAGate) {
+  const Graph graph =
+      fused_for(Target::a100(), attention_graph({.group = 3,
+                                                 .bias = AttentionForm::Bias::kAlongQueries,
+                                                 .mask = AttentionForm::Mask::kAdded,
+                                                 .has_gate = true,
+                                                 .zeroes_blind_queries = true}));
+  const AttentionBody parts = only_attention(graph);
+  EXPECT_THAT(parts.batch, ElementsAre(Dim::symbol("batch"), Dim::symbol("rows"), 2, 3));
+  EXPECT_NE(parts.gate, nullptr);
+  EXPECT_EQ(parts.blind, BlindQueries::kAllHidden);
+}
+
+TEST(FuseAttention, KnowsACausalMaskByWhatItComputes) {
+  using enum AttentionForm::Causal;
+  const auto offset = [](const AttentionForm& form) {
+    return only_attention(fused_for({}, attention_graph(form))).causal_offset;
+  };
+  EXPECT_EQ(offset({.causal = kSelected}), Dim::symbol("m") - Dim::symbol("n"));
+  EXPECT_EQ(offset({.causal = kAddedLowest}), Dim(0));
+  // Beside another mask, the lowest number may be all that a query sees.
+  EXPECT_EQ(offset({.mask = AttentionForm::Mask::kAdded, .causal = kAddedLowest}), std::nullopt);
+}
+
+TEST(FuseAttention, TriangleAttentionIsThreeKernelsRoundEitherNode) {
+  for (const bool incoming : {false, true}) {
+    const TriangleForm form = {
+        .type = kBFloat16, .width = 128, .hidden = 128, .mask = kBFloat16, .incoming = incoming};
+    LiveGraph live(triangle_attention_graph(form));
+    for (const Graph& graph : {fused_for(Target::h100(), triangle_attention_graph(form)),
+                               fused_for(Target::h100(), std::move(live.graph))}) {
+      EXPECT_THAT(kernels_of(graph), ElementsAre("projection", "attention", "projection"))
+          << to_string(graph);
+    }
+  }
+}
+
+// An attention of [n, 8] on [m, 8], with `weigh` in place of its Softmax.
+template <class Weigh>
+void sketch_attention(Sketch& graph, Weigh weigh) {
+  Value* query = graph.input(kFloat32, {graph.n, 8});
+  Value* key = graph.input(kFloat32, {graph.m, 8});
+  Value* weights = weigh(graph.emit(Contract{"qd", "kd", "qk"}, {query, key}));
+  graph.output(graph.emit(Contract{"qk", "kd", "qd"}, {weights, key}));
+}
+
+template <class Weigh>
+std::string remark_on_attention(Weigh weigh) {
+  Sketch graph;
+  sketch_attention(graph, [&](Value* scores) { return weigh(graph, scores); });
+  graph.check({{3, 5}});
+  const std::vector<Remark> remarks = optimize(graph.graph(), {});
+  return remarks.empty() ? "" : remarks.front().text;
+}
+
+TEST(FuseAttention, ANearMissLeavesARemark) {
+  EXPECT_THAT(remark_on_attention([](Sketch& graph, Value* scores) {
+                Value* weights = graph.emit(Softmax{}, {scores});
+                graph.output(weights);
+                return weights;
+              }),
+              HasSubstr("needed elsewhere"));
+  EXPECT_THAT(
+      remark_on_attention([](Sketch& graph, Value* scores) {
+        return graph.transpose(graph.emit(Softmax{}, {graph.transpose(scores, {1, 0})}), {1, 0});
+      }),
+      HasSubstr("does not sum along the axis of the Softmax"));
+  EXPECT_THAT(remark_on_attention([](Sketch& graph, Value* scores) {
+                return graph.apply(PointwiseKind::kSqrt, graph.emit(Softmax{}, {scores}));
+              }),
+              HasSubstr("Sqrt comes between"));
+}
+
+TEST(FuseAttention, TakesASoftmaxThatIsStabilisedByHand) {
+  Sketch graph;
+  sketch_attention(graph, [&](Value* scores) {
+    return graph.emit(Softmax{}, {graph.sub(scores, graph.reduce(ReduceKind::kMax, scores, {1}))});
+  });
+  graph.check({{3, 5}});
+  EXPECT_TRUE(only_attention(graph.optimized({})).batch.empty());
+}
+
+// The sum of a pair bias and a mask for each row is as large as the scores.
+TEST(FuseAttention, SeesThroughBatchAxesThatWereFlattened) {
+  Sketch graph;
+  const Dim& n = graph.n;
+  const Dim& batch = graph.m;
+  const auto flat = [&](Value* x) {
+    return graph.reshape(x, {batch * n, 2, n, x->shape().back()});
+  };
+  Value* x = flat(graph.input(kFloat32, {batch, n, 2, n, 8}));
+  Value* bias = graph.input(kFloat32, {batch, 1, 2, n, n});
+  Value* masks = flat(graph.add(bias, graph.input(kFloat32, {batch, n, 1, 1, n})));
+  Value* scores = graph.add(graph.emit(Contract{"bhqd", "bhkd", "bhqk"}, {x, x}), masks);
+  graph.output(graph.emit(Contract{"bhqk", "bhkd", "bhqd"}, {graph.emit(Softmax{}, {scores}), x}));
+  graph.check({{3, 2}});
+  EXPECT_THAT(only_attention(graph.optimized({})).batch, ElementsAre(batch, n, 2));
+}
+
+}  // namespace
+}  // namespace fuseline
