@@ -1,5 +1,6 @@
 #include "backends/cuda/dispatch.h"
 
+#include "backends/cuda/attention/hopper.h"
 #include "backends/cuda/codegen/lower.h"
 #include "backends/cuda/matmul/contract.h"
 #include "backends/cuda/matmul/scaled_contract.h"
@@ -44,6 +45,9 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   }
   if (fusion_body(node, kRecurrentFusion) != nullptr) {
     return lower_recurrent_stack(node, context);
+  }
+  if (const Graph* body = fusion_body(node, kAttentionFusion)) {
+    if (auto tuned = lower_hopper_attention(analyze_attention(*body), context)) return tuned;
   }
   if (node.as<ScaledContract>() != nullptr) return lower_scaled_contract(node, context);
   if (node.as<Recurrent>() != nullptr) return lower_recurrent(node, context);

@@ -17,7 +17,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/projection/weights.cuh"
-#include "tools/prototypes/more_ptx.cuh"
+#include "backends/cuda/kernels/warpgroup.cuh"
 #include "tools/prototypes/transition_layout.cuh"
 
 namespace fuseline::cuda::transition {

@@ -1,10 +1,12 @@
-// All of the project's inline PTX, behind named functions. Shared memory is addressed by its 32-bit
-// offset, which `shared_address` gives. What needs sm_90 says so; the rest needs sm_80.
+// The project's inline PTX, behind named functions; warpgroup.cuh has the rest. Shared memory is
+// addressed by its 32-bit offset, which `shared_address` gives. What needs sm_90 says so; the rest
+// needs sm_80.
 #pragma once
 
 namespace fuseline::ptx {
 
 #define FUSELINE_PTX __device__ __forceinline__
+#define FUSELINE_INLINE __device__ __forceinline__
 
 using SharedAddress = unsigned;
 
@@ -18,6 +20,9 @@ FUSELINE_PTX unsigned opaque(unsigned value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+
+// Tells the compiler that all lanes have the same `value`, which then needs no register of theirs.
+FUSELINE_PTX unsigned warp_uniform(unsigned value) { return __shfl_sync(~0U, value, 0); }
 
 // ---- Arithmetic
 
@@ -153,6 +158,12 @@ FUSELINE_PTX unsigned load_shared(SharedAddress from) {
   unsigned word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");
   return word;
+}
+
+FUSELINE_PTX float2 load_shared_pair(SharedAddress from) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
+  return v;
 }
 
 FUSELINE_PTX void store_shared(SharedAddress to, unsigned word) {
@@ -332,6 +343,24 @@ FUSELINE_PTX void store_box(const TensorMap& map, int x, int y, SharedAddress fr
       : "memory");
 }
 
+// The same two for five axes.
+FUSELINE_PTX void load_box(SharedAddress to, const TensorMap& map, const int (&at)[5],
+                           SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier)
+      : "memory");
+}
+
+FUSELINE_PTX void store_box(const TensorMap& map, const int (&at)[5], SharedAddress from) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(from)
+      : "memory");
+}
+
 // Waits until at most `kPending` of this thread's stores have yet to read their shared memory.
 template <int kPending>
 FUSELINE_PTX void wait_for_stores() {
@@ -342,74 +371,5 @@ FUSELINE_PTX void wait_for_stores() {
 FUSELINE_PTX void fence_for_async_reads() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
-
-// ---- Warpgroups (sm_90a)
-
-FUSELINE_PTX void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FUSELINE_PTX void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int kPending>
-FUSELINE_PTX void wait_for_mma() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// Keeps the compiler from moving a use of `value`, which wgmma writes, ahead of the wait for it.
-FUSELINE_PTX void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-
-// Describes an operand whose rows or columns are 128-byte lines of k, under the 128-byte swizzle.
-FUSELINE_PTX unsigned long long swizzled_operand(SharedAddress address) {
-  constexpr unsigned long long kEightLines = 1024 >> 4;
-  return 1ULL << 62 | kEightLines << 32 | 1U << 16 | (address & 0x3FFFF) >> 4;
-}
-
-// clang-format off
-#define FUSELINE_SUMS4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define FUSELINE_SUMS16(i) \
-  FUSELINE_SUMS4(i), FUSELINE_SUMS4(i + 4), FUSELINE_SUMS4(i + 8), FUSELINE_SUMS4(i + 12)
-#define FUSELINE_FIRST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define FUSELINE_FIRST32 FUSELINE_FIRST16 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FUSELINE_WGMMA(shape, type, keep, operands, ...)                                       \
-  asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0;\n"                           \
-               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands "; }"  \
-               : __VA_ARGS__)
-#define FUSELINE_TYPED_WGMMA(shape, ...)                           \
-  if constexpr (kBFloat16) {                                       \
-    FUSELINE_WGMMA(shape, "bf16", __VA_ARGS__);                    \
-  } else {                                                         \
-    FUSELINE_WGMMA(shape, "f16", __VA_ARGS__);                     \
-  }
-
-// Starts d (+)= a * b for 64 rows, 16 values of k, and 2 * kSums columns, with `a` in registers.
-template <bool kBFloat16, int kSums>
-FUSELINE_PTX void warpgroup_mma(float (&d)[kSums], const unsigned* a, unsigned long long b,
-                                    int accumulate) {
-  if constexpr (kSums == 16) {
-    FUSELINE_TYPED_WGMMA("m64n32k16", "%21",
-        "{" FUSELINE_FIRST16 "}, {%16, %17, %18, %19}, %20, keep, 1, 1, 0", FUSELINE_SUMS16(0)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
-  } else {
-    static_assert(kSums == 32);
-    FUSELINE_TYPED_WGMMA("m64n64k16", "%37",
-        "{" FUSELINE_FIRST32 "}, {%32, %33, %34, %35}, %36, keep, 1, 1, 0",
-        FUSELINE_SUMS16(0), FUSELINE_SUMS16(16)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
-  }
-}
-
-// The same, with `a` in shared memory.
-template <bool kBFloat16, int kSums>
-FUSELINE_PTX void warpgroup_mma(float (&d)[kSums], unsigned long long a, unsigned long long b,
-                                    int accumulate) {
-  if constexpr (kSums == 16) {
-    FUSELINE_TYPED_WGMMA("m64n32k16", "%18", "{" FUSELINE_FIRST16 "}, %16, %17, keep, 1, 1, 0, 0",
-        FUSELINE_SUMS16(0) : "l"(a), "l"(b), "r"(accumulate))
-  } else {
-    static_assert(kSums == 32);
-    FUSELINE_TYPED_WGMMA("m64n64k16", "%34", "{" FUSELINE_FIRST32 "}, %32, %33, keep, 1, 1, 0, 0",
-        FUSELINE_SUMS16(0), FUSELINE_SUMS16(16) : "l"(a), "l"(b), "r"(accumulate))
-  }
-}
-// clang-format on
 
 }  // namespace fuseline::ptx

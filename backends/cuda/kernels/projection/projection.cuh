@@ -28,9 +28,6 @@
 
 namespace fuseline::cuda::projection {
 
-// Tells the compiler that all lanes have the same `value`, which then needs no register of theirs.
-FUSELINE_INLINE unsigned warp_uniform(unsigned value) { return __shfl_sync(~0U, value, 0); }
-
 // Where this lane points ldmatrix or stmatrix, for half of a slab of a swizzled tile of planes.
 template <int kRun>
 FUSELINE_INLINE int plane_offset(int s, int half, unsigned thread) {
@@ -183,7 +180,7 @@ class Consumer {
     const ptx::SharedAddress word = shared_.ticket(index_, parity_);
     if (is_leader()) ptx::store_shared(word, ticket_);
     sync();
-    ticket_ = warp_uniform(ptx::load_shared(word));
+    ticket_ = ptx::warp_uniform(ptx::load_shared(word));
   }
 
   template <class Fetch>
@@ -241,7 +238,7 @@ FUSELINE_INLINE void run(Work work, Fetch fetch, Body body) {
     const int round_tiles = Config::kConsumers * gridDim.x;
     work.tiles = (work.tiles + round_tiles - 1) / round_tiles * round_tiles;
   }
-  const int index = warp_uniform(threadIdx.x / kGroupThreads);
+  const int index = ptx::warp_uniform(threadIdx.x / kGroupThreads);
   Consumer<Config>(shared, index, work).run(fetch, body);
 }
 
