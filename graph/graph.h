@@ -9,8 +9,6 @@
 
 namespace fuseline {
 
-class Node;
-
 // Short lists are inline, so that a node is one block of memory. Walks over a large graph are bound
 // by cache misses.
 using Users = absl::InlinedVector<Node*, 2>;

@@ -14,6 +14,8 @@ namespace fuseline {
 
 class Builder;
 class Graph;
+class Node;
+class RangeFinder;
 class Value;
 
 using Values = absl::InlinedVector<Value*, 2>;
@@ -35,6 +37,13 @@ struct OpTraits {
   bool is_costly = false;
 };
 
+// A guess that each channel of a value lies about `spread` from `center`. Both are float32 weights.
+// Null stands for zero, and two nulls for no guess.
+struct Range {
+  Value* center = nullptr;
+  Value* spread = nullptr;
+};
+
 // An op is a small value struct with:
 //   name()         what it is called;
 //   infer(types)   its result types, or an exception that says what is wrong with the operands;
@@ -43,6 +52,7 @@ struct OpTraits {
 //   attributes()   all of them as text, so that equal text means an equal op;
 //   regions()      the graphs nested in it, which see only their own inputs;
 //   kTraits        its OpTraits;
+//   range(n, f)    the Range of its result at node `n`, by which precision passes choose scales;
 //   expand(b, x)   its results for the operands `x`, built from simpler ops. That is how it is
 //                  exported, and how it runs on a back end that has no kernel for it.
 template <class T>
@@ -65,6 +75,7 @@ class Op {
   void evaluate(const Evaluation& evaluation) const { self_->evaluate(evaluation); }
   [[nodiscard]] std::vector<const Graph*> regions() const { return self_->regions(); }
   [[nodiscard]] const OpTraits& traits() const { return self_->traits; }
+  Range range(const Node& node, RangeFinder& finder) const { return self_->range(node, finder); }
   [[nodiscard]] bool has_expansion() const { return self_->has_expansion; }
   Values expand(Builder& builder, const Values& operands) const {
     return self_->expand(builder, operands);
@@ -85,6 +96,7 @@ class Op {
     [[nodiscard]] virtual Types infer(const Types& operands) const = 0;
     virtual void evaluate(const Evaluation& evaluation) const = 0;
     [[nodiscard]] virtual std::vector<const Graph*> regions() const = 0;
+    virtual Range range(const Node& node, RangeFinder& finder) const = 0;
     virtual Values expand(Builder& builder, const Values& operands) const = 0;
 
     OpTraits traits;
@@ -107,6 +119,10 @@ class Op {
     void evaluate(const Evaluation& evaluation) const override { op.evaluate(evaluation); }
     [[nodiscard]] std::vector<const Graph*> regions() const override {
       if constexpr (requires { op.regions(); }) return op.regions();
+      return {};
+    }
+    Range range(const Node& node, RangeFinder& finder) const override {
+      if constexpr (requires { &T::range; }) return op.range(node, finder);
       return {};
     }
     Values expand(Builder& builder, const Values& operands) const override {

@@ -6,6 +6,8 @@
 #include "absl/strings/str_format.h"
 #include "graph/host_tensor.h"
 #include "graph/interrupt.h"
+#include "ops/range.h"
+#include "ops/weights.h"
 
 namespace fuseline {
 namespace {
@@ -135,6 +137,14 @@ void Contract::evaluate(const Evaluation& evaluation) const {
                                  set_integer(out, at, static_cast<std::int64_t>(sum));
                                });
   }
+}
+
+// A projection's operand is taken to be about 1, as after a LayerNorm.
+Range Contract::range(const Node& node, RangeFinder& finder) {
+  if (!is_row_matmul(node) || !is_weight(node.operand(1))) return {};
+  Value* weight = finder.cast(node.operand(1), ElementType::kFloat32);
+  Value* squares = finder.reduce(ReduceKind::kSum, finder.mul(weight, weight), {0});
+  return {.spread = finder.pointwise(PointwiseKind::kSqrt, {squares})};
 }
 
 Contract row_matmul(int rank) {

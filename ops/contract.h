@@ -32,6 +32,7 @@ struct Contract {
   [[nodiscard]] std::string attributes() const;
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
+  static Range range(const Node& node, RangeFinder& finder);
 };
 
 // The contraction [..., K] x [K, M] -> [..., M], for a left operand of rank `rank`.

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "graph/host_tensor.h"
+#include "ops/range.h"
 
 namespace fuseline {
 namespace {
@@ -35,7 +36,8 @@ constexpr WideFunction<T> wide_function(Call /*call*/) {
     return [](const std::array<T, 3>& x) {
       return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
         return static_cast<T>(Call()(x[kIndex]...));
-      }(std::make_integer_sequence<int, kCount>());
+      }
+      (std::make_integer_sequence<int, kCount>());
     };
   }
 }
@@ -103,6 +105,16 @@ void apply_wide(WideFunction<T> function, const Evaluation& evaluation) {
   }
 }
 
+// Of a gate. Without a bias it is often wide open. The guess is never so low that a gate which
+// opens against it could drown the other channels of its block.
+Value* widest_opening(const Range& logit, Builder& b) {
+  using enum PointwiseKind;
+  if (logit.center == nullptr || logit.spread == nullptr) return nullptr;
+  Value* reach = b.mul(logit.spread, b.scalar(ElementType::kFloat32, 2));
+  Value* opening = b.pointwise(kSigmoid, {b.add(logit.center, reach)});
+  return b.pointwise(kMax, {opening, b.scalar(ElementType::kFloat32, 0x1p-10)});
+}
+
 }  // namespace
 
 const char* scalar_function_name(PointwiseKind kind) { return row_of(kind).function; }
@@ -148,6 +160,33 @@ void Pointwise::evaluate(const Evaluation& evaluation) const {
   } else {
     apply_wide(row_of(kind).on_unsigned, evaluation);
   }
+}
+
+Range Pointwise::range(const Node& node, RangeFinder& finder) const {
+  using enum PointwiseKind;
+  const Range a = finder.range_of(node.operand(0));
+  const Range b = kind == kAdd || kind == kMul ? finder.range_of(node.operand(1)) : Range();
+  switch (kind) {
+    case kAdd:
+      return {finder.joined(kAdd, a.center, b.center), finder.joined(kAdd, a.spread, b.spread)};
+    case kMul:
+      return {.spread = finder.joined(kMul, finder.magnitude(a), finder.magnitude(b))};
+    case kSigmoid:
+      return {.spread = widest_opening(a, finder)};
+    case kSilu:
+    case kGelu:
+      return {.spread = finder.joined(kMul, finder.magnitude(a), widest_opening(a, finder))};
+    case kAbs:
+    case kNeg:
+    case kRelu:
+      return {.spread = finder.magnitude(a)};
+    default:
+      return {};
+  }
+}
+
+Range Cast::range(const Node& node, RangeFinder& finder) {
+  return finder.range_of(node.operand(0));
 }
 
 Types Cast::infer(const Types& operands) const {

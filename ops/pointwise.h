@@ -28,6 +28,7 @@ struct Pointwise {
   [[nodiscard]] std::string name() const;
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
+  Range range(const Node& node, RangeFinder& finder) const;
 };
 
 // Reals round to nearest, or truncate and saturate to an integer; integers wrap; bool is "not
@@ -40,6 +41,7 @@ struct Cast {
   [[nodiscard]] std::string attributes() const { return name_of(to); }
   [[nodiscard]] Types infer(const Types& operands) const;
   static void evaluate(const Evaluation& evaluation);
+  static Range range(const Node& node, RangeFinder& finder);
 };
 
 // The shape that operands of one rank broadcast to.

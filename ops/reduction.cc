@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "graph/host_tensor.h"
 #include "ops/pointwise.h"
+#include "ops/range.h"
 
 namespace fuseline {
 namespace {
@@ -147,6 +148,13 @@ void Normalize::evaluate(const Evaluation& evaluation) const {
 }
 
 Types Softmax::infer(const Types& operands) { return infer_row_op(operands); }
+
+// A row's peak is from 1 / length to 1.
+Range Softmax::range(const Node& node, RangeFinder& finder) const {
+  const Dim& length = node.result()->shape().back();
+  if (logarithm || !length.is_constant()) return {};
+  return {.spread = finder.scalar(ElementType::kFloat32, 1 / std::sqrt(length.constant()))};
+}
 
 void Softmax::evaluate(const Evaluation& evaluation) const {
   transform_rows(evaluation, [&](std::vector<double>& row) {

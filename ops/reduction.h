@@ -43,6 +43,7 @@ struct Softmax {
   [[nodiscard]] std::string name() const { return logarithm ? "LogSoftmax" : "Softmax"; }
   static Types infer(const Types& operands);
   void evaluate(const Evaluation& evaluation) const;
+  Range range(const Node& node, RangeFinder& finder) const;
 };
 
 }  // namespace fuseline

@@ -4,8 +4,8 @@
 #include "ops/fused/planes.h"
 #include "ops/fused/scaled.h"
 #include "ops/movement.h"
+#include "ops/range.h"
 #include "ops/weights.h"
-#include "passes/precision/magnitude.h"
 #include "passes/projection/projection.h"
 #include "passes/projection/stages.h"
 
