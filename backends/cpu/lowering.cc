@@ -8,7 +8,7 @@
 #include "backends/cpu/window/convolution.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
-#include "ops/fused/fusion.h"
+#include "ops/fused/library_call.h"
 #include "ops/fused/loop_body.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
@@ -69,6 +69,12 @@ Lowering lower(const Node& node) {
   if (node.as<Loop>() != nullptr) return lower_loop(node);
   if (node.as<Gather>() != nullptr) return unless_empty(node, lower_gather(node));
   if (node.as<Scatter>() != nullptr) return unless_empty(node, lower_scatter(node));
+  if (fusion_body(node, kStridedFusion) != nullptr) {
+    const auto is_float32 = [](const Value* x) { return x->element() == ElementType::kFloat32; };
+    return is_float32(node.operand(0)) && is_float32(node.result())
+               ? unless_empty(node, lower_contract(node))
+               : lower_graph(graph_of(node));
+  }
   if (const auto kernel = float32_kernel(node)) {
     const ElementType from = node.operand(0)->element();
     if (!fits_float32(from)) return {};

@@ -1,6 +1,7 @@
 #include "backends/cpu/backend.h"
 #include "passes/attention/attention.h"
 #include "passes/channel_folding.h"
+#include "passes/library_calls.h"
 #include "passes/loops/loop_fusion.h"
 #include "passes/projection/projection.h"
 #include "passes/recurrent/fuse_recurrent.h"
@@ -26,7 +27,8 @@ Pipeline pipeline() {
            {"expand_ops", expand_ops},
            {"read_weights_in_place", read_weights_in_place},
            {"chain_projections", chain_projections},
-           {"fuse_loops", fuse_loops}}};
+           {"fuse_loops", fuse_loops},
+           {"fuse_views", fuse_views}}};
 }
 
 }  // namespace fuseline::cpu

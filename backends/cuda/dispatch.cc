@@ -11,11 +11,10 @@
 #include "backends/cuda/simple/division.h"
 #include "backends/cuda/simple/indexing.h"
 #include "backends/cuda/window/window.h"
-#include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/division.h"
-#include "ops/fused/epilogue.h"
 #include "ops/fused/fusion.h"
+#include "ops/fused/library_call.h"
 #include "ops/fused/recurrent_stack.h"
 #include "ops/fused/scaled.h"
 #include "ops/indexing.h"
@@ -23,25 +22,13 @@
 #include "passes/projection/body.h"
 
 namespace fuseline::cuda {
-namespace {
-
-std::unique_ptr<Lowering> lower_with_epilogue(const EpilogueFusion& fusion,
-                                              const LoweringContext& context) {
-  return fusion.anchor->as<Contract>() != nullptr ? lower_contract(fusion, context)
-                                                  : lower_convolution(fusion, context);
-}
-
-}  // namespace
 
 // One line for each op or kind of fusion that has a kernel. Any other runs as its definition.
 std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context) {
   if (has_codegen(node)) return lower_by_codegen(node, context);
   if (fusion_body(node, kProjectionFusion) != nullptr) return lower_projection(node, context);
-  if (node.as<Contract>() != nullptr || node.as<Convolution>() != nullptr) {
-    return lower_with_epilogue(EpilogueFusion::bare(node), context);
-  }
-  if (const Graph* body = fusion_body(node, kEpilogueFusion)) {
-    return lower_with_epilogue(EpilogueFusion::of_body(*body), context);
+  if (const std::optional<LibraryCall> call = LibraryCall::of(node)) {
+    return call->contract ? lower_contract(node, context) : lower_convolution(*call, context);
   }
   if (fusion_body(node, kRecurrentFusion) != nullptr) {
     return lower_recurrent_stack(node, context);

@@ -4,7 +4,7 @@
 #include "ops/fused/scaled.h"
 #include "passes/attention/attention.h"
 #include "passes/channel_folding.h"
-#include "passes/fuse_epilogues.h"
+#include "passes/library_calls.h"
 #include "passes/loops/loop_fusion.h"
 #include "passes/projection/projection.h"
 #include "passes/recurrent/fuse_recurrent.h"
@@ -62,6 +62,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"read_weights_in_place", read_weights_in_place});
   add({"fuse_epilogues", fuse_epilogues});
   add({"fuse_loops", fuse_loops});
+  add({"fuse_views", fuse_views});
   return pipeline;
 }
 

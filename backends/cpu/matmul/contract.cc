@@ -1,6 +1,4 @@
 // Contract as a batch of matrix products, or, for a few rows of constant weights, as packed panels.
-#include "ops/contract.h"
-
 #include <algorithm>
 #include <memory>
 #include <mutex>
@@ -10,7 +8,7 @@
 #include "backends/cpu/matmul/packed_weights.h"
 #include "backends/cpu/subgraph.h"
 #include "backends/cpu/threads/parallel.h"
-#include "graph/host_tensor.h"
+#include "ops/fused/library_call.h"
 #include "ops/source.h"
 
 namespace fuseline::cpu {
@@ -19,85 +17,39 @@ namespace {
 // Up to here, repacking the weights would be much of the work.
 constexpr std::int64_t kFewRows = 64;
 
-// One of a contraction's three tensors, as a batch of matrices.
-class MatrixView {
- public:
-  MatrixView(const Value* value, std::string letters, std::string rows, std::string columns)
-      : shape_(value->shape()),
-        letters_(std::move(letters)),
-        rows_(without_ones(std::move(rows))),
-        columns_(without_ones(std::move(columns))) {}
-
-  // Whether the rows are one axis, the columns another, and one of the two is dense.
-  [[nodiscard]] bool suits_blas() const {
-    const std::string order = without_ones(letters_);
-    return order.find(rows_) != std::string::npos && order.find(columns_) != std::string::npos &&
-           (order.ends_with(rows_) || order.ends_with(columns_));
-  }
-
-  [[nodiscard]] MatrixLayout layout(const Sizes& sizes) const {
-    const Extents extents = evaluate(shape_, sizes);
-    const auto extent = [&](const std::string& group) {
-      return element_count(pick(extents, group));
-    };
-    const bool is_transposed = !without_ones(letters_).ends_with(columns_);
-    const std::string& outer = is_transposed ? columns_ : rows_;
-    const std::int64_t stride = outer.empty() ? extent(is_transposed ? rows_ : columns_)
-                                              : pick(dense_strides(extents), outer).back();
-    return {extent(rows_), extent(columns_), is_transposed, stride};
-  }
-
-  [[nodiscard]] Extents extents(const std::string& axes, const Sizes& sizes) const {
-    return pick(evaluate(shape_, sizes), axes);
-  }
-  [[nodiscard]] Extents strides(const std::string& axes, const Sizes& sizes) const {
-    return pick(dense_strides(evaluate(shape_, sizes)), axes);
-  }
-
- private:
-  [[nodiscard]] std::string without_ones(std::string group) const {
-    std::erase_if(group, [&](char letter) { return shape_[letters_.find(letter)] == 1; });
-    return group;
-  }
-
-  [[nodiscard]] Extents pick(const Extents& by_axis, const std::string& group) const {
-    Extents picked;
-    for (const char letter : group) picked.push_back(by_axis[letters_.find(letter)]);
-    return picked;
-  }
-
-  Shape shape_;
-  std::string letters_;
-  std::string rows_;
-  std::string columns_;
-};
-
 Step panels_step(const Gemm& gemm, const WeightMatrix& weights, int threads) {
-  return {"packed matmul", gemm.describe(threads), 0,
-          [weights, lhs = gemm.layouts[0], stride = gemm.layouts[2].stride,
-           threads](const Frame& frame) {
-            weights.multiply({frame.operand<float>(0), lhs.stride}, lhs.rows, {},
-                             {frame.result<float>(), stride}, threads);
+  return {"packed matmul", gemm.describe(threads), 0, [weights, gemm, threads](const Frame& frame) {
+            const auto& [lhs, rhs, result] = gemm.layouts;
+            weights.multiply({frame.operand<float>(gemm.operands[0]) + gemm.offsets[0], lhs.stride},
+                             lhs.rows, {}, {frame.result<float>(), result.stride}, threads);
           }};
 }
 
 class ContractLowering {
  public:
   explicit ContractLowering(const Node& node)
-      : op_(*node.as<Contract>()),
-        views_{{{node.operand(0), op_.lhs, op_.lhs_free(), op_.summed()},
-                {node.operand(1), op_.rhs, op_.summed(), op_.rhs_free()},
-                {node.result(), op_.result, op_.lhs_free(), op_.rhs_free()}}},
-        weights_(constant_of(node.operand(1))) {}
+      : call_(*LibraryCall::of(node)), weights_(constant_of(node.operand(call_.operands[1]))) {}
 
-  [[nodiscard]] bool suits_blas(int tensor) const { return views_[tensor].suits_blas(); }
+  [[nodiscard]] bool suits_all_sizes() const {
+    const std::optional<BatchedMatmul> matmul = call_.contract->as_matmul();
+    return matmul && matmul->is_efficient;
+  }
 
+  // Gives no step if the tensors must be copied at these sizes.
   Step plan(const Sizes& sizes, int available) {
-    Gemm gemm = {.batch_extents = views_[0].extents(op_.batch(), sizes),
-                 .factor = static_cast<float>(op_.factor(sizes))};
-    for (std::size_t i = 0; i < views_.size(); ++i) {
-      gemm.layouts[i] = views_[i].layout(sizes);
-      gemm.batch_strides[i] = views_[i].strides(op_.batch(), sizes);
+    const StridedContract contract = call_.contract->at(sizes);
+    const std::optional<BatchedMatmul> matmul = contract.as_matmul();
+    if (!matmul || !matmul->is_efficient) return {};
+    Gemm gemm = {.factor = static_cast<float>(contract.op.factor(sizes)),
+                 .operands = call_.operands};
+    for (const ContractAxis& axis : matmul->batch)
+      gemm.batch_extents.push_back(axis.extent.constant());
+    for (const int tensor : {0, 1, 2}) {
+      gemm.layouts[tensor] = matmul->layout(tensor);
+      gemm.offsets[tensor] = contract.offsets[tensor].constant();
+      for (const ContractAxis& axis : matmul->batch) {
+        gemm.batch_strides[tensor].push_back(axis.strides[tensor].constant());
+      }
     }
     const int threads = threads_for(gemm.work(), available);
     const auto& [lhs, rhs, result] = gemm.layouts;
@@ -117,37 +69,28 @@ class ContractLowering {
     return packed_.emplace(matrix, layout.rows, layout.columns);
   }
 
-  const Contract& op_;
-  std::array<MatrixView, 3> views_;
+  LibraryCall call_;
   const Tensor* weights_;
   std::mutex mutex_;
   std::optional<PackedWeights> packed_;
 };
 
-Value* reordered(Builder& builder, Value* value, const std::string& from, const std::string& to) {
-  std::vector<int> permutation;
-  for (const char letter : to) permutation.push_back(static_cast<int>(from.find(letter)));
-  return builder.transpose(value, std::move(permutation));
-}
-
 }  // namespace
 
 Lowering lower_contract(const Node& node) {
   auto lowering = std::make_shared<ContractLowering>(node);
-  if (lowering->suits_blas(0) && lowering->suits_blas(1) && lowering->suits_blas(2)) {
-    return [lowering](const Sizes& sizes, int threads) { return lowering->plan(sizes, threads); };
-  }
-  const Contract& op = *node.as<Contract>();
-  Contract plain = op;
-  if (!lowering->suits_blas(0)) plain.lhs = op.batch() + op.lhs_free() + op.summed();
-  if (!lowering->suits_blas(1)) plain.rhs = op.batch() + op.summed() + op.rhs_free();
-  if (!lowering->suits_blas(2)) plain.result = op.batch() + op.lhs_free() + op.rhs_free();
   const auto expand = [&](Builder& builder, const Values& operands) -> Values {
-    Value* matmul = builder.emit(plain, {reordered(builder, operands[0], op.lhs, plain.lhs),
-                                         reordered(builder, operands[1], op.rhs, plain.rhs)});
-    return {reordered(builder, matmul, plain.result, op.result)};
+    return {emit_as_matmul(builder, *node.as<Contract>(), operands, SIZE_MAX)};
   };
-  return lower_graph(graph_of(node, expand));
+  Lowering with_copies;
+  if (!lowering->suits_all_sizes()) {
+    with_copies =
+        lower_graph(node.as<Fusion>() != nullptr ? graph_of(node) : graph_of(node, expand));
+  }
+  return [lowering, with_copies](const Sizes& sizes, int threads) {
+    Step step = lowering->plan(sizes, threads);
+    return step.run || !with_copies ? step : with_copies(sizes, threads);
+  };
 }
 
 }  // namespace fuseline::cpu

@@ -44,7 +44,7 @@ std::array<Matrix, 3> turned(const Matrix& lhs, const Matrix& rhs, const Matrix&
 
 // One matmul of the batch, turned.
 std::array<Matrix, 3> matrices_at(const Gemm& gemm, const Frame& frame, std::int64_t index) {
-  std::array<std::int64_t, 3> offsets = {};
+  std::array<std::int64_t, 3> offsets = gemm.offsets;
   for (std::size_t axis = gemm.batch_extents.size(); axis-- > 0;) {
     const std::int64_t outer = axis > 0 ? index / gemm.batch_extents[axis] : 0;
     for (std::size_t i = 0; i < offsets.size(); ++i) {
@@ -52,8 +52,8 @@ std::array<Matrix, 3> matrices_at(const Gemm& gemm, const Frame& frame, std::int
     }
     index = outer;
   }
-  const Matrix lhs = {gemm.layouts[0], frame.operand<float>(0) + offsets[0]};
-  const Matrix rhs = {gemm.layouts[1], frame.operand<float>(1) + offsets[1]};
+  const Matrix lhs = {gemm.layouts[0], frame.operand<float>(gemm.operands[0]) + offsets[0]};
+  const Matrix rhs = {gemm.layouts[1], frame.operand<float>(gemm.operands[1]) + offsets[1]};
   const Matrix result = {gemm.layouts[2], frame.result<float>() + offsets[2]};
   return turned(lhs, rhs, result);
 }

@@ -5,15 +5,9 @@
 #include <string>
 
 #include "backends/cpu/lowering.h"
+#include "ops/strided_contract.h"
 
 namespace fuseline::cpu {
-
-struct MatrixLayout {
-  std::int64_t rows;
-  std::int64_t columns;
-  bool is_transposed;
-  std::int64_t stride;  // Between rows, or between columns if it is transposed.
-};
 
 // result = factor * lhs x rhs, for each matrix of a batch.
 struct Gemm {
@@ -21,6 +15,8 @@ struct Gemm {
   Extents batch_extents;
   std::array<Extents, 3> batch_strides;
   float factor;
+  std::array<int, 2> operands;  // Positions among those of the step.
+  std::array<std::int64_t, 3> offsets;
 
   [[nodiscard]] std::int64_t batch() const { return element_count(batch_extents); }
   // In the units of `threads_for`.

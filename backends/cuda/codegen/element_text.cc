@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
+#include "backends/cuda/codegen/emitter.h"
 #include "backends/cuda/codegen/expression.h"
-#include "ops/pointwise.h"
 #include "ops/reduction.h"
 #include "ops/source.h"
 
@@ -20,14 +20,6 @@ using absl::SubstituteAndAppend;
 
 std::string pack_type(ElementType type, int width) {
   return StrCat("Pack<", storage_type_name(type), ", ", width, ">");
-}
-
-// In kernels/approximate.cuh.
-bool has_approximation(const Node& node) {
-  using enum PointwiseKind;
-  const Value* y = node.result();
-  return y->element() != ElementType::kFloat64 &&
-         (is_pointwise(y, kExp) || is_pointwise(y, kSigmoid) || is_pointwise(y, kSilu));
 }
 
 ReduceKind kind_of_accumulator(const Instruction& accumulator) {
@@ -174,13 +166,8 @@ std::string ElementWriter::value(int id) const {
   return at(id).is_shared ? StrCat("row.v", id, row_lane()) : StrCat("v", id);
 }
 
-// A store rounds to a 16-bit real itself, so a Cast to one need not do it first.
 std::string ElementWriter::unrounded(int id) const {
-  const Instruction& cast = at(id);
-  const bool only_rounds = cast.kind == Instruction::Kind::kCompute &&
-                           cast.node->as<Cast>() != nullptr && is_half(cast.type) &&
-                           at(cast.operands[0]).type == ElementType::kFloat32;
-  return value(only_rounds ? cast.operands[0] : id);
+  return value(only_rounds(at(id).node) && !at(id).operands.empty() ? at(id).operands[0] : id);
 }
 
 int ElementWriter::accumulator_of(int id) const {
@@ -203,11 +190,7 @@ std::string ElementWriter::accumulator_result(int id) const {
 std::string ElementWriter::compute(const Instruction& instruction) const {
   std::vector<std::string> operands;
   for (const int operand : instruction.operands) operands.push_back(value(operand));
-  if (precision_ == Precision::kFast && has_approximation(*instruction.node)) {
-    const char* function = scalar_function_name(instruction.node->as<Pointwise>()->kind);
-    return StrCat("approximate::", function, "(", operands[0], ")");
-  }
-  return elementwise_expression(*instruction.node, operands);
+  return emit_op(*instruction.node, operands, precision_);
 }
 
 std::string ElementWriter::choose(const Instruction& choice) {

@@ -1,25 +1,43 @@
+// The epilogue of a LibraryCall where the library does not run it.
 #pragma once
 
-#include <optional>
-#include <string>
+#include <memory>
+#include <vector>
 
-#include "backends/cuda/simple/simple_kernel.h"
-#include "ops/fused/epilogue.h"
+#include "backends/cuda/plan/program.h"
+#include "ops/fused/library_call.h"
 
 namespace fuseline::cuda {
 
-// Declares kBias and kRelu, for a kernel that calls `finish_sum`.
-inline std::string declare_epilogue(const EpilogueFusion& fusion) {
-  return declare_flag("kBias", fusion.bias.has_value()) + declare_flag("kRelu", fusion.relu);
-}
-
-inline Epilogue plan_epilogue(const EpilogueFusion& fusion, const NodePlanner& planner) {
-  return {fusion.bias ? std::optional(planner.operand(*fusion.bias)) : std::nullopt, fusion.relu};
-}
+// Declares `finish_sum(sum, bias, channel)`, which a plain kernel calls before it rounds and
+// stores.
+std::string declare_epilogue(const LibraryCall& call, Precision precision);
 
 // Such a kernel takes a pointer even if there is no bias.
-inline Location bias_argument(const EpilogueFusion& fusion, const NodePlanner& planner) {
-  return plan_epilogue(fusion, planner).bias.value_or(Location());
+inline Location bias_argument(const LibraryCall& call, const NodePlanner& planner) {
+  return call.bias ? planner.operand(*call.bias) : Location();
 }
+
+// An epilogue as a generated loop over the sums that a library stored, in place. Its sizes are
+// open, so that all results of one type share their kernels.
+class EpiloguePass {
+ public:
+  struct Parts {
+    bool bias = false;
+    bool relu = false;
+  };
+
+  EpiloguePass(ElementType type, Parts parts, const LoweringContext& context);
+
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const {
+    return program_.kernels();
+  }
+  // The bias, if there is one, runs along axis 1 of `shape`.
+  [[nodiscard]] KernelLaunch launch(Location sums, const Extents& shape, Location bias = {}) const;
+
+ private:
+  std::unique_ptr<const Graph> graph_;
+  Program program_;
+};
 
 }  // namespace fuseline::cuda

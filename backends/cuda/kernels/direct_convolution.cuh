@@ -1,7 +1,7 @@
 // A convolution straight from its definition: for those that are tiny or depthwise, or that cuDNN
 // does not take. `lanes` neighbouring threads share the channels and taps of each result.
 //
-// Left open: Element, kTransposed, kBias, kRelu, and what window.cuh leaves open.
+// Left open: Element, kTransposed, finish_sum, and what window.cuh leaves open.
 #pragma once
 
 #include "backends/cuda/kernels/window.cuh"
@@ -40,7 +40,7 @@ extern "C" __global__ void direct_convolution(const Element* input, const Elemen
     return value * weight;
   });
   sum = sum_over_lanes(sum, lanes);
-  if (index < count && lane == 0) result[index] = finish_sum<kBias, kRelu>(sum, bias, channel);
+  if (index < count && lane == 0) result[index] = narrow<Element>(finish_sum(sum, bias, channel));
 }
 
 }  // namespace fuseline::cuda

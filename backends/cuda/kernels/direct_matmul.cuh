@@ -1,7 +1,7 @@
 // A contraction of any layout and type, straight from its definition: for integers, and for
 // products too small to gain from a library. `lanes` neighbouring threads share each sum.
 //
-// Left open: Operand, Result, kAxisCapacity, kBias, kRelu.
+// Left open: Operand, Result, kAxisCapacity, finish_sum.
 #pragma once
 
 namespace fuseline::cuda {
@@ -40,7 +40,7 @@ extern "C" __global__ void direct_matmul(const Operand* lhs, const Operand* rhs,
   }
   sum = sum_over_lanes(sum, lanes);
   if (index < count && lane == 0) {
-    result[index] = finish_sum<kBias, kRelu>(scaled_sum(sum, factor), bias, index % columns);
+    result[index] = narrow<Result>(finish_sum(scaled_sum(sum, factor), bias, index % columns));
   }
 }
 

@@ -2,6 +2,7 @@
 // would let the compiler move a load ahead of `take_turn`.
 #pragma once
 
+#include "backends/cuda/kernels/approximate.cuh"
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/ptx.cuh"
 #include "ops/scalar_functions.h"
@@ -95,14 +96,6 @@ struct PairedAxes {
     return offset;
   }
 };
-
-// The Epilogue of plan.h.
-template <bool kHasBias, bool kHasRelu, class S>
-__device__ __forceinline__ S finish_sum(Compute<S> sum, const S* bias, int64_t channel) {
-  if constexpr (kHasBias) sum += widen(bias[channel]);
-  if constexpr (kHasRelu) sum = scalar::relu(sum);
-  return narrow<S>(sum);
-}
 
 // One spatial axis of a convolution or a pool; see ops/window.h.
 struct Window {

@@ -2,16 +2,11 @@
 
 #include <algorithm>
 #include <limits>
-#include <map>
 
 #include "backends/cuda/codegen/epilogue.h"
-#include "backends/cuda/codegen/epilogue_pass.h"
 #include "backends/cuda/matmul/cublas.h"
-#include "backends/cuda/matmul/matrix_layout.h"
 #include "backends/cuda/plan/program.h"
 #include "backends/cuda/simple/simple_kernel.h"
-#include "ops/builder.h"
-#include "ops/contract.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -20,81 +15,23 @@ namespace {
 // gain nothing over float32.
 constexpr double kLeastLibraryWork = 1 << 19;
 constexpr double kLeastTf32Work = 1 << 24;
+// Copying this much takes about as long as one more call.
+constexpr std::int64_t kLeastCallBytes = 2 << 20;
 
-// The size of each letter of a contraction.
-class LetterSizes {
- public:
-  explicit LetterSizes(const Node& node) {
-    const Contract& op = *node.as<Contract>();
-    for (std::size_t i = 0; i < op.lhs.size(); ++i) sizes_[op.lhs[i]] = node.operand(0)->shape()[i];
-    for (std::size_t i = 0; i < op.rhs.size(); ++i) sizes_[op.rhs[i]] = node.operand(1)->shape()[i];
-  }
-
-  [[nodiscard]] Shape shape(const std::string& letters) const {
-    Shape shape;
-    for (const char letter : letters) shape.push_back(sizes_.at(letter));
-    return shape;
-  }
-
-  // The subscripts without the letters whose size `is_one`.
-  template <class Predicate>
-  [[nodiscard]] Subscripts without(const Contract& op, Predicate is_one) const {
-    Subscripts subscripts = {op.lhs, op.rhs, op.result};
-    for (std::string* letters : {&subscripts.lhs, &subscripts.rhs, &subscripts.result}) {
-      std::erase_if(*letters, [&](char letter) { return is_one(sizes_.at(letter)); });
-    }
-    return subscripts;
-  }
-
-  [[nodiscard]] std::int64_t extent(const std::string& letters, const Sizes& sizes) const {
-    return element_count(evaluate(shape(letters), sizes));
-  }
-
-  // Of a run of letters in a tensor; 0 if the run is empty or not there.
-  [[nodiscard]] std::int64_t stride(const std::string& tensor, const std::string& run,
-                                    const Sizes& sizes) const {
-    const std::size_t at = run.empty() ? std::string::npos : tensor.find(run.back());
-    return at == std::string::npos ? 0 : extent(tensor.substr(at + 1), sizes);
-  }
-
- private:
-  std::map<char, Dim> sizes_;
-};
-
-Subscripts subscripts_of(const Node& node) {
-  return LetterSizes(node).without(*node.as<Contract>(), [](const Dim& size) { return size == 1; });
-}
-
-bool is_small_matmul(std::int64_t results, std::int64_t depth) {
+// For all sizes, unless `contract` is for one set.
+bool is_small_matmul(const StridedContract& contract) {
   constexpr std::int64_t kLongestSumForOneWarp = 4096;
-  return depth == 0 || (depth <= kLongestSumForOneWarp &&
-                        static_cast<double>(results) * depth < kLeastLibraryWork);
-}
-
-bool is_always_direct(const Node& node) {
-  const Shape& result = node.result()->shape();
-  const Shape summed = LetterSizes(node).shape(node.as<Contract>()->summed());
-  return !is_real(node.operand(0)->element()) ||
-         (is_static(result) && is_static(summed) &&
-          is_small_matmul(element_count(result).constant(), element_count(summed).constant()));
+  const Dim results = element_count(contract.shape(contract.op.result));
+  const Dim depth = element_count(contract.shape(contract.op.summed()));
+  return results == 0 || depth == 0 ||
+         (is_static({results, depth}) && depth.constant() <= kLongestSumForOneWarp &&
+          static_cast<double>(results.constant()) * depth.constant() < kLeastLibraryWork);
 }
 
 // The result type nearest to the node's own that cuBLASLt can give.
 ElementType library_result_type(const Node& node) {
   const ElementType operand = node.operand(0)->element();
   return is_half(operand) && node.result()->element() != operand ? ElementType::kFloat32 : operand;
-}
-
-// A contraction as the library sees it.
-struct LibraryForm {
-  Subscripts subscripts;
-  MatrixLayout layout;
-};
-
-std::optional<LibraryForm> library_form(const Node& node, const Subscripts& subscripts) {
-  std::optional<MatrixLayout> layout = find_matrix_layout(subscripts);
-  if (!layout || library_result_type(node) != node.result()->element()) return std::nullopt;
-  return LibraryForm{subscripts, *std::move(layout)};
 }
 
 // Room for the library to split the sums of a matmul that has too few results to fill the GPU.
@@ -107,38 +44,57 @@ std::int64_t library_workspace_bytes(const Matmul& matmul) {
   return kLeast + (results <= kFewResults && splits > 1 ? splits * results * 4 : 0);
 }
 
-std::shared_ptr<const Kernel> direct_matmul_kernel(const EpilogueFusion& fusion, int capacity) {
-  return configured_kernel(
-      "direct_matmul", absl::StrCat(declare_type("Operand", fusion.anchor->operand(0)->element()),
-                                    declare_type("Result", fusion.anchor->result()->element()),
-                                    declare_axis_capacity(capacity), declare_epilogue(fusion)));
+// The library takes one batch axis, which this puts first, and any second is a call for each index.
+// It wants the result's rows contiguous, which may swap the operands: that is what this returns.
+bool arrange_for_library(BatchedMatmul& matmul, bool has_bias) {
+  matmul.batch.resize(2);
+  std::ranges::stable_sort(matmul.batch, std::greater(),
+                           [](const ContractAxis& axis) { return axis.extent.constant(); });
+  const MatrixLayout result = matmul.layout(2);
+  if (!result.is_transposed && (has_bias || result.stride > 1 || result.rows == 1)) return false;
+  std::swap(matmul.rows, matmul.columns);
+  for (ContractAxis* axis :
+       {&matmul.rows, &matmul.columns, &matmul.depth, matmul.batch.data(), &matmul.batch[1]}) {
+    std::swap(axis->strides[0], axis->strides[1]);
+  }
+  return true;
 }
 
-int axis_capacity_of(const Node& node) {
-  return axis_capacity(std::max(node.result()->rank(), node.operand(0)->rank()));
+// An operand of one dense column counts as transposed, which keeps its leading stride aligned.
+Matrices library_matrices(const BatchedMatmul& matmul, int tensor) {
+  const MatrixLayout layout = matmul.layout(tensor);
+  const bool is_column = tensor < 2 && layout.stride == 1 && layout.rows > 1;
+  return {.transposed = layout.is_transposed || is_column,
+          .leading_stride = is_column ? layout.rows : layout.stride,
+          .batch_stride = matmul.batch[0].strides[tensor].constant()};
 }
 
 // Runs a contraction on its tensors as they lie: on the library, or else on the plain kernel.
 class ContractLowering final : public Lowering {
  public:
-  ContractLowering(const EpilogueFusion& fusion, const LoweringContext& context)
-      : fusion_(fusion),
-        node_(*fusion.anchor),
-        op_(*node_.as<Contract>()),
-        letters_(node_),
-        is_always_direct_(is_always_direct(node_)),
-        general_form_(library_form(node_, subscripts_of(node_))),
+  ContractLowering(const Node& node, const LoweringContext& context)
+      : call_(*LibraryCall::of(node)),
+        contract_(*call_.contract),
+        operand_type_(call_.anchor->operand(0)->element()),
+        is_always_direct_(!is_real(operand_type_) || is_small_matmul(contract_)),
         precision_(context.options.precision),
-        direct_(direct_matmul_kernel(fusion, axis_capacity_of(node_))) {
-    if (fusion.relu && !is_always_direct_) {
-      rectifier_.emplace(node_.result()->element(), EpiloguePass::Parts{.relu = true}, context);
+        capacity_(axis_capacity(std::max(call_.result->rank(), call_.anchor->operand(0)->rank()))),
+        direct_(configured_kernel("direct_matmul", declare_type("Operand", operand_type_) +
+                                                       declare_type("Result", result_type()) +
+                                                       declare_axis_capacity(capacity_) +
+                                                       declare_epilogue(call_, precision_))) {
+    if (call_.relu && !is_always_direct_) {
+      rectifier_.emplace(result_type(), EpiloguePass::Parts{.relu = true}, context);
     }
   }
 
   // Whether that is fast: for all sizes, or for these.
-  [[nodiscard]] bool suits_all_sizes() const { return is_always_direct_ || general_form_; }
+  [[nodiscard]] bool suits_all_sizes() const {
+    return is_always_direct_ || library_form(contract_);
+  }
   [[nodiscard]] bool suits(const Sizes& sizes) const {
-    return is_small(sizes) || library_matmul(sizes);
+    const StridedContract contract = contract_.at(sizes);
+    return is_small_matmul(contract) || library_calls(contract, sizes);
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
@@ -147,75 +103,105 @@ class ContractLowering final : public Lowering {
     return all;
   }
   void load_libraries() const override {
-    if (!is_always_direct_) load_cublas(node_.operand(0)->element());
+    if (!is_always_direct_) load_cublas(operand_type_);
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
-    const std::optional<Matmul> matmul = library_matmul(sizes);
-    return matmul ? matmul->workspace_bytes : 0;
+    const std::optional<Calls> calls = library_calls(contract_.at(sizes), sizes);
+    return calls ? calls->first.workspace_bytes : 0;
   }
 
   void plan(const NodePlanner& planner) const override {
-    std::optional<Matmul> matmul = library_matmul(planner.sizes);
-    if (!matmul) {
-      planner.add(direct_launch(planner));
+    const StridedContract contract = contract_.at(planner.sizes);
+    std::optional<Calls> calls = library_calls(contract, planner.sizes);
+    if (!calls) {
+      planner.add(direct_launch(contract, planner));
       return;
     }
-    const bool swapped = form_for(planner.sizes)->layout.swapped;
-    matmul->lhs.data = planner.operand(fusion_.operands[swapped ? 1 : 0]);
-    matmul->rhs.data = planner.operand(fusion_.operands[swapped ? 0 : 1]);
-    matmul->result.data = planner.result(0);
-    matmul->epilogue = plan_epilogue(fusion_, planner);
-    matmul->workspace = planner.scratch();
+    auto& [matmul, each, is_swapped] = *calls;
+    if (call_.bias) matmul.epilogue.bias = planner.operand(*call_.bias);
+    matmul.workspace = planner.scratch();
     if (rectifier_) {
-      matmul->rectifier =
-          rectifier_->launch(planner.result(0), {matmul->batch, matmul->rows, matmul->columns});
+      matmul.rectifier =
+          rectifier_->launch(planner.result(0), {matmul.batch, matmul.rows, matmul.columns});
     }
-    planner.add(*matmul);
+    for (std::int64_t index = 0; index < each.extent.constant(); ++index) {
+      const auto skipped = [&](int tensor) { return each.strides[tensor].constant() * index; };
+      matmul.lhs.data = operand(contract, is_swapped ? 1 : 0, skipped(0), planner);
+      matmul.rhs.data = operand(contract, is_swapped ? 0 : 1, skipped(1), planner);
+      matmul.result.data = planner.result(0) + skipped(2) * size_of(result_type());
+      planner.add(matmul);
+    }
   }
 
  private:
-  [[nodiscard]] bool is_small(const Sizes& sizes) const {
-    return is_small_matmul(letters_.extent(op_.result, sizes),
-                           letters_.extent(op_.summed(), sizes));
+  struct Calls {
+    Matmul first;  // Without its locations.
+    ContractAxis each;
+    bool is_swapped;
+  };
+
+  [[nodiscard]] ElementType result_type() const { return call_.result->element(); }
+
+  [[nodiscard]] Location operand(const StridedContract& contract, int tensor, std::int64_t skipped,
+                                 const NodePlanner& planner) const {
+    return planner.operand(call_.operands[tensor]) +
+           (contract.offsets[tensor].constant() + skipped) * size_of(operand_type_);
   }
 
-  // An axis that stands in the library's way may have size 1 in this call, as attention's batch
-  // often has.
-  [[nodiscard]] std::optional<LibraryForm> form_for(const Sizes& sizes) const {
-    if (general_form_) return general_form_;
-    const auto is_one = [&](const Dim& size) { return size.evaluate(sizes) == 1; };
-    return library_form(node_, letters_.without(op_, is_one));
-  }
-
-  // Without its locations. Empty if these sizes are for the plain kernel.
-  [[nodiscard]] std::optional<Matmul> library_matmul(const Sizes& sizes) const {
-    if (is_always_direct_ || is_small(sizes)) return std::nullopt;
-    const std::optional<LibraryForm> form = form_for(sizes);
-    if (!form) return std::nullopt;
-    const MatrixLayout& layout = form->layout;
-    const auto matrices = [&](const std::string& tensor, const std::string& rows,
-                              const std::string& columns, bool transposed) -> Matrices {
-      const std::string& outer = transposed ? columns : rows;
-      const std::string& inner = transposed ? rows : columns;
-      return {.transposed = transposed,
-              .leading_stride = outer.empty() ? letters_.extent(inner, sizes)
-                                              : letters_.stride(tensor, outer, sizes),
-              .batch_stride = letters_.stride(tensor, layout.batch, sizes)};
+  // The library needs aligned addresses, and is slow without aligned strides. A copy may have them.
+  [[nodiscard]] bool is_aligned(BatchedMatmul matmul, int tensor, const Dim& offset) const {
+    const auto is_whole = [&](const Dim& elements) {
+      return (elements * size_of(operand_type_)).is_multiple_of(kValueAlignment);
     };
-    const auto& [batch, rows, columns, depth, swapped] = layout;
-    const std::string& lhs = swapped ? form->subscripts.rhs : form->subscripts.lhs;
-    const std::string& rhs = swapped ? form->subscripts.lhs : form->subscripts.rhs;
-    Matmul p = {.operand_type = node_.operand(0)->element(),
-                .result_type = node_.result()->element(),
-                .batch = letters_.extent(batch, sizes),
-                .rows = letters_.extent(rows, sizes),
-                .columns = letters_.extent(columns, sizes),
-                .depth = letters_.extent(depth, sizes),
-                .lhs = matrices(lhs, rows, depth, is_transposed(lhs, rows, depth)),
-                .rhs = matrices(rhs, depth, columns, is_transposed(rhs, depth, columns)),
-                .result = matrices(form->subscripts.result, rows, columns, false),
-                .factor = op_.factor(sizes)};
+    for (const ContractAxis& side : {matmul.rows, matmul.columns, matmul.depth}) {
+      if (side.strides[tensor] != 1) matmul.batch.push_back(side);
+    }
+    return is_whole(offset) && std::ranges::all_of(matmul.batch, [&](const ContractAxis& axis) {
+             return is_whole(axis.strides[tensor]);
+           });
+  }
+
+  // Whether a call for each index of the shorter batch axis costs less than a copy.
+  [[nodiscard]] bool has_long_calls(const BatchedMatmul& m) const {
+    const Dim smallest = min(m.rows.extent * m.columns.extent,
+                             min(m.rows.extent, m.columns.extent) * m.depth.extent);
+    const Dim bytes = max(m.batch[0].extent, m.batch[1].extent) * smallest * size_of(operand_type_);
+    return m.batch.size() == 2 && call_.result == call_.anchor->result() && bytes.is_constant() &&
+           bytes.constant() >= kLeastCallBytes;
+  }
+
+  [[nodiscard]] std::optional<BatchedMatmul> library_form(const StridedContract& contract) const {
+    std::optional<BatchedMatmul> form = contract.as_matmul();
+    if (!form || !form->is_efficient || library_result_type(*call_.anchor) != result_type()) {
+      return std::nullopt;
+    }
+    const bool is_one_call = form->batch.size() <= 1;
+    for (const int tensor : {0, 1, 2}) {
+      if (is_one_call && !call_.is_view[tensor]) continue;
+      if (!is_aligned(*form, tensor, contract.offsets[tensor])) return std::nullopt;
+    }
+    return is_one_call || has_long_calls(*form) ? form : std::nullopt;
+  }
+
+  // Empty if these sizes are for the plain kernel.
+  [[nodiscard]] std::optional<Calls> library_calls(const StridedContract& contract,
+                                                   const Sizes& sizes) const {
+    if (is_always_direct_ || is_small_matmul(contract)) return std::nullopt;
+    std::optional<BatchedMatmul> form = library_form(contract);
+    if (!form) return std::nullopt;
+    const bool is_swapped = arrange_for_library(*form, call_.bias.has_value());
+    Matmul p = {.operand_type = operand_type_,
+                .result_type = result_type(),
+                .batch = form->batch[0].extent.constant(),
+                .rows = form->rows.extent.constant(),
+                .columns = form->columns.extent.constant(),
+                .depth = form->depth.extent.constant(),
+                .lhs = library_matrices(*form, 0),
+                .rhs = library_matrices(*form, 1),
+                .result = library_matrices(*form, 2),
+                .factor = contract.op.factor(sizes),
+                .epilogue = {.relu = call_.relu}};
 
     constexpr double kLeastMatrixWork = 512;
     const double matrix_work = static_cast<double>(p.rows * p.columns) * p.depth;
@@ -228,89 +214,74 @@ class ContractLowering final : public Lowering {
     p.tf32 = precision_ == Precision::kFast && p.operand_type == ElementType::kFloat32 &&
              matrix_work * p.batch >= kLeastTf32Work && std::min({p.rows, p.columns, p.depth}) >= 8;
     p.workspace_bytes = library_workspace_bytes(p);
-    return p;
+    return Calls{p, form->batch[1], is_swapped};
   }
 
-  [[nodiscard]] Extents paired_axes(const std::string& letters, const Sizes& sizes) const {
+  [[nodiscard]] Extents paired_axes(const StridedContract& contract,
+                                    const std::string& letters) const {
     std::vector<PairedAxis> axes;
     for (const char letter : letters) {
-      const std::string run = {letter};
-      axes.push_back({letters_.extent(run, sizes), letters_.stride(op_.lhs, run, sizes),
-                      letters_.stride(op_.rhs, run, sizes)});
+      const auto& [extent, strides] = contract.axes.at(letter);
+      axes.push_back({extent.constant(), strides[0].constant(), strides[1].constant()});
     }
-    return pack_paired_axes(axes, axis_capacity_of(node_));
+    return pack_paired_axes(axes, capacity_);
   }
 
-  [[nodiscard]] KernelLaunch direct_launch(const NodePlanner& planner) const {
-    const Sizes& sizes = planner.sizes;
-    const Extents result = extents_of(node_.result(), sizes);
+  // The kernel counts through the result in the order of memory.
+  [[nodiscard]] KernelLaunch direct_launch(const StridedContract& contract,
+                                           const NodePlanner& planner) const {
+    std::string kept = contract.op.result;
+    std::ranges::stable_sort(kept, std::greater(), [&](char letter) {
+      return contract.axes.at(letter).strides[2].constant();
+    });
+    const Extents result = extents_of(call_.result, planner.sizes);
     const std::int64_t count = element_count(result);
-    const std::int64_t depth = letters_.extent(op_.summed(), sizes);
+    const std::int64_t depth = element_count(contract.shape(contract.op.summed())).constant();
     const std::int32_t lanes = lanes_for_sums(count, depth);
     return launch_of_threads(
         direct_, count * lanes,
-        {planner.operand(fusion_.operands[0]), planner.operand(fusion_.operands[1]),
-         bias_argument(fusion_, planner), planner.result(0), count, depth,
-         result.empty() ? 1 : result.back(), lanes, op_.factor(sizes),
-         paired_axes(op_.result, sizes), paired_axes(op_.summed(), sizes)});
+        {operand(contract, 0, 0, planner), operand(contract, 1, 0, planner),
+         bias_argument(call_, planner), planner.result(0), count, depth,
+         result.empty() ? 1 : result.back(), lanes, contract.op.factor(planner.sizes),
+         paired_axes(contract, kept), paired_axes(contract, contract.op.summed())});
   }
 
-  EpilogueFusion fusion_;
-  const Node& node_;
-  const Contract& op_;
-  LetterSizes letters_;
+  LibraryCall call_;
+  const StridedContract& contract_;
+  ElementType operand_type_;
   bool is_always_direct_;
-  std::optional<LibraryForm> general_form_;
   Precision precision_;
+  int capacity_;  // Of the plain kernel's lists of axes.
   std::shared_ptr<const Kernel> direct_;
   std::optional<EpiloguePass> rectifier_;  // For where the library's ReLU might lose a NaN.
 };
 
-Value* reorder_letters(Builder& builder, Value* x, const std::string& from, const std::string& to) {
-  std::vector<int> permutation;
-  for (const char letter : to) permutation.push_back(static_cast<int>(from.find(letter)));
-  return builder.transpose(x, std::move(permutation));
-}
-
-// The contraction as one that the library takes, between transposes and a cast.
+// The node as a contraction that the library takes, between copies and a cast.
 std::shared_ptr<const Graph> spelled_for_library(const Node& node) {
-  const LetterSizes letters(node);
-  const Subscripts given = subscripts_of(node);
-  const Subscripts wanted = nearest_with_layout(given);
+  if (fusion_body(node, kStridedFusion) != nullptr) return node.as<Fusion>()->body;
+  if (node.as<Contract>() == nullptr) internal_error("this matmul cannot have an epilogue");
   auto graph = std::make_shared<Graph>();
+  for (const Value* operand : node.operands()) graph->add_input("", operand->type());
   Builder builder(*graph, node.name());
-  const auto operand = [&](int index, const std::string& from, const std::string& to) {
-    Value* input = graph->add_input(absl::StrCat("in", index), node.operand(index)->type());
-    return reorder_letters(builder, builder.reshape(input, letters.shape(from)), from, to);
-  };
-
   Contract op = *node.as<Contract>();
-  op.lhs = wanted.lhs;
-  op.rhs = wanted.rhs;
-  op.result = wanted.result;
   op.result_type = library_result_type(node);
-  Value* result =
-      builder.emit(op, {operand(0, given.lhs, wanted.lhs), operand(1, given.rhs, wanted.rhs)});
-  result = builder.cast(result, node.result()->element());
-  result = reorder_letters(builder, result, wanted.result, given.result);
-  graph->add_output("out", builder.reshape(result, node.result()->shape()));
-  graph->tidy();
+  Value* result = emit_as_matmul(builder, op, graph->inputs(), 1);
+  graph->add_output("", builder.cast(result, node.result()->element()));
   return graph;
 }
 
-// Transposes the tensors of a contraction for the library, at the sizes that need it.
-class TransposingLowering final : public Lowering {
+// Copies the tensors of a contraction for the library, at the sizes that need it.
+class CopyingLowering final : public Lowering {
  public:
-  TransposingLowering(std::unique_ptr<ContractLowering> as_given,
-                      std::unique_ptr<Lowering> transposed)
-      : as_given_(std::move(as_given)), transposed_(std::move(transposed)) {}
+  CopyingLowering(std::unique_ptr<ContractLowering> as_given, std::unique_ptr<Lowering> with_copies)
+      : as_given_(std::move(as_given)), with_copies_(std::move(with_copies)) {}
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    std::vector<std::shared_ptr<const Kernel>> all = transposed_->kernels();
+    std::vector<std::shared_ptr<const Kernel>> all = with_copies_->kernels();
     std::ranges::copy(as_given_->kernels(), std::back_inserter(all));
     return all;
   }
-  void load_libraries() const override { transposed_->load_libraries(); }
+  void load_libraries() const override { with_copies_->load_libraries(); }
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
     return way_for(sizes).scratch_bytes(sizes);
   }
@@ -318,22 +289,20 @@ class TransposingLowering final : public Lowering {
 
  private:
   [[nodiscard]] const Lowering& way_for(const Sizes& sizes) const {
-    return as_given_->suits(sizes) ? *as_given_ : *transposed_;
+    return as_given_->suits(sizes) ? *as_given_ : *with_copies_;
   }
 
   std::unique_ptr<ContractLowering> as_given_;
-  std::unique_ptr<Lowering> transposed_;
+  std::unique_ptr<Lowering> with_copies_;
 };
 
 }  // namespace
 
-std::unique_ptr<Lowering> lower_contract(const EpilogueFusion& fusion,
-                                         const LoweringContext& context) {
-  auto as_given = std::make_unique<ContractLowering>(fusion, context);
+std::unique_ptr<Lowering> lower_contract(const Node& node, const LoweringContext& context) {
+  auto as_given = std::make_unique<ContractLowering>(node, context);
   if (as_given->suits_all_sizes()) return as_given;
-  if (fusion.bias || fusion.relu) internal_error("this matmul cannot have an epilogue");
-  return std::make_unique<TransposingLowering>(
-      std::move(as_given), lower_as(spelled_for_library(*fusion.anchor), context));
+  return std::make_unique<CopyingLowering>(std::move(as_given),
+                                           lower_as(spelled_for_library(node), context));
 }
 
 }  // namespace fuseline::cuda

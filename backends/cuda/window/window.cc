@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "backends/cuda/codegen/epilogue.h"
-#include "backends/cuda/codegen/epilogue_pass.h"
 #include "backends/cuda/simple/simple_kernel.h"
 
 namespace fuseline::cuda {
@@ -79,17 +78,18 @@ void add_unit_axis(LibraryConvolution& c) {
 
 class ConvolutionLowering final : public Lowering {
  public:
-  ConvolutionLowering(const EpilogueFusion& fusion, const LoweringContext& context)
-      : fusion_(fusion),
-        node_(*fusion.anchor),
+  ConvolutionLowering(const LibraryCall& call, const LoweringContext& context)
+      : call_(call),
+        node_(*call.anchor),
         op_(*node_.as<Convolution>()),
         precision_(context.options.precision),
         direct_(configured_kernel("direct_convolution",
-                                  declare_windows(node_, op_.windows) + declare_epilogue(fusion) +
+                                  declare_windows(node_, op_.windows) +
+                                      declare_epilogue(call, precision_) +
                                       declare_flag("kTransposed", op_.transposed))) {
     if (!may_use_cudnn()) return;
-    if (fusion.bias || fusion.relu) {
-      epilogue_.emplace(type(), EpiloguePass::Parts{fusion.bias.has_value(), fusion.relu}, context);
+    if (call.bias || call.relu) {
+      epilogue_.emplace(type(), EpiloguePass::Parts{call.bias.has_value(), call.relu}, context);
     }
     const auto is_uneven = [](const Window& w) { return w.pad_before != w.pad_after; };
     if (!op_.transposed && std::ranges::any_of(op_.windows, is_uneven)) {
@@ -165,8 +165,8 @@ class ConvolutionLowering final : public Lowering {
   }
 
   void plan_on_cudnn(LibraryConvolution c, const NodePlanner& planner) const {
-    c.input = planner.operand(fusion_.operands[0]);
-    c.weights = planner.operand(fusion_.operands[1]);
+    c.input = planner.operand(call_.operands[0]);
+    c.weights = planner.operand(call_.operands[1]);
     c.result = planner.result(0);
     c.workspace = planner.scratch();
     if (is_padded(c, planner.sizes)) {
@@ -178,7 +178,7 @@ class ConvolutionLowering final : public Lowering {
     if (c.op.windows.size() == 1) add_unit_axis(c);
     planner.add(c);
     if (epilogue_) {
-      planner.add(epilogue_->launch(c.result, c.result_shape, bias_argument(fusion_, planner)));
+      planner.add(epilogue_->launch(c.result, c.result_shape, bias_argument(call_, planner)));
     }
   }
 
@@ -193,12 +193,12 @@ class ConvolutionLowering final : public Lowering {
     const std::int32_t lanes = lanes_for_sums(count, terms);
     return launch_of_threads(
         direct_, count * lanes,
-        {planner.operand(fusion_.operands[0]), planner.operand(fusion_.operands[1]),
-         bias_argument(fusion_, planner), planner.result(0), count, op_.groups, group_inputs,
+        {planner.operand(call_.operands[0]), planner.operand(call_.operands[1]),
+         bias_argument(call_, planner), planner.result(0), count, op_.groups, group_inputs,
          result[1] / op_.groups, lanes, spatial_part(input), spatial_part(result)});
   }
 
-  EpilogueFusion fusion_;
+  LibraryCall call_;
   const Node& node_;
   const Convolution& op_;
   Precision precision_;
@@ -220,9 +220,9 @@ class PoolLowering final : public OneKernelLowering {
 
 }  // namespace
 
-std::unique_ptr<Lowering> lower_convolution(const EpilogueFusion& fusion,
+std::unique_ptr<Lowering> lower_convolution(const LibraryCall& call,
                                             const LoweringContext& context) {
-  return std::make_unique<ConvolutionLowering>(fusion, context);
+  return std::make_unique<ConvolutionLowering>(call, context);
 }
 
 std::unique_ptr<Lowering> lower_pool(const Node& node) {

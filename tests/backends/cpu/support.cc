@@ -37,7 +37,7 @@ void expect_kernels_conform(const Graph& graph, const InputSpec& spec, const Che
   auto tidied = std::make_shared<Graph>(graph.clone());
   tidied->tidy();
   SCOPED_TRACE(to_string(*tidied));
-  for (const auto& step : make_executable(tidied, {})->describe(spec.sizes).steps) {
+  for (const auto& step : cpu::make_executable(tidied, {})->describe(spec.sizes).steps) {
     EXPECT_EQ(step.action.find("reference"), std::string::npos) << step.node->op().name();
   }
 

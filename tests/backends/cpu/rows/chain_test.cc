@@ -13,7 +13,9 @@ constexpr std::int64_t kSide = 512;
 std::int64_t stored_tensors(const Graph& graph, std::int64_t channels) {
   auto optimized = std::make_shared<Graph>(graph.clone());
   optimize(*optimized, {});
-  return make_executable(optimized, {})->describe({{"batch", 1}, {"n", kSide}}).workspace_bytes /
+  return cpu::make_executable(optimized, {})
+             ->describe({{"batch", 1}, {"n", kSide}})
+             .workspace_bytes /
          (kSide * kSide * channels * 4);
 }
 

@@ -23,8 +23,7 @@ namespace fuseline::cpu {
 namespace {
 
 // Calls `help` on a helper, and then `lead` on this thread while it runs.
-void with_a_helper(
-    absl::FunctionRef<void()> help, absl::FunctionRef<void()> lead = [] {}) {
+void with_a_helper(absl::FunctionRef<void()> help, absl::FunctionRef<void()> lead = [] {}) {
   std::atomic<bool> has_begun = false;
   run_with_helpers(2, [&](int thread) {
     if (thread == 0) {
@@ -151,8 +150,8 @@ TEST(CpuFork, AChildRunsWhileOtherThreadsWerePlanningAndRunning) {
   Value* x = graph.emit(Convolution{{{2}}}, {graph.input({1, 32, Dim::symbol("n")}),
                                              graph.constant(ones({64, 32, 2}))});
   graph.output({graph.emit(Contract{"bik", "bjk", "bij"}, {x, x})});
-  const auto executable = make_executable(std::make_shared<Graph>(graph.graph().clone()),
-                                          {.passes = {.target = host_target(3)}});
+  const auto executable = cpu::make_executable(std::make_shared<Graph>(graph.graph().clone()),
+                                               {.passes = {.target = host_target(3)}});
   const auto is_right_at = [&](std::int64_t n) {
     const Tensor input = ones({1, 32, n});
     const Tensor output = ones({1, 64, 64});

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "backends/cuda/matmul/cublas.h"
-#include "backends/cuda/matmul/matrix_layout.h"
 #include "backends/cuda/plan/program.h"
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
@@ -62,6 +61,29 @@ Graph linear_relu_graph(ElementType type) {
   return graph;
 }
 
+// A Linear layer on pairs, whose two axes are swapped before it or after.
+Graph swapped_rows_graph(ElementType type, bool swaps_result) {
+  Graph graph;
+  Builder builder(graph);
+  Value* x = graph.add_input("x", {type, {Dim::symbol("n"), Dim::symbol("m"), 72}});
+  if (!swaps_result) x = builder.transpose(x, {1, 0, 2});
+  Value* y = builder.add(builder.project(x, builder.constant(random_tensor(type, {72, 104}, 1))),
+                         builder.constant(random_tensor(type, {104}, 2)));
+  graph.add_output("y", swaps_result ? builder.transpose(y, {1, 0, 2}) : y);
+  return graph;
+}
+
+// Queries times keys, which are the first and the last third of one tensor.
+Graph packed_scores_graph(ElementType type, int width) {
+  Graph graph;
+  Builder builder(graph);
+  Value* x = graph.add_input("x", {type, {Dim::symbol("n"), Dim::symbol("m"), 3 * width}});
+  graph.add_output(
+      "y", builder.emit(Contract{"bik", "bjk", "bij"},
+                        {builder.slice(x, 2, 0, width), builder.slice(x, 2, 2 * width, width)}));
+  return graph;
+}
+
 // For the plain kernel, for the library, and with nothing to sum.
 std::vector<InputSpec> matmul_sizes() {
   return {{.sizes = {{"b", 2}, {"h", 3}, {"i", 5}, {"j", 1}, {"k", 7}}},
@@ -80,13 +102,12 @@ void expect_matmul_conforms(const Contract& op, ElementType type = kFloat32) {
   expect_conforms(contraction_graph(op, type), specs);
 }
 
-TEST(MatrixLayout, EveryOrderOfAxesHasOneNearby) {
+TEST(MatmulPlan, EveryOrderOfAxesIsOneLibraryCallAtLast) {
+  const Sizes sizes = {{"b", 2}, {"h", 3}, {"i", 60}, {"j", 61}, {"k", 62}};
   for (std::string lhs = "bhik"; std::ranges::next_permutation(lhs).found;) {
-    for (std::string result = "bhij"; std::ranges::next_permutation(result).found;) {
-      const cuda::Subscripts nearest = cuda::nearest_with_layout({lhs, "kbhj", result});
-      EXPECT_TRUE(cuda::find_matrix_layout(nearest)) << lhs << ",kbhj->" << result;
-      EXPECT_TRUE(std::ranges::is_permutation(nearest.lhs, lhs));
-      EXPECT_TRUE(std::ranges::is_permutation(nearest.result, result));
+    for (const char* result : {"bhij", "hbji", "bihj", "ijbh", "jhib"}) {
+      EXPECT_THAT(planned_steps(contraction_graph({lhs, "kbhj", result}), sizes),
+                  testing::Contains(StartsWith("cublasLtMatmul float32 batch=6")).Times(1));
     }
   }
 }
@@ -113,6 +134,31 @@ TEST(MatmulPlan, TransposesOnlyAtSizesThatNeedIt) {
   EXPECT_THAT(steps(2, 16), ElementsAre(StartsWith("direct_matmul")));
   EXPECT_THAT(steps(1, 64), ElementsAre("cublasLtMatmul float32 batch=12 m=64 n=64 k=32 NT"));
   EXPECT_EQ(steps(2, 64).size(), 3);
+}
+
+TEST(MatmulPlan, LargeHeadsAreACallEach) {
+  EXPECT_THAT(planned_steps(contraction_graph({"bihk", "bjhk", "bhij"}, kFloat16),
+                            {{"b", 64}, {"h", 2}, {"i", 1024}, {"j", 1024}, {"k", 64}}),
+              testing::AllOf(testing::SizeIs(2), testing::Each(HasSubstr("batch=64"))));
+}
+
+TEST(MatmulPlan, ReadsAndWritesSwappedRowsWhereTheMatricesStayLarge) {
+  const auto steps = [](bool swaps_result, std::int64_t n) {
+    return planned_steps(swapped_rows_graph(kFloat16, swaps_result), {{"n", n}, {"m", 100}});
+  };
+  for (const bool swaps_result : {false, true}) {
+    EXPECT_THAT(steps(swaps_result, 200),
+                ElementsAre(EndsWith("batch=100 m=200 n=104 k=72 NN +bias")));
+    EXPECT_THAT(steps(swaps_result, 1), ElementsAre(EndsWith("batch=1 m=100 n=104 k=72 NN +bias")));
+    EXPECT_EQ(steps(swaps_result, 50).size(), 2);
+  }
+}
+
+TEST(MatmulPlan, ReadsAlignedSlicesInPlace) {
+  const Sizes sizes = {{"n", 3}, {"m", 100}};
+  EXPECT_THAT(planned_steps(packed_scores_graph(kFloat16, 32), sizes),
+              ElementsAre("cublasLtMatmul float16 batch=3 m=100 n=100 k=32 NT"));
+  EXPECT_EQ(planned_steps(packed_scores_graph(kFloat16, 33), sizes).size(), 3);
 }
 
 TEST(MatmulPlan, OnlyLargeFastMatmulsUseTf32) {
@@ -182,6 +228,14 @@ TEST(GpuMatmul, LayoutsThatTheLibraryTakesForOneSequence) {
   }
 }
 
+TEST(GpuMatmul, LargeHeads) {
+  for (const Contract& op :
+       std::vector<Contract>{{"bihk", "bjhk", "bhij"}, {"bhik", "bkhj", "bjhi"}}) {
+    expect_conforms(contraction_graph(op),
+                    {{.sizes = {{"b", 260}, {"h", 2}, {"i", 48}, {"j", 52}, {"k", 44}}}});
+  }
+}
+
 TEST(GpuMatmul, TypesAndScales) {
   for (const ElementType type : {kFloat16, kBFloat16, kFloat64, kInt32, kInt64}) {
     expect_matmul_conforms({"bik", "bkj", "bij"}, type);
@@ -201,6 +255,44 @@ TEST(LibraryRelu, IsTrustedOnlyWhereItWasTried) {
     EXPECT_FALSE(cuda::relu_passes_nan({version, 90, 66}));
   }
   EXPECT_FALSE(cuda::relu_passes_nan({13'01'00, 100, 66}));
+}
+
+CONFORMANCE_TEST(MatmulViews, SwappedRows) {
+  for (const ElementType type : {kFloat32, kFloat16}) {
+    for (const bool swaps_result : {false, true}) {
+      expect_conforms(swapped_rows_graph(type, swaps_result), {{.sizes = {{"n", 3}, {"m", 2}}},
+                                                               {.sizes = {{"n", 0}, {"m", 2}}},
+                                                               {.sizes = {{"n", 1}, {"m", 80}}},
+                                                               {.sizes = {{"n", 11}, {"m", 9}}},
+                                                               {.sizes = {{"n", 3}, {"m", 105}}}});
+    }
+  }
+}
+
+CONFORMANCE_TEST(MatmulViews, Slices) {
+  for (const int width : {32, 33}) {
+    expect_conforms(packed_scores_graph(kFloat32, width),
+                    {{.sizes = {{"n", 2}, {"m", 1}}}, {.sizes = {{"n", 3}, {"m", 100}}}});
+  }
+}
+
+CONFORMANCE_TEST(MatmulViews, ResultWithItsChannelsFirst) {
+  Graph graph;
+  Builder builder(graph);
+  Value* x = graph.add_input("x", {kFloat32, {Dim::symbol("n"), Dim::symbol("m"), 73}});
+  Value* y = builder.project(x, builder.constant(random_tensor(kFloat32, {73, 40}, 1)));
+  graph.add_output("y", builder.transpose(y, {0, 2, 1}));
+  expect_conforms(graph, {{.sizes = {{"n", 2}, {"m", 5}}}, {.sizes = {{"n", 3}, {"m", 100}}}});
+}
+
+CONFORMANCE_TEST(MatmulViews, OperandBroadcastOverTheBatch) {
+  Graph graph;
+  Builder builder(graph);
+  const Dim n = Dim::symbol("n");
+  Value* queries = graph.add_input("q", {kFloat32, {4, n, 32}});
+  Value* keys = builder.broadcast(graph.add_input("k", {kFloat32, {1, n, 32}}), {4, n, 32});
+  graph.add_output("y", builder.emit(Contract{"hik", "hjk", "hij"}, {queries, keys}));
+  expect_conforms(graph, {{.sizes = {{"n", 5}}}, {.sizes = {{"n", 100}}}});
 }
 
 CONFORMANCE_TEST(MatmulEpilogue, BiasAndRelu) {

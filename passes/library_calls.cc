@@ -1,12 +1,16 @@
-#include "passes/fuse_epilogues.h"
+#include "passes/library_calls.h"
 
 #include <algorithm>
 
 #include "ops/contract.h"
-#include "ops/fused/epilogue.h"
+#include "ops/fused/library_call.h"
+#include "ops/movement.h"
 #include "ops/pointwise.h"
 #include "ops/source.h"
+#include "ops/strided_view.h"
+#include "ops/weights.h"
 #include "ops/window.h"
+#include "passes/memory_plan.h"
 #include "passes/outline.h"
 
 namespace fuseline {
@@ -60,6 +64,17 @@ bool reads_a_scalar_constant(const Node* node) {
                              [](const Value* operand) { return scalar_of(operand).has_value(); });
 }
 
+// Whether going through `view` does away with a copy. No kernel takes a negative stride.
+bool saves_a_copy(const StridedView& view) {
+  const auto goes = [&](const Node* node) {
+    const auto* slice = node->as<Slice>();
+    return (node->result() == view.base || node->result()->has_one_use()) &&
+           (slice == nullptr || slice->step > 0);
+  };
+  return !is_weight(view.base) && std::ranges::all_of(view.nodes, goes) &&
+         !std::ranges::all_of(view.nodes, [](const Node* node) { return is_free(*node); });
+}
+
 }  // namespace
 
 void fuse_epilogues(Graph& graph, PassContext& /*context*/) {
@@ -74,6 +89,38 @@ void fuse_epilogues(Graph& graph, PassContext& /*context*/) {
         });
     if (chain.size() > 1 && !goes_on && std::ranges::none_of(chain, reads_a_scalar_constant)) {
       outline(graph, kEpilogueFusion, chain, {result}, Captures::kScalarConstants);
+    }
+  }
+}
+
+void fuse_views(Graph& graph, PassContext& /*context*/) {
+  for (Node* node : std::vector(graph.nodes())) {
+    std::optional<LibraryCall> call = LibraryCall::of(*node);
+    if (!call || !call->contract || !is_real(node->operand(0)->element()) ||
+        is_weight(node->result()) || reads_a_scalar_constant(node)) {
+      continue;
+    }
+    std::vector<Node*> members;
+    Value* result = node->result();
+    for (const int tensor : {0, 1, 2}) {
+      const auto suits = [&](const StridedView& view) {
+        StridedContract strided = *call->contract;
+        strided.lay_out(tensor, view.strides);
+        const bool moves_bias = tensor == 2 && call->bias && view.strides.back() != 1;
+        return saves_a_copy(view) && !moves_bias && strided.as_matmul();
+      };
+      const StridedView view = tensor == 2
+                                   ? view_for_writing(result, suits)
+                                   : view_for_reading(node->operand(call->operands[tensor]), suits);
+      call->contract->lay_out(tensor, view.strides);
+      if (tensor == 2) {
+        members.push_back(node);
+        result = view.base;
+      }
+      members.insert(members.end(), view.nodes.begin(), view.nodes.end());
+    }
+    if (members.size() > 1) {
+      outline(graph, kStridedFusion, members, {result}, Captures::kScalarConstants);
     }
   }
 }

@@ -1,5 +1,8 @@
-#include "backends/cuda/codegen/epilogue_pass.h"
+#include "backends/cuda/codegen/epilogue.h"
 
+#include "absl/strings/substitute.h"
+#include "backends/cuda/codegen/emitter.h"
+#include "backends/cuda/codegen/expression.h"
 #include "ops/builder.h"
 #include "ops/fused/fusion.h"
 #include "ops/fused/loop_body.h"
@@ -34,6 +37,17 @@ std::unique_ptr<const Graph> epilogue_loop(ElementType type, EpiloguePass::Parts
 }
 
 }  // namespace
+
+std::string declare_epilogue(const LibraryCall& call, Precision precision) {
+  const auto leaves = [&](const Value* value) -> std::optional<std::string> {
+    if (value == call.anchor->result()) return "sum";
+    return value->producer() == nullptr ? std::optional("widen(bias[channel])") : std::nullopt;
+  };
+  return absl::Substitute(
+      "__device__ Compute<$0> finish_sum(Compute<$0> sum, const $0* bias, int64_t channel) "
+      "{\n$1}\n",
+      storage_type_name(call.result->element()), emit_function(call.result, leaves, precision));
+}
 
 EpiloguePass::EpiloguePass(ElementType type, Parts parts, const LoweringContext& context)
     : graph_(epilogue_loop(type, parts)), program_(*graph_, context) {}

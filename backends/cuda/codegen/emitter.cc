@@ -1,0 +1,44 @@
+#include "backends/cuda/codegen/emitter.h"
+
+#include "absl/container/flat_hash_map.h"
+#include "backends/cuda/codegen/expression.h"
+#include "ops/pointwise.h"
+#include "ops/source.h"
+
+namespace fuseline::cuda {
+
+std::string emit_op(const Node& node, std::span<const std::string> operands, Precision precision) {
+  using enum PointwiseKind;
+  const auto* op = node.as<Pointwise>();
+  if (op != nullptr && precision == Precision::kFast &&
+      node.result()->element() != ElementType::kFloat64 &&
+      (op->kind == kExp || op->kind == kSigmoid || op->kind == kSilu)) {
+    return absl::StrCat("approximate::", scalar_function_name(op->kind), "(", operands[0], ")");
+  }
+  return elementwise_expression(node, operands);
+}
+
+bool only_rounds(const Node* node) {
+  return node != nullptr && node->as<Cast>() != nullptr && is_half(node->result()->element()) &&
+         node->operand(0)->element() == ElementType::kFloat32;
+}
+
+std::string emit_function(const Value* result, const Leaves& leaves, Precision precision) {
+  std::string text;
+  absl::flat_hash_map<const Value*, std::string> names;
+  const std::function<std::string(const Value*)> emit = [&](const Value* value) {
+    if (const auto known = names.find(value); known != names.end()) return known->second;
+    if (std::optional<std::string> leaf = leaves(value)) return *std::move(leaf);
+    if (scalar_of(value)) return literal(*constant_of(value));
+    std::vector<std::string> operands;
+    for (const Value* operand : value->producer()->operands()) operands.push_back(emit(operand));
+    std::string name = absl::StrCat("t", names.size());
+    absl::StrAppend(&text, "const ", compute_type_name(value->element()), " ", name, " = ",
+                    emit_op(*value->producer(), operands, precision), ";\n");
+    return names[value] = std::move(name);
+  };
+  const std::string returned = emit(result);
+  return absl::StrCat(text, "return ", returned, ";\n");
+}
+
+}  // namespace fuseline::cuda
