@@ -137,6 +137,12 @@ bool IndexSpace::is_strided(const Affine& index) const {
   return index.strides.empty() || index.strides.rbegin()->first < std::ssize(domain_);
 }
 
+Shape IndexSpace::strides_of(const Affine& index) const {
+  Shape strides(domain_.size());
+  for (const auto& [axis, stride] : index.strides) strides.at(axis) = stride;
+  return strides;
+}
+
 // `number / unit % extent`. Each term splits into parts above, within and below the digit, and the
 // digit is the sum of those within it if no sum carries into the next.
 Affine IndexSpace::digit(const Affine& number, const Dim& unit, const Dim& extent,

@@ -3,13 +3,42 @@
 // of one load. Loop fusion and every back end take their indices from here.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
 #include "graph/graph.h"
-#include "ops/affine.h"
 
 namespace fuseline {
+
+// An index: `start` plus each variable times its stride.
+struct Affine {
+  Dim start;
+  std::map<int, Dim> strides;  // By variable; none is zero.
+
+  static Affine variable(int id) { return {0, {{id, 1}}}; }
+
+  [[nodiscard]] Dim stride(int id) const {
+    const auto found = strides.find(id);
+    return found != strides.end() ? found->second : 0;
+  }
+
+  // Adds `other` times `factor`.
+  Affine& add(const Affine& other, const Dim& factor) {
+    if (factor == 0) return *this;
+    start = start + other.start * factor;
+    for (const auto& [id, step] : other.strides) {
+      Dim& sum = strides[id];
+      sum = sum + step * factor;
+      if (sum == 0) strides.erase(id);
+    }
+    return *this;
+  }
+
+  friend Affine operator+(Affine a, const Dim& b) { return {a.start + b, std::move(a.strides)}; }
+  friend Affine operator*(const Affine& a, const Dim& factor) { return Affine().add(a, factor); }
+  bool operator==(const Affine&) const = default;
+};
 
 // Ranges from 0 to its extent. It is an axis of the nest, or, where a Reshape cuts across the axes,
 // the digit `number / unit % extent`.
@@ -75,6 +104,7 @@ class IndexSpace {
 
   // Whether `index` is free of digits, and so has one stride along each axis.
   [[nodiscard]] bool is_strided(const Affine& index) const;
+  [[nodiscard]] Shape strides_of(const Affine& index) const;
 
   [[nodiscard]] const Shape& domain() const { return domain_; }
   [[nodiscard]] const IndexMap& identity() const { return identity_; }

@@ -2,7 +2,7 @@
 //
 // A loop fusion holds Pointwise, Cast, movement, Iota, SizeValue and one-element Constant nodes.
 // Its outputs have equally many elements, and the shape of any is its domain. Where the domain's
-// last axis has size 1, each place in it may be a record: an output may then be a stack, which is a
+// last axis has size 1, each point in it may be a record: an output may then be a stack, which is a
 // Concat on the last axis of fields that have the domain's shape.
 //
 // A reduction fusion also holds Reduce, Normalize and Softmax nodes. All of them combine the same

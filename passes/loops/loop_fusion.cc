@@ -52,10 +52,10 @@ struct LoopCluster {
 // The cluster that holds both, if one kernel can run it.
 std::optional<LoopCluster> combined(LoopCluster a, LoopCluster b) {
   if (b.reduced_axes) std::swap(a, b);
-  const Dim places = element_count(b.domain);
+  const Dim points = element_count(b.domain);
   const bool agree = b.reduced_axes
                          ? a.domain == b.domain && a.reduced_axes == b.reduced_axes
-                         : places == element_count(a.domain) || places == element_count(a.rows());
+                         : points == element_count(a.domain) || points == element_count(a.rows());
   a.excludes_reductions |= b.excludes_reductions;
   a.size += b.size;
   a.reductions += b.reductions;

@@ -12,7 +12,7 @@
 namespace fuseline {
 namespace {
 
-// A node is computed once for each route to it, and a Concat tests every part at every place.
+// A node is computed once for each route to it, and a Concat tests every part at every point.
 constexpr std::size_t kMostRoutes = 4;
 constexpr std::size_t kMostConcatParts = 16;
 
@@ -24,7 +24,7 @@ struct Route {
 
 using Routes = absl::InlinedVector<Route, 1>;
 
-// Whether computing `node` at every place that it is broadcast to costs less than a launch.
+// Whether computing `node` at every point that it is broadcast to costs less than a launch.
 bool is_cheap_to_repeat(const Node& node) {
   using enum PointwiseKind;
   constexpr std::array kCheap = {kAdd,   kSub,  kMul,         kMin, kMax, kNeg, kAbs, kRelu,

@@ -113,9 +113,8 @@ class NestBuilder {
     return static_cast<int>(loads);
   }
 
-  Access add_use(const Value* value, IndexMap map) {
-    Access access = {map.offset.start.constant(), Extents(nest_.extents.size())};
-    for (const auto& [axis, stride] : map.offset.strides) access.strides[axis] = stride.constant();
+  Access add_use(const Value* value, IndexMap map, const IndexSpace& space) {
+    Access access = {map.offset.start.constant(), evaluate(space.strides_of(map.offset), {})};
     uses_[value].try_emplace(access, Use{std::move(map)});
     return access;
   }
@@ -123,7 +122,7 @@ class NestBuilder {
   const Value* trace_in(IndexSpace& space) {
     uses_.clear();
     for (const Root& root : roots_) {
-      in_order_ = add_use(root.value, space.in_order(root.value->shape()));
+      in_order_ = add_use(root.value, space.in_order(root.value->shape()), space);
     }
     for (const Node* node : std::views::reverse(graph_.nodes())) {
       const Value* value = node->result();
@@ -134,7 +133,7 @@ class NestBuilder {
         for (int i = 0; i < std::ssize(node->operands()); ++i) {
           IndexMap map = space.of_operand(*node, i, use.map);
           if (!space.is_strided(map.offset)) return value;
-          use.operands.push_back(add_use(node->operand(i), std::move(map)));
+          use.operands.push_back(add_use(node->operand(i), std::move(map), space));
         }
       }
     }

@@ -54,18 +54,18 @@ class BodyWriter {
         [&](int id) { return pack_.accumulator_of(id) == id ? write(id) : ""; });
   }
 
-  std::string visit(ElementWriter& place, int pass) const {
+  std::string visit(ElementWriter& writer, int pass) const {
     std::string statements =
         for_each([&](const Instruction& i) { return !i.is_shared && i.pass <= pass; },
                  [&](int id) {
                    return Substitute("      const $0 v$1 = $2;\n", compute_type_name(at(id).type),
-                                     id, place.expression(id));
+                                     id, writer.expression(id));
                  });
     statements += for_each_accumulator(pass, [&](int id) {
-      return Substitute("      accumulators.v$0$1.add($2);\n", id, place.row_lane(),
-                        place.value(at(id).operands[0]));
+      return Substitute("      accumulators.v$0$1.add($2);\n", id, writer.row_lane(),
+                        writer.value(at(id).operands[0]));
     });
-    return place.with_stores(place.lanes(), std::move(statements), [&](const Store& store) {
+    return writer.with_stores(writer.lanes(), std::move(statements), [&](const Store& store) {
       return !store.is_shared && at(store.values[0]).pass == pass;
     });
   }
@@ -77,17 +77,17 @@ class BodyWriter {
   }
 
   // A struct with a pack for each load that `flag` marks.
-  std::string packs_type(const ElementWriter& place, const std::string& name,
-                         bool Instruction::*flag) const {
+  std::string packs_type(const ElementWriter& writer, const std::string& name,
+                         bool Instruction::* flag) const {
     const auto field = [&](int id) {
-      return Substitute("    $0 v$1;\n", place.loaded_type(id), id);
+      return Substitute("    $0 v$1;\n", writer.loaded_type(id), id);
     };
     return StrCat("  struct ", name, " {\n", for_each(flag, field), "  };\n\n");
   }
 
-  std::string fill_packs(ElementWriter& place, bool Instruction::*flag) const {
+  std::string fill_packs(ElementWriter& writer, bool Instruction::* flag) const {
     return for_each(
-        flag, [&](int id) { return Substitute("    packs.v$0 = $1;\n", id, place.load(id)); });
+        flag, [&](int id) { return Substitute("    packs.v$0 = $1;\n", id, writer.load(id)); });
   }
 
   std::string loop_members() {
@@ -162,14 +162,14 @@ class BodyWriter {
   }
 
   // What loads and visits a pack, with `prefix` before the names of its types.
-  std::string pack_members(ElementWriter& place, const char* prefix) {
+  std::string pack_members(ElementWriter& writer, const char* prefix) {
     std::string text;
     for (const auto& [name, flag] :
          {std::pair("Loaded", &Instruction::is_early), {"Repeated", &Instruction::is_repeated}}) {
       const std::string type = StrCat(prefix, name);
-      text += packs_type(place, type, flag);
+      text += packs_type(writer, type, flag);
       text += method("", StrCat("load(int64_t kept, int64_t reduced, ", type, "& packs)"),
-                     fill_packs(place, flag));
+                     fill_packs(writer, flag));
     }
     return text +
            method(
@@ -177,7 +177,7 @@ class BodyWriter {
                Substitute("visit(int64_t kept, int64_t reduced, const $0Loaded& loaded, "
                           "const $0Repeated& repeated, const Row& row, Accumulators& accumulators)",
                           prefix),
-               by_pass(nest_.passes(), [&](int pass) { return visit(place, pass); }));
+               by_pass(nest_.passes(), [&](int pass) { return visit(writer, pass); }));
   }
 
   std::string edge_members() {

@@ -1,8 +1,8 @@
-#include "backends/cuda/codegen/fields.h"
-
+// Loop nests whose indices are records, and whose loads and stores are their fields.
 #include <algorithm>
 #include <bit>
 
+#include "backends/cuda/codegen/loop_nest.h"
 #include "passes/memory_plan.h"
 
 namespace fuseline::cuda {

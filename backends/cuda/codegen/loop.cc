@@ -1,8 +1,7 @@
 // Launches of kernels/codegen/loop.cuh and kernels/codegen/records.cuh.
 #include <algorithm>
 
-#include "backends/cuda/codegen/fields.h"
-#include "backends/cuda/codegen/nest_lowering.h"
+#include "backends/cuda/codegen/nest_kernel.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -46,8 +45,8 @@ KernelFrame loop_frame(int unroll, bool may_tile) {
                        .header = "backends/cuda/kernels/codegen/loop.cuh",
                        .most_threads = kLoopThreads,
                        .unroll = unroll,
-                       .parameters = "int64_t places",
-                       .call = "run_loop(body, places);"};
+                       .parameters = "int64_t points",
+                       .call = "run_loop(body, points);"};
   if (may_tile) {
     frame.parameters += ", int64_t rows, int64_t middle, int64_t columns";
     frame.call =
@@ -56,24 +55,36 @@ KernelFrame loop_frame(int unroll, bool may_tile) {
   return frame;
 }
 
+KernelFrame records_frame(int threads) {
+  return {.entry = "records",
+          .header = "backends/cuda/kernels/codegen/records.cuh",
+          .most_threads = threads,
+          .unroll = 1,
+          .parameters = "int64_t points",
+          .call = absl::StrCat("run_records<", threads, ">(body, points);")};
+}
+
 class LoopLowering : public NestLowering {
  public:
-  LoopLowering(const LoopNest& nest, const LoweringContext& context,
+  LoopLowering(const LoopNest& nest, const LoweringContext& context, int threads,
                std::optional<LoopTiling> tiling)
       : NestLowering(nest, context,
                      [&](const PackLayout& layout) {
-                       return loop_frame(loop_unroll(nest, layout.lanes), tiling.has_value());
+                       return nest.staged.empty()
+                                  ? loop_frame(loop_unroll(nest, layout.lanes), tiling.has_value())
+                                  : records_frame(threads);
                      }),
-        places_(nest.count(nest.kept)),
+        points_(nest.count(nest.kept)),
+        threads_(threads),
         tiling_(std::move(tiling)) {}
 
   void plan(const NodePlanner& planner) const override {
     const NestKernel& kernel = kernel_for(planner.sizes);
     const std::int64_t per_thread = kernel.layout.lanes * std::int64_t{kernel.unroll};
-    const std::int64_t places = places_.evaluate(planner.sizes);
-    if (places == 0) return;
-    std::int64_t blocks = ceil_div(places, kLoopThreads * per_thread);
-    std::vector<Argument> arguments = {places};
+    const std::int64_t points = points_.evaluate(planner.sizes);
+    if (points == 0) return;
+    std::int64_t blocks = ceil_div(points, threads_ * per_thread);
+    std::vector<Argument> arguments = {points};
     if (tiling_) {
       const std::int64_t rows = tiling_->rows.evaluate(planner.sizes);
       const std::int64_t middle = tiling_->middle.evaluate(planner.sizes);
@@ -86,50 +97,22 @@ class LoopLowering : public NestLowering {
       if (is_tiled) blocks = tiles;
       arguments.insert(arguments.end(), {is_tiled ? rows : 0, middle, columns});
     }
-    planner.add(kernel.launch(planner, std::move(arguments), blocks, kLoopThreads));
+    planner.add(kernel.launch(planner, std::move(arguments), blocks, threads_));
   }
 
  private:
-  Dim places_;
-  std::optional<LoopTiling> tiling_;
-};
-
-KernelFrame records_frame(int threads) {
-  return {.entry = "records",
-          .header = "backends/cuda/kernels/codegen/records.cuh",
-          .most_threads = threads,
-          .unroll = 1,
-          .parameters = "int64_t places",
-          .call = absl::StrCat("run_records<", threads, ">(body, places);")};
-}
-
-class RecordsLowering : public NestLowering {
- public:
-  RecordsLowering(const LoopNest& nest, const LoweringContext& context, int threads)
-      : NestLowering(nest, context,
-                     [&](const PackLayout& /*layout*/) { return records_frame(threads); }),
-        places_(nest.count(nest.kept)),
-        threads_(threads) {}
-
-  void plan(const NodePlanner& planner) const override {
-    const std::int64_t places = places_.evaluate(planner.sizes);
-    if (places == 0) return;
-    planner.add(
-        kernel_for(planner.sizes).launch(planner, {places}, ceil_div(places, threads_), threads_));
-  }
-
- private:
-  Dim places_;
+  Dim points_;
   int threads_;
+  std::optional<LoopTiling> tiling_;
 };
 
 }  // namespace
 
 std::unique_ptr<Lowering> lower_loop(const LoopNest& nest, const LoweringContext& context) {
-  if (!nest.staged.empty()) {
-    return std::make_unique<RecordsLowering>(nest, context, record_threads(nest));
+  if (nest.staged.empty()) {
+    return std::make_unique<LoopLowering>(nest, context, kLoopThreads, find_tiling(nest));
   }
-  return std::make_unique<LoopLowering>(nest, context, find_tiling(nest));
+  return std::make_unique<LoopLowering>(nest, context, record_threads(nest), std::nullopt);
 }
 
 }  // namespace fuseline::cuda

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cuda/codegen/fields.h"
-
 namespace fuseline::cuda {
 namespace {
 

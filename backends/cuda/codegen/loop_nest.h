@@ -102,6 +102,9 @@ struct LoopNest {
   }
 };
 
+// `body` with each Normalize and Softmax spelled out in reductions of float32 or better.
+Graph expand_row_ops(const Graph& body);
+
 // `body` is as ops/fused/loop_body.h describes, with no Normalize or Softmax, and outlives the
 // nest.
 LoopNest trace_loop_nest(const Graph& body);
@@ -109,5 +112,10 @@ LoopNest trace_loop_nest(const Graph& body);
 // Drops unused digits, joins the axes that every index treats as one, arranges fields, and
 // works out each instruction's pass.
 void simplify(LoopNest& nest);
+
+// If the nest has fields, chooses the tensors to stage, and widens the loads of fields.
+void arrange_fields(LoopNest& nest);
+// The threads of a block: as many as have room in shared memory for what the nest stages.
+int record_threads(const LoopNest& nest);
 
 }  // namespace fuseline::cuda

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/codegen/nest_lowering.h"
-#include "backends/cuda/codegen/row_ops.h"
+#include "backends/cuda/codegen/nest_kernel.h"
 #include "ops/fused/fusion.h"
 #include "ops/fused/loop_body.h"
 #include "ops/movement.h"

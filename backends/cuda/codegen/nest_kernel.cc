@@ -80,6 +80,16 @@ extern "C" __global__ void __launch_bounds__($4) $5($6) {
   return generated;
 }
 
+// Whether only the threads that make `store` make `load`, of the same bytes, and before it.
+bool is_read_before_written(const LoopNest& nest, const Instruction& load, const Store& store) {
+  const Instruction& stored = nest.instructions[store.values[0]];
+  if (load.index != store.index || size_of(load.type) != size_of(stored.type) ||
+      load.width != std::ssize(store.values) || load.is_shared != store.is_shared) {
+    return false;
+  }
+  return store.is_shared || stored.pass == nest.passes() - 1;
+}
+
 }  // namespace
 
 KernelLaunch NestKernel::launch(const NodePlanner& planner, std::vector<Argument> arguments,
@@ -93,21 +103,28 @@ KernelLaunch NestKernel::launch(const NodePlanner& planner, std::vector<Argument
           .arguments = std::move(arguments)};
 }
 
-NestKernels::NestKernels(const LoopNest& nest, const LoweringContext& context,
-                         const FrameForLayout& frame) {
+NestLowering::NestLowering(const LoopNest& nest, const LoweringContext& context,
+                           const std::function<KernelFrame(const PackLayout&)>& frame) {
+  for (const Instruction& load : nest.instructions) {
+    if (load.kind != Instruction::Kind::kLoad || load.source->producer() != nullptr) continue;
+    for (const Store& store : nest.stores) {
+      if (!is_read_before_written(nest, load, store)) {
+        conflicts_.emplace(load.source->index(), store.result);
+      }
+    }
+  }
   for (const PackLayout& layout : pack_layouts(nest)) {
     variants_.push_back(generate_kernel(nest, layout, frame(layout), context));
   }
 }
 
-const NestKernel& NestKernels::choose(const Sizes& sizes) const {
+const NestKernel& NestLowering::kernel_for(const Sizes& sizes) const {
   return *std::find_if(variants_.begin(), variants_.end() - 1,
                        [&](const NestKernel& variant) { return variant.layout.suits(sizes); });
 }
 
-std::vector<std::shared_ptr<const Kernel>> NestKernels::all() const {
+std::vector<std::shared_ptr<const Kernel>> NestLowering::kernels() const {
   std::vector<std::shared_ptr<const Kernel>> kernels;
-  kernels.reserve(variants_.size());
   for (const NestKernel& variant : variants_) kernels.push_back(variant.kernel);
   return kernels;
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -47,18 +48,27 @@ struct NestKernel {
                                     std::int64_t blocks, int threads) const;
 };
 
-// A nest's kernel for each of its pack layouts.
-class NestKernels {
+// What the lowerings of loops and of reductions share: a kernel for each pack layout of the nest,
+// to which they keep no reference.
+class NestLowering : public Lowering {
  public:
-  using FrameForLayout = std::function<KernelFrame(const PackLayout&)>;
+  NestLowering(const LoopNest& nest, const LoweringContext& context,
+               const std::function<KernelFrame(const PackLayout&)>& frame);
 
-  NestKernels(const LoopNest& nest, const LoweringContext& context, const FrameForLayout& frame);
+  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override;
+  [[nodiscard]] bool may_overwrite(int operand, int result) const override {
+    return !conflicts_.contains({operand, result});
+  }
 
-  [[nodiscard]] const NestKernel& choose(const Sizes& sizes) const;
-  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> all() const;
+ protected:
+  [[nodiscard]] const NestKernel& kernel_for(const Sizes& sizes) const;
 
  private:
   std::vector<NestKernel> variants_;
+  std::set<std::pair<int, int>> conflicts_;  // Operands, and results that may not overwrite them.
 };
+
+std::unique_ptr<Lowering> lower_loop(const LoopNest& nest, const LoweringContext& context);
+std::unique_ptr<Lowering> lower_reduction(const LoopNest& nest, const LoweringContext& context);
 
 }  // namespace fuseline::cuda

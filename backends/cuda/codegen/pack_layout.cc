@@ -11,7 +11,7 @@ namespace {
 
 // Up to this many packs, a ragged row is slower than a staged one, as its edges are too much work.
 constexpr int kMostStagedPacks = 64;
-// The same in places, against narrow packs, for a row that cannot be staged.
+// The same in indices, against narrow packs, for a row that cannot be staged.
 constexpr int kLongestNarrowRow = 256;
 // Staged rows must leave shared memory for several more blocks.
 constexpr int kMostStagedIndexBytes = 16;

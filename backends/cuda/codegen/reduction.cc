@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
-#include "backends/cuda/codegen/nest_lowering.h"
+#include "backends/cuda/codegen/nest_kernel.h"
 #include "backends/cuda/codegen/short_rows.h"
 
 namespace fuseline::cuda {

@@ -1,5 +1,4 @@
-#include "backends/cuda/codegen/row_ops.h"
-
+#include "backends/cuda/codegen/loop_nest.h"
 #include "ops/builder.h"
 
 namespace fuseline::cuda {

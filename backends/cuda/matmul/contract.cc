@@ -69,7 +69,22 @@ Matrices library_matrices(const BatchedMatmul& matmul, int tensor) {
           .batch_stride = matmul.batch[0].strides[tensor].constant()};
 }
 
-// Runs a contraction on its tensors as they lie: on the library, or else on the plain kernel.
+// The node as a contraction that the library takes, between copies and a cast.
+std::shared_ptr<const Graph> spelled_for_library(const Node& node) {
+  if (fusion_body(node, kStridedFusion) != nullptr) return node.as<Fusion>()->body;
+  if (node.as<Contract>() == nullptr) internal_error("this matmul cannot have an epilogue");
+  auto graph = std::make_shared<Graph>();
+  for (const Value* operand : node.operands()) graph->add_input("", operand->type());
+  Builder builder(*graph, node.name());
+  Contract op = *node.as<Contract>();
+  op.result_type = library_result_type(node);
+  Value* result = emit_as_matmul(builder, op, graph->inputs(), 1);
+  graph->add_output("", builder.cast(result, node.result()->element()));
+  return graph;
+}
+
+// Runs a contraction on its tensors as they lie, on the library or the plain kernel, at the sizes
+// where that is fast. At the others it copies them first.
 class ContractLowering final : public Lowering {
  public:
   ContractLowering(const Node& node, const LoweringContext& context)
@@ -83,23 +98,15 @@ class ContractLowering final : public Lowering {
                                                        declare_type("Result", result_type()) +
                                                        declare_axis_capacity(capacity_) +
                                                        declare_epilogue(call_, precision_))) {
-    if (call_.relu && !is_always_direct_) {
-      rectifier_.emplace(result_type(), EpiloguePass::Parts{.relu = true}, context);
-    }
-  }
-
-  // Whether that is fast: for all sizes, or for these.
-  [[nodiscard]] bool suits_all_sizes() const {
-    return is_always_direct_ || library_form(contract_);
-  }
-  [[nodiscard]] bool suits(const Sizes& sizes) const {
-    const StridedContract contract = contract_.at(sizes);
-    return is_small_matmul(contract) || library_calls(contract, sizes);
+    if (is_always_direct_) return;
+    if (call_.relu) rectifier_.emplace(result_type(), EpiloguePass::Parts{.relu = true}, context);
+    if (!library_form(contract_)) with_copies_ = lower_as(spelled_for_library(node), context);
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
     std::vector all = {direct_};
     if (rectifier_) std::ranges::copy(rectifier_->kernels(), std::back_inserter(all));
+    if (with_copies_) std::ranges::copy(with_copies_->kernels(), std::back_inserter(all));
     return all;
   }
   void load_libraries() const override {
@@ -107,16 +114,17 @@ class ContractLowering final : public Lowering {
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
-    const std::optional<Calls> calls = library_calls(contract_.at(sizes), sizes);
-    return calls ? calls->first.workspace_bytes : 0;
+    const StridedContract contract = contract_.at(sizes);
+    if (const auto calls = library_calls(contract, sizes)) return calls->first.workspace_bytes;
+    return with_copies_ && !is_small_matmul(contract) ? with_copies_->scratch_bytes(sizes) : 0;
   }
 
   void plan(const NodePlanner& planner) const override {
     const StridedContract contract = contract_.at(planner.sizes);
     std::optional<Calls> calls = library_calls(contract, planner.sizes);
     if (!calls) {
-      planner.add(direct_launch(contract, planner));
-      return;
+      if (with_copies_ && !is_small_matmul(contract)) return with_copies_->plan(planner);
+      return planner.add(direct_launch(contract, planner));
     }
     auto& [matmul, each, is_swapped] = *calls;
     if (call_.bias) matmul.epilogue.bias = planner.operand(*call_.bias);
@@ -184,7 +192,7 @@ class ContractLowering final : public Lowering {
     return is_one_call || has_long_calls(*form) ? form : std::nullopt;
   }
 
-  // Empty if these sizes are for the plain kernel.
+  // Empty if the library is not for these sizes.
   [[nodiscard]] std::optional<Calls> library_calls(const StridedContract& contract,
                                                    const Sizes& sizes) const {
     if (is_always_direct_ || is_small_matmul(contract)) return std::nullopt;
@@ -254,55 +262,13 @@ class ContractLowering final : public Lowering {
   int capacity_;  // Of the plain kernel's lists of axes.
   std::shared_ptr<const Kernel> direct_;
   std::optional<EpiloguePass> rectifier_;  // For where the library's ReLU might lose a NaN.
-};
-
-// The node as a contraction that the library takes, between copies and a cast.
-std::shared_ptr<const Graph> spelled_for_library(const Node& node) {
-  if (fusion_body(node, kStridedFusion) != nullptr) return node.as<Fusion>()->body;
-  if (node.as<Contract>() == nullptr) internal_error("this matmul cannot have an epilogue");
-  auto graph = std::make_shared<Graph>();
-  for (const Value* operand : node.operands()) graph->add_input("", operand->type());
-  Builder builder(*graph, node.name());
-  Contract op = *node.as<Contract>();
-  op.result_type = library_result_type(node);
-  Value* result = emit_as_matmul(builder, op, graph->inputs(), 1);
-  graph->add_output("", builder.cast(result, node.result()->element()));
-  return graph;
-}
-
-// Copies the tensors of a contraction for the library, at the sizes that need it.
-class CopyingLowering final : public Lowering {
- public:
-  CopyingLowering(std::unique_ptr<ContractLowering> as_given, std::unique_ptr<Lowering> with_copies)
-      : as_given_(std::move(as_given)), with_copies_(std::move(with_copies)) {}
-
-  [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    std::vector<std::shared_ptr<const Kernel>> all = with_copies_->kernels();
-    std::ranges::copy(as_given_->kernels(), std::back_inserter(all));
-    return all;
-  }
-  void load_libraries() const override { with_copies_->load_libraries(); }
-  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
-    return way_for(sizes).scratch_bytes(sizes);
-  }
-  void plan(const NodePlanner& planner) const override { way_for(planner.sizes).plan(planner); }
-
- private:
-  [[nodiscard]] const Lowering& way_for(const Sizes& sizes) const {
-    return as_given_->suits(sizes) ? *as_given_ : *with_copies_;
-  }
-
-  std::unique_ptr<ContractLowering> as_given_;
-  std::unique_ptr<Lowering> with_copies_;
+  std::unique_ptr<Lowering> with_copies_;  // Null if no sizes need it.
 };
 
 }  // namespace
 
 std::unique_ptr<Lowering> lower_contract(const Node& node, const LoweringContext& context) {
-  auto as_given = std::make_unique<ContractLowering>(node, context);
-  if (as_given->suits_all_sizes()) return as_given;
-  return std::make_unique<CopyingLowering>(std::move(as_given),
-                                           lower_as(spelled_for_library(node), context));
+  return std::make_unique<ContractLowering>(node, context);
 }
 
 }  // namespace fuseline::cuda

@@ -5,8 +5,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/substitute.h"
+#include "backends/cuda/codegen/emitter.h"
 #include "backends/cuda/codegen/expression.h"
 #include "ops/contract.h"
+#include "ops/index_map.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
@@ -32,15 +34,6 @@ std::string strided_index(const char* index, const Extents& extents, const Exten
   }
   if (text.empty()) return "0";
   return is_dense ? index : text;
-}
-
-Extents strides_to_broadcast(const Value* operand) {
-  const Extents extents = fixed_extents(operand);
-  Extents strides = dense_strides(extents);
-  for (std::size_t axis = 0; axis < extents.size(); ++axis) {
-    if (extents[axis] == 1) strides[axis] = 0;
-  }
-  return strides;
 }
 
 // Each value of a formula becomes a function from the index of an element to that element.
@@ -108,7 +101,7 @@ $4$5  }
       for (const Value* operand : node->operands()) {
         operands.push_back(element_of_line(operand, arrangement));
       }
-      return elementwise_expression(*node, operands);
+      return emit_op(*node, operands, Precision::kStrict);
     }
     if (!is_per_line(value, arrangement)) {
       return call(value, "false",
@@ -152,23 +145,10 @@ $4$5  }
 
   std::string expression(const Node& node) {
     const Extents extents = fixed_extents(node.result());
-    const auto read = [&](const Value* operand, const Extents& strides, std::int64_t start = 0) {
-      return call(operand, "kUniform",
-                  absl::StrCat(start, " + ", strided_index("i", extents, strides)));
-    };
     const Value* x = node.operand(0);
-    Extents strides = dense_strides(fixed_extents(x));
     if (node.as<Reshape>() != nullptr) return call(x, "kUniform", "i");
-    if (node.as<Broadcast>() != nullptr) return read(x, strides_to_broadcast(x));
-    if (const auto* transpose = node.as<Transpose>()) {
-      return read(x, permuted(strides, transpose->permutation));
-    }
-    if (const auto* slice = node.as<Slice>()) {
-      const std::int64_t start = slice->start.constant() * strides[slice->axis];
-      strides[slice->axis] *= slice->step;
-      return read(x, strides, start);
-    }
     if (const auto* reduce = node.as<Reduce>()) {
+      const Extents strides = dense_strides(fixed_extents(x));
       Extents reduced(extents.size(), 1);
       for (const int axis : reduce->axes) reduced[axis] = x->shape()[axis].constant();
       const std::string index = absl::StrCat(strided_index("i", extents, strides), " + ",
@@ -182,14 +162,19 @@ $4$5  }
                    absl::StrCat(factor, " * ", call(node.operand(1), "false", index)));
     }
     std::vector<std::string> operands;
-    for (const Value* operand : node.operands()) {
-      operands.push_back(read(operand, strides_to_broadcast(operand)));
+    IndexSpace space(node.result()->shape());
+    for (int i = 0; i < std::ssize(node.operands()); ++i) {
+      const Affine offset = space.of_operand(node, i, space.identity()).offset;
+      const std::string index = strided_index("i", extents, evaluate(space.strides_of(offset), {}));
+      operands.push_back(
+          call(node.operand(i), "kUniform", absl::StrCat(offset.start.constant(), " + ", index)));
     }
+    if (only_moves(node)) return operands[0];
     // Every scale is such a power, and `pow` would be most of a job's work.
     if (is_pointwise(node.result(), PointwiseKind::kPow) && scalar_of(x) == 2) {
       return absl::StrCat("exp2(", operands[1], ")");
     }
-    return elementwise_expression(node, operands);
+    return emit_op(node, operands, Precision::kStrict);
   }
 
   static std::string total(ReduceKind kind, std::int64_t count, const std::string& term) {

@@ -32,10 +32,10 @@ __device__ __forceinline__ void visit_elements(const Body& body, int64_t first, 
 }
 
 template <class Body>
-__device__ __forceinline__ void run_loop(const Body& body, int64_t places) {
+__device__ __forceinline__ void run_loop(const Body& body, int64_t points) {
   constexpr int kStep = kLoopThreads * Body::kLanes;
   const int64_t first = int64_t{blockIdx.x} * (kStep * Body::kUnroll) + threadIdx.x * Body::kLanes;
-  visit_elements(body, first, kStep, places - first);
+  visit_elements(body, first, kStep, points - first);
 }
 
 // The index space is [outer, rows, middle, columns].

@@ -55,20 +55,20 @@ class WarpRecords {
 };
 
 template <int kThreads, class Body>
-__device__ __forceinline__ void run_records(const Body& body, int64_t places) {
+__device__ __forceinline__ void run_records(const Body& body, int64_t points) {
   __shared__ typename Body::Staged of_warps[kThreads / kWarpThreads];
   typename Body::Staged& staged = of_warps[threadIdx.x / kWarpThreads];
-  const int64_t place = thread_in_grid();
-  const int64_t first = place & -int64_t{kWarpThreads};
-  if (first >= places) return;
-  const int count = min(places - first, int64_t{kWarpThreads});
+  const int64_t point = thread_in_grid();
+  const int64_t first = point & -int64_t{kWarpThreads};
+  if (first >= points) return;
+  const int count = min(points - first, int64_t{kWarpThreads});
 
   typename Body::Loaded loaded;
   body.read_records(first, count, staged);
-  if (place < places) body.load(place, loaded);
+  if (point < points) body.load(point, loaded);
   ptx::wait_for_copies();
   __syncwarp();
-  if (place < places) body.visit(place, loaded, staged);
+  if (point < points) body.visit(point, loaded, staged);
   __syncwarp();
   body.write_records(first, count, staged);
 }

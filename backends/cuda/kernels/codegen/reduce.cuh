@@ -156,14 +156,14 @@ class Reduction {
   template <int kPass>
   __device__ __forceinline__ void read_row() {
     if constexpr (Body::kRagged && kPass == 0) {
-      if (const int64_t place = edge(); place < shape_.reduced) body_.load(kept_, place, edge_);
+      if (const int64_t index = edge(); index < shape_.reduced) body_.load(kept_, index, edge_);
     }
     read_packs<kPass>();
     if constexpr (Body::kRagged) {
-      if (const int64_t place = edge(); place < shape_.reduced) {
+      if (const int64_t index = edge(); index < shape_.reduced) {
         typename Body::EdgeRepeated repeated;
-        body_.load(kept_, place, repeated);
-        body_.template visit<kPass>(kept_, place, edge_, repeated, row_, accumulators_);
+        body_.load(kept_, index, repeated);
+        body_.template visit<kPass>(kept_, index, edge_, repeated, row_, accumulators_);
       }
     }
   }

@@ -33,11 +33,11 @@ class ShortRow {
     if constexpr (kPass == Body::kPasses) {
       if (is_active_ && member() == 0) body_.finish(kept_, row_);
     } else {
-      for_each_element([&](int place, typename Body::Loaded& loaded) {
-        if constexpr (kPass == 0) body_.load(kept_, place, loaded);
+      for_each_element([&](int index, typename Body::Loaded& loaded) {
+        if constexpr (kPass == 0) body_.load(kept_, index, loaded);
         typename Body::Repeated repeated;
-        body_.load(kept_, place, repeated);
-        body_.template visit<kPass>(kept_, place, loaded, repeated, row_, accumulators_);
+        body_.load(kept_, index, repeated);
+        body_.template visit<kPass>(kept_, index, loaded, repeated, row_, accumulators_);
       });
       Body::template pair_accumulators<kPass>(
           accumulators_, accumulators_,
@@ -54,20 +54,20 @@ class ShortRow {
   template <class Use>
   __device__ __forceinline__ void for_each_element(Use use) {
     const int common = max(shape_.length - 1, 0) >> (__ffs(shape_.team) - 1);
-    // Places that one pass kept for the next would take as many registers as their values.
+    // Indices that one pass kept for the next would take as many registers as their values.
     const int step = Body::kFixedRow ? shape_.team : ptx::opaque(shape_.team);
-    int place = member();
-    take_runs<Body::kUnroll / 2>(common, place, step, use);
-    if (place < shape_.length) use(place, loaded_[0]);
+    int index = member();
+    take_runs<Body::kUnroll / 2>(common, index, step, use);
+    if (index < shape_.length) use(index, loaded_[0]);
   }
 
   template <int kRun, class Use>
-  __device__ __forceinline__ void take_runs(int count, int& place, int step, Use use) {
+  __device__ __forceinline__ void take_runs(int count, int& index, int step, Use use) {
     if ((count & kRun) != 0) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i, place += step) use(place, loaded_[kRun + i]);
+      for (int i = 0; i < kRun; ++i, index += step) use(index, loaded_[kRun + i]);
     }
-    if constexpr (kRun > 1) take_runs<kRun / 2>(count, place, step, use);
+    if constexpr (kRun > 1) take_runs<kRun / 2>(count, index, step, use);
   }
 
   const Body& body_;
@@ -99,7 +99,7 @@ __device__ __forceinline__ void reduce_short_rows(Body body, const ShortRowShape
   const int teams = kShortRowThreads >> (__ffs(shape.team) - 1);
   const int rows = teams * shape.rounds;
   const int64_t first_row = int64_t{blockIdx.x} * rows;
-  const int places = min(shape.rows - first_row, int64_t{rows}) * length;
+  const int elements = min(shape.rows - first_row, int64_t{rows}) * length;
 
   const auto for_each_staged = [](Body& of, auto use) {
     of.for_each_staged_source(use);
@@ -112,7 +112,7 @@ __device__ __forceinline__ void reduce_short_rows(Body body, const ShortRowShape
   });
 
   const auto for_each_chunk = [&](int element_bytes, auto copy) {
-    const int bytes = places * element_bytes;
+    const int bytes = elements * element_bytes;
 #pragma unroll 1
     for (int at = threadIdx.x * kChunkBytes; at < bytes; at += kShortRowThreads * kChunkBytes) {
       copy(at, min(bytes - at, kChunkBytes));
