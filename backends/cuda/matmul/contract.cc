@@ -16,7 +16,7 @@ namespace {
 constexpr double kLeastLibraryWork = 1 << 19;
 constexpr double kLeastTf32Work = 1 << 24;
 // Copying this much takes about as long as one more call.
-constexpr std::int64_t kLeastCallBytes = 2 << 20;
+constexpr std::int64_t kLeastCallBytes = 8 << 20;
 
 // For all sizes, unless `contract` is for one set.
 bool is_small_matmul(const StridedContract& contract) {

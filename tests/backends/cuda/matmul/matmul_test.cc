@@ -232,7 +232,7 @@ TEST(GpuMatmul, LargeHeads) {
   for (const Contract& op :
        std::vector<Contract>{{"bihk", "bjhk", "bhij"}, {"bhik", "bkhj", "bjhi"}}) {
     expect_conforms(contraction_graph(op),
-                    {{.sizes = {{"b", 260}, {"h", 2}, {"i", 48}, {"j", 52}, {"k", 44}}}});
+                    {{.sizes = {{"b", 8200}, {"h", 2}, {"i", 16}, {"j", 20}, {"k", 16}}}});
   }
 }
 
