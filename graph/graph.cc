@@ -85,6 +85,12 @@ void Graph::replace_uses(Value* from, Value* to, const Node* except) {
   to->output_uses_ += std::exchange(from->output_uses_, 0);
 }
 
+void Graph::replace_last_input(Value* value) {
+  replace_uses(inputs_.back(), value);
+  inputs_.pop_back();
+  input_names_.pop_back();
+}
+
 void Graph::set_operand(Node* node, int index, Value* value) {
   ++edits_;
   erase_one(node->operand(index)->users_, node);

@@ -108,6 +108,8 @@ class Graph {
 
   // Redirects every use of `from`, outputs too, except the use by `except`. Types must be equal.
   void replace_uses(Value* from, Value* to, const Node* except = nullptr);
+  // Removes that input, and gives its uses `value`.
+  void replace_last_input(Value* value);
   void set_operand(Node* node, int index, Value* value);
   // Keeps the outputs at these positions, in this order.
   void keep_outputs(std::span<const int> positions);

@@ -1,6 +1,7 @@
 #include "runtime/large_weights.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "ops/builder.h"
 #include "ops/contract.h"
@@ -79,22 +80,11 @@ std::vector<Tensor> lift_large_weights(Graph& graph, const PassOptions& options)
   return lifted;
 }
 
-Graph with_weights_as_constants(const Graph& graph, std::span<const Tensor> weights) {
-  Graph result;
-  Values arguments;
-  for (const Value* input :
-       std::span(graph.inputs()).first(graph.inputs().size() - weights.size())) {
-    const std::string& name = graph.input_names()[input->index()];
-    arguments.push_back(input->is_weight_input() ? result.add_weight(name, input->type())
-                                                 : result.add_input(name, input->type()));
+void restore_large_weights(Graph& graph, std::span<const Tensor> weights) {
+  for (const Tensor& weight : std::views::reverse(weights)) {
+    graph.replace_last_input(Builder(graph).constant(weight));
   }
-  for (const Tensor& weight : weights) arguments.push_back(Builder(result).constant(weight));
-  const Values outputs = result.inline_graph(graph, arguments);
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    result.add_output(graph.output_names()[i], outputs[i]);
-  }
-  result.tidy();
-  return result;
+  graph.tidy();
 }
 
 }  // namespace fuseline

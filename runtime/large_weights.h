@@ -15,7 +15,7 @@ namespace fuseline {
 // data. Without fusion it lifts nothing, and evaluates the transposes that import has put off.
 std::vector<Tensor> lift_large_weights(Graph& graph, const PassOptions& options);
 
-// `graph`, with `weights` as constants in place of its last inputs.
-Graph with_weights_as_constants(const Graph& graph, std::span<const Tensor> weights);
+// Makes them constants again.
+void restore_large_weights(Graph& graph, std::span<const Tensor> weights);
 
 }  // namespace fuseline

@@ -205,8 +205,8 @@ std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
   keep_wanted_outputs(*graph, options_.outputs);
   std::vector<Tensor> weights = lift_large_weights(*graph, backend.passes);
   std::vector<Remark> remarks = optimize(*graph, backend.passes);
-  if (backend.passes.target.device == Device::kCuda && !weights.empty()) {
-    *graph = with_weights_as_constants(*graph, std::exchange(weights, {}));  // To be uploaded.
+  if (backend.passes.target.device == Device::kCuda) {
+    restore_large_weights(*graph, std::exchange(weights, {}));  // To be uploaded.
   }
   return std::make_shared<const Variant>(Variant{
       facts, graph, std::move(weights), std::move(remarks),

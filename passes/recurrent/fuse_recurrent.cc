@@ -1,7 +1,6 @@
 #include "passes/recurrent/fuse_recurrent.h"
 
 #include <algorithm>
-#include <optional>
 #include <unordered_set>
 
 #include "ops/builder.h"

@@ -1,7 +1,7 @@
 #include <array>
 #include <numbers>
 
-#include "ops/logarithm.h"
+#include "ops/formulas.h"
 #include "ops/source.h"
 #include "passes/match.h"
 #include "passes/simplify/simplify.h"

@@ -1,7 +1,7 @@
 // Pointwise arithmetic, comparison, logic and casts.
 #include <limits>
 
-#include "ops/logarithm.h"
+#include "ops/formulas.h"
 #include "serialization/converters/converters.h"
 #include "serialization/import/scope.h"
 

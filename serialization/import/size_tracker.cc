@@ -1,6 +1,5 @@
 #include "serialization/import/size_tracker.h"
 
-#include <algorithm>
 #include <limits>
 #include <numeric>
 

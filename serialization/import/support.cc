@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "serialization/converters/converters.h"
 #include "serialization/import/import_limits.h"
@@ -10,16 +9,12 @@
 namespace fuseline {
 namespace {
 
-std::vector<std::string> attributes_of(const OpSupport& support) {
-  return absl::StrSplit(support.attributes, ' ', absl::SkipEmpty());
-}
-
 void check_against_support(const OnnxNode& node, const OpSupport& support, Refusals& refusals) {
   if (std::ssize(node.inputs) > support.most_inputs) {
     refusals.insert(absl::StrCat("unsupported op ", node.op, " with ", node.inputs.size(),
                                  " inputs (at most ", support.most_inputs, ")"));
   }
-  const std::vector<std::string> known = attributes_of(support);
+  const std::vector<std::string> known = absl::StrSplit(support.attributes, ' ', absl::SkipEmpty());
   for (const auto& [name, attribute] : node.attributes) {
     if (std::ranges::find(known, name) == known.end()) {
       refusals.insert(absl::StrCat("unsupported attribute '", name, "' of ", node.op));
@@ -70,15 +65,6 @@ void find_unsupported(const OnnxModel& model, Refusals& refusals) {
     check_opset(function.opsets, refusals);
     check_nodes(function.body, model, refusals);
   }
-}
-
-std::string supported_ops_table() {
-  std::string table = "| op | attributes | limits |\n| --- | --- | --- |\n";
-  for (const auto& [op, support] : supported_ops()) {
-    absl::StrAppend(&table, "| ", op, " | ", absl::StrJoin(attributes_of(support), ", "), " | ",
-                    support.limits, " |\n");
-  }
-  return table;
 }
 
 }  // namespace fuseline

@@ -5,9 +5,10 @@
 
 #include <algorithm>
 
+#include "backends/device.h"
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
-#include "tools/conformance/inputs.h"
+#include "tests/support/conformance.h"
 
 namespace fuseline {
 namespace {
@@ -34,10 +35,13 @@ class EngineTest : public testing::Test {
   }
 
   // The result for x = 0, 1, ..., size - 1.
-  static std::vector<double> call(Engine& engine, std::int64_t size, std::int64_t k = 0) {
+  static std::vector<double> call(Engine& engine, std::int64_t size, std::int64_t k = 0,
+                                  Device home_of_k = Device::kCpu) {
     const Tensor x = host_tensor(ElementType::kFloat32, {size});
     for (std::int64_t i = 0; i < size; ++i) set_integer(x, i, i);
-    return reals_of(engine.run({{"x", x}, {"k", Tensor::borrow(&k, {})}}).at("y"));
+    const Tensors outputs =
+        engine.run({{"x", x}, {"k", copy_of(Tensor::borrow(&k, {}), home_of_k)}});
+    return reals_of(copy_of(outputs.at("y"), Device::kCpu));
   }
 
   static Value* times(Builder& builder, Value* x, std::int64_t factor) {
@@ -85,6 +89,15 @@ TEST_F(EngineTest, AValueMayTurnOutDecisiveAfterCallsHaveBeenCached) {
   EXPECT_EQ(call(engine, 3, 5)[1], 5);
   EXPECT_EQ(call(engine, 3, 7)[1], 7);
   EXPECT_EQ(call(engine, 2, 7)[1], 9);
+}
+
+TEST_F(EngineTest, ReadsAValueThatTurnsOutDecisiveOnGpu) {
+  REQUIRE_GPU();
+  Engine engine = engine_for([](Builder& b, Value* x, const InputFacts& facts) {
+    return times(b, x, x->shape()[0].constant() == 2 ? 9 : value_of_k(facts));
+  });
+  EXPECT_EQ(call(engine, 2, 5, Device::kCuda)[1], 9);
+  for (const int k : {5, 7, 5}) EXPECT_EQ(call(engine, 3, k, Device::kCuda)[1], k);
 }
 
 TEST_F(EngineTest, ImportsAgainForACallThatBreaksAnAssumption) {

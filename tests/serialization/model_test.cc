@@ -2,14 +2,15 @@
 
 #include <fstream>
 
+#include "absl/strings/str_replace.h"
 #include "fuseline/graph_builder.h"
 #include "fuseline/session.h"
 #include "graph/interpret.h"
 #include "onnx_schema.pb.h"
 #include "serialization/arrays/arrays.h"
+#include "serialization/converters/converters.h"
 #include "serialization/files/files.h"
 #include "serialization/import/import_limits.h"
-#include "serialization/import/support.h"
 #include "tests/serialization/import/support.h"
 #include "tests/support/conformance.h"
 
@@ -285,8 +286,12 @@ TEST(Model, NodesMayComeInAnyOrder) {
 
 TEST(Model, TheManualListsTheSupportedOps) {
   const std::string manual = read_file(FUSELINE_SOURCE_DIR "/docs/operators.md");
-  EXPECT_TRUE(manual.ends_with(supported_ops_table())) << "docs/operators.md must end with:\n"
-                                                       << supported_ops_table();
+  std::string table = "| op | attributes | limits |\n| --- | --- | --- |\n";
+  for (const auto& [op, support] : supported_ops()) {
+    absl::StrAppend(&table, "| ", op, " | ", absl::StrReplaceAll(support.attributes, {{" ", ", "}}),
+                    " | ", support.limits, " |\n");
+  }
+  EXPECT_TRUE(manual.ends_with(table)) << "docs/operators.md must end with:\n" << table;
   EXPECT_THAT(manual, HasSubstr(absl::StrCat("opsets 7 to ", kNewestOpset)));
 }
 

@@ -10,7 +10,6 @@
 #include "backends/cuda/plan/poison.h"
 #include "backends/cuda/plan/program.h"
 #include "backends/cuda/plan/queries.h"
-#include "backends/cuda/plan/summary.h"
 #include "backends/lru_cache.h"
 #include "graph/interrupt.h"
 

@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "backends/cuda/plan/plan.h"
+#include "backends/executable.h"
 
 namespace fuseline::cuda {
 
@@ -31,5 +32,8 @@ void for_each_location(const Action& action, absl::FunctionRef<void(const Locati
 
 // About the host memory that the plan takes, together with its commands.
 std::size_t footprint_bytes(const Plan& plan);
+
+// The steps inside a branch or a loop follow it, once each.
+PlanSummary summarize(const Plan& plan);
 
 }  // namespace fuseline::cuda

@@ -1,6 +1,5 @@
-#include "backends/cuda/plan/summary.h"
-
 #include "absl/strings/str_join.h"
+#include "backends/cuda/plan/queries.h"
 
 namespace fuseline::cuda {
 namespace {
