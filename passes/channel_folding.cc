@@ -1,5 +1,3 @@
-#include "passes/channel_folding.h"
-
 #include <algorithm>
 
 #include "graph/host_tensor.h"
@@ -7,6 +5,7 @@
 #include "ops/shared_copy.h"
 #include "ops/source.h"
 #include "ops/window.h"
+#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace fuseline {

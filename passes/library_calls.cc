@@ -1,5 +1,3 @@
-#include "passes/library_calls.h"
-
 #include <algorithm>
 
 #include "ops/contract.h"
@@ -12,6 +10,7 @@
 #include "ops/window.h"
 #include "passes/memory_plan.h"
 #include "passes/outline.h"
+#include "passes/passes.h"
 
 namespace fuseline {
 namespace {

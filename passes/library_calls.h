@@ -1,13 +1,12 @@
-// What a library does beside its matmul or convolution; see ops/fused/library_call.h.
 #pragma once
 
 #include "passes/pass.h"
 
 namespace fuseline {
 
-// Fuses a matmul with a matrix, or a convolution, with the bias and the ReLU that follow it. A
-// chain that goes on into other elementwise ops is left whole for a loop fusion, which then costs
-// no more launches.
+// Fuses a matmul with a matrix, or a convolution, with the bias and the ReLU that follow it; see
+// ops/fused/library_call.h. A chain that goes on into other elementwise ops is left whole for a
+// loop fusion, which then costs no more launches.
 void fuse_epilogues(Graph& graph, PassContext& context);
 
 // Has each matmul read and write through the copies that `fuse_loops` left alone beside it.

@@ -1,12 +1,6 @@
 #include "backends/cpu/backend.h"
-#include "passes/attention/attention.h"
-#include "passes/channel_folding.h"
-#include "passes/library_calls.h"
-#include "passes/loops/loop_fusion.h"
+#include "passes/passes.h"
 #include "passes/projection/projection.h"
-#include "passes/recurrent/fuse_recurrent.h"
-#include "passes/recurrent/gate_order.h"
-#include "passes/simplify/simplify.h"
 
 namespace fuseline::cpu {
 

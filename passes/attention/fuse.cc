@@ -6,10 +6,10 @@
 #include "ops/movement.h"
 #include "ops/source.h"
 #include "ops/strided_view.h"
-#include "passes/attention/attention.h"
 #include "passes/attention/causal.h"
 #include "passes/attention/feeding.h"
 #include "passes/outline.h"
+#include "passes/passes.h"
 #include "passes/simplify/simplify.h"
 
 namespace fuseline {

@@ -3,8 +3,6 @@
 //
 // Every cluster has a depth, which is greater than that of all it depends on. No path joins two of
 // one depth, so merging them makes no cycle, and no search for one is needed.
-#include "passes/loops/loop_fusion.h"
-
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -17,6 +15,7 @@
 #include "passes/loops/loop_trees.h"
 #include "passes/memory_plan.h"
 #include "passes/outline.h"
+#include "passes/passes.h"
 
 namespace fuseline {
 namespace {

@@ -1,5 +1,3 @@
-#include "passes/recurrent/fuse_recurrent.h"
-
 #include <algorithm>
 #include <unordered_set>
 
@@ -9,6 +7,7 @@
 #include "ops/movement.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
+#include "passes/passes.h"
 
 namespace fuseline {
 namespace {

@@ -1,11 +1,10 @@
-#include "passes/recurrent/gate_order.h"
-
 #include <algorithm>
 #include <optional>
 
 #include "ops/fused/recurrent_stack.h"
 #include "ops/movement.h"
 #include "ops/weights.h"
+#include "passes/passes.h"
 
 namespace fuseline {
 namespace {

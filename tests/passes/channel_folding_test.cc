@@ -1,8 +1,7 @@
-#include "passes/channel_folding.h"
-
 #include <cmath>
 
 #include "graph/host_tensor.h"
+#include "passes/passes.h"
 #include "tests/support/live_weights.h"
 #include "tests/support/sketch.h"
 

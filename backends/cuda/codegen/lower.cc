@@ -1,8 +1,7 @@
-#include "backends/cuda/codegen/lower.h"
-
 #include <algorithm>
 
 #include "backends/cuda/codegen/nest_kernel.h"
+#include "backends/cuda/dispatch.h"
 #include "ops/fused/fusion.h"
 #include "ops/fused/loop_body.h"
 #include "ops/movement.h"

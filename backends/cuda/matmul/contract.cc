@@ -1,9 +1,8 @@
-#include "backends/cuda/matmul/contract.h"
-
 #include <algorithm>
 #include <limits>
 
 #include "backends/cuda/codegen/epilogue.h"
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/matmul/cublas.h"
 #include "backends/cuda/plan/program.h"
 #include "backends/cuda/simple/simple_kernel.h"

@@ -1,6 +1,5 @@
-#include "backends/cuda/matmul/scaled_contract.h"
-
 #include "absl/strings/substitute.h"
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/plan/program.h"
 #include "backends/cuda/simple/simple_kernel.h"
 #include "ops/fused/scaled.h"

@@ -1,7 +1,6 @@
-#include "backends/cuda/plan/control_flow.h"
-
 #include <algorithm>
 
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/plan/program.h"
 #include "ops/control_flow.h"
 #include "ops/source.h"

@@ -1,8 +1,7 @@
-#include "backends/cuda/projection/lowering.h"
-
 #include <algorithm>
 #include <unordered_map>
 
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/projection/packing.h"
 #include "backends/cuda/projection/source.h"
 #include "ops/fused/fusion.h"

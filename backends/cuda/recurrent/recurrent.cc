@@ -1,5 +1,9 @@
-#include "backends/cuda/recurrent/recurrent.h"
-
+// Recurrent layers on the GPU. Each takes the first of three paths that can run it:
+//
+//   wavefront   a stack whose layers each fit in a cluster, in one launch;
+//   wide        a layer whose weights fit in the whole GPU, at a small batch, in one launch;
+//   stepwise    any layer, as a library matmul and a pointwise kernel for each step.
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/recurrent/limits.h"
 #include "backends/cuda/recurrent/paths.h"
 #include "ops/fused/fusion.h"

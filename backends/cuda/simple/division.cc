@@ -1,7 +1,6 @@
-#include "backends/cuda/simple/division.h"
-
-#include "backends/cuda/simple/simple_kernel.h"
 #include "ops/division.h"
+#include "backends/cuda/dispatch.h"
+#include "backends/cuda/simple/simple_kernel.h"
 
 namespace fuseline::cuda {
 namespace {

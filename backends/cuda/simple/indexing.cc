@@ -1,8 +1,7 @@
-#include "backends/cuda/simple/indexing.h"
-
+#include "ops/indexing.h"
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/simple/simple_kernel.h"
 #include "graph/host_tensor.h"
-#include "ops/indexing.h"
 #include "ops/pointwise.h"
 
 namespace fuseline::cuda {

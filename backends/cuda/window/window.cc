@@ -1,9 +1,8 @@
-#include "backends/cuda/window/window.h"
-
 #include <algorithm>
 #include <limits>
 
 #include "backends/cuda/codegen/epilogue.h"
+#include "backends/cuda/dispatch.h"
 #include "backends/cuda/simple/simple_kernel.h"
 
 namespace fuseline::cuda {

@@ -1,0 +1,41 @@
+// The passes that back ends list in their pipelines, in about that order. `simplify` comes first,
+// and each of the others matches only the spelling that it leaves.
+#pragma once
+
+#include "passes/simplify/simplify.h"
+
+namespace fuseline {
+
+// Folds constant scales and shifts of each channel, such as BatchNorm's in inference, into the
+// constant weights of the convolution or row matmul before them. At most one Add is left.
+void fold_channel_scales(Graph& graph, PassContext& context);
+
+// A framework keeps a recurrent layer's gates in an order of its own, and slices and joins them
+// into ONNX's. This has the layer take them in the order in which they lie, so that no call copies
+// them.
+void keep_gate_order(Graph& graph, PassContext& context);
+
+// Reads the last step of a sequence from the layer's final state.
+void read_final_states(Graph& graph, PassContext& context);
+
+// Makes a recurrent fusion (see ops/fused/recurrent_stack.h) of each usual layer, or of each stack
+// of them.
+void fuse_recurrent(Graph& graph, PassContext& context);
+
+// Makes attention fusions; passes/attention/body.h describes their bodies. It runs on a
+// simplified graph, before the projections around an attention are fused.
+void fuse_attention(Graph& graph, PassContext& context);
+
+// Fuses a matmul with a matrix, or a convolution, with the bias and the ReLU that follow it; see
+// ops/fused/library_call.h. A chain that goes on into other elementwise ops is left whole for a
+// loop fusion, which then costs no more launches.
+void fuse_epilogues(Graph& graph, PassContext& context);
+
+// Gathers pointwise, movement and reduction nodes into the fusions of ops/fused/loop_body.h. Every
+// other node is opaque to it, so it runs after the other fusions.
+void fuse_loops(Graph& graph, PassContext& context);
+
+// Has each matmul read and write through the copies that `fuse_loops` left alone beside it.
+void fuse_views(Graph& graph, PassContext& context);
+
+}  // namespace fuseline
