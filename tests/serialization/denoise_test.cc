@@ -1,6 +1,6 @@
 #include "examples/denoise/denoiser.h"
 #include "examples/denoise/wav.h"
-#include "tests/serialization/import/support.h"
+#include "tests/serialization/support.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {

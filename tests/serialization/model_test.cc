@@ -11,7 +11,7 @@
 #include "serialization/converters/converters.h"
 #include "serialization/files/files.h"
 #include "serialization/import/import_limits.h"
-#include "tests/serialization/import/support.h"
+#include "tests/serialization/support.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {

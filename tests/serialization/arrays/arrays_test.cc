@@ -8,7 +8,7 @@
 #include "serialization/arrays/zip_archive.h"
 #include "serialization/files/draft_file.h"
 #include "serialization/files/files.h"
-#include "tests/serialization/import/support.h"
+#include "tests/serialization/support.h"
 
 namespace fuseline {
 namespace {

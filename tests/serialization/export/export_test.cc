@@ -6,7 +6,7 @@
 #include "backends/device.h"
 #include "ops/builder.h"
 #include "runtime/engine.h"
-#include "tests/serialization/import/support.h"
+#include "tests/serialization/support.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
 #include "tools/conformance/compare.h"

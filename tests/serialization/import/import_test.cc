@@ -5,7 +5,7 @@
 
 #include "fuseline/graph_builder.h"
 #include "graph/interpret.h"
-#include "tests/serialization/import/support.h"
+#include "tests/serialization/support.h"
 #include "tests/support/conformance.h"
 
 namespace fuseline {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "graph/interpret.h"
-#include "tests/serialization/import/support.h"
+#include "tests/serialization/support.h"
 #include "tests/support/resources.h"
 
 namespace fuseline {
