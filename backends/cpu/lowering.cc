@@ -75,6 +75,7 @@ Lowering lower(const Node& node) {
                ? unless_empty(node, lower_contract(node))
                : lower_graph(graph_of(node));
   }
+  if (is_byte_contract(node)) return unless_empty(node, lower_contract(node));
   if (const auto kernel = float32_kernel(node)) {
     const ElementType from = node.operand(0)->element();
     if (!fits_float32(from)) return {};

@@ -97,8 +97,10 @@ Lowering lower_gather(const Node& node);
 Lowering lower_scatter(const Node& node);
 Lowering lower_if(const Node& node);
 Lowering lower_loop(const Node& node);
-// These take only float32.
+// This takes float32, or int8 operands with an int32 result.
 Lowering lower_contract(const Node& node);
+bool is_byte_contract(const Node& node);
+// These take only float32.
 Lowering lower_recurrent(const Node& node);
 Lowering lower_pool(const Node& node);
 Lowering lower_top_k(const Node& node);

@@ -14,6 +14,11 @@ LibraryScope::LibraryScope() : outer_threads_(omp_get_max_threads()) { omp_set_n
 
 LibraryScope::~LibraryScope() { omp_set_num_threads(outer_threads_); }
 
+void require_matmul_success(dnnl_status_t status) {
+  if (status == dnnl_out_of_memory) exhausted("out of host memory in a matrix product");
+  if (status != dnnl_success) internal_error("oneDNN failed on a matmul, with status ", status);
+}
+
 PieceGrid choose_grid(std::int64_t batch, double work, MatmulSide rows, MatmulSide columns,
                       int threads) {
   constexpr double kMostPieceWork = 4e9;

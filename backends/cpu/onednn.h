@@ -2,6 +2,8 @@
 // OpenMP pool (see team.h), and nothing can interrupt it during a call.
 #pragma once
 
+#include <dnnl_types.h>
+
 #include <cstdint>
 
 #include "graph/fork.h"
@@ -24,6 +26,9 @@ class LibraryScope {
   ForkGuard guard_;
   int outer_threads_;
 };
+
+// Throws unless it is success.
+void require_matmul_success(dnnl_status_t status);
 
 // One way in which a matmul can be cut: along its rows or along its columns.
 struct MatmulSide {

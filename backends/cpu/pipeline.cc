@@ -1,4 +1,5 @@
 #include "backends/cpu/backend.h"
+#include "backends/cpu/window/convolution.h"
 #include "passes/passes.h"
 #include "passes/projection/projection.h"
 
@@ -13,6 +14,7 @@ Pipeline pipeline() {
   return {{.projection = kTileOfRows},
           {{"simplify", simplify},
            {"fold_channel_scales", fold_channel_scales},
+           {"narrow_integer_convolutions", narrow_integer_convolutions},
            {"keep_gate_order", keep_gate_order},
            {"read_final_states", read_final_states},
            {"fuse_attention", fuse_attention},

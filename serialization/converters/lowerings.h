@@ -5,8 +5,9 @@
 
 namespace fuseline {
 
-// NumPy's matmul.
-Value* lower_matmul(Conversion& node, Value* a, Value* b);
+// NumPy's matmul. The result has the operands' type, unless another is given.
+Value* lower_matmul(Conversion& node, Value* a, Value* b,
+                    std::optional<ElementType> result_type = {});
 
 // ONNX's Conv without its bias, under the node's attributes.
 Value* lower_convolution(Conversion& node, Value* x, Value* weights);

@@ -52,14 +52,15 @@ void take_diagonals(Conversion& node, Lettered& x) {
 }
 
 // An axis of size 1 that would broadcast is dropped, so the other side's is simply a free one.
-Value* contract_pair(Conversion& node, Lettered a, Lettered b, const std::string& result) {
+Value* contract_pair(Conversion& node, Lettered a, Lettered b, const std::string& result,
+                     std::optional<ElementType> result_type = {}) {
   for (const char letter : std::string(a.letters)) {
     if (!b.has(letter) || (a.size(letter) == 1) == (b.size(letter) == 1)) continue;
     drop_letter(node, a.size(letter) == 1 ? a : b, letter);
   }
   sum_letters_outside(node, a, b.letters + result);
   sum_letters_outside(node, b, a.letters + result);
-  return node.emit(Contract{a.letters, b.letters, result}, {a.value, b.value});
+  return node.emit(Contract{a.letters, b.letters, result, result_type}, {a.value, b.value});
 }
 
 std::string letter_run(char first, int count) {
@@ -185,10 +186,10 @@ Values convert_gemm(Conversion& node) {
 
 }  // namespace
 
-Value* lower_matmul(Conversion& node, Value* a, Value* b) {
+Value* lower_matmul(Conversion& node, Value* a, Value* b, std::optional<ElementType> result_type) {
   require_rank(a, 1);
   require_rank(b, 1);
-  if (b->rank() == 2) return node.project(a, b);
+  if (b->rank() == 2 && !result_type) return node.project(a, b);
   require_equal(a->shape().back(), b->shape()[std::max(b->rank() - 2, 0)],
                 "the sizes that a product pairs");
   const std::string batch = letter_run('a', std::max({a->rank(), b->rank(), 2}) - 2);
@@ -198,7 +199,7 @@ Value* lower_matmul(Conversion& node, Value* a, Value* b) {
   const std::string row = a->rank() > 1 ? "x" : "";
   const std::string column = b->rank() > 1 ? "y" : "";
   return contract_pair(node, {a, batch_of(a) + row + "z"}, {b, batch_of(b) + "z" + column},
-                       batch + row + column);
+                       batch + row + column, result_type);
 }
 
 OpFamily matmul_ops() {

@@ -1,4 +1,8 @@
-// Linear quantization, spelled out. Such models run and are right, but slower than in float32.
+// Linear quantization, spelled out.
+#include <algorithm>
+
+#include "graph/host_tensor.h"
+#include "ops/source.h"
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
 
@@ -86,15 +90,47 @@ struct Quantized {
   Value* zero_point;
 };
 
+// The same values as a matrix of int8 steps, with an int32 zero point that is null if it is zero.
+Quantized as_signed_matrix(Conversion& node, const Quantized& x, bool is_left) {
+  const bool is_unsigned = x.steps->element() == ElementType::kUInt8;
+  if (!is_unsigned && x.steps->element() != ElementType::kInt8) {
+    invalid("an operand must be int8 or uint8, not ", name_of(x.steps->element()));
+  }
+  require_rank(x.steps, 1);
+  Value* steps = x.steps->rank() > 1 ? x.steps : node.insert_axis(x.steps, is_left ? 0 : 1);
+  Value* zero_point =
+      x.zero_point == nullptr
+          ? node.scalar(ElementType::kInt32, 0)
+          : node.cast(spread_over_matrix(node, x.zero_point, is_left), ElementType::kInt32);
+  if (is_unsigned) {
+    steps = node.cast(node.sub(steps, node.number(steps, 128)), ElementType::kInt8);  // It wraps.
+    zero_point = node.sub(zero_point, node.number(zero_point, 128));
+  }
+  const Tensor* known = constant_of(zero_point);
+  const bool is_zero =
+      known != nullptr && std::ranges::count(integers_of(*known), 0) == known->size();
+  return {steps, is_zero ? nullptr : zero_point};
+}
+
+// The sum of (a - p) (b - q) is that of a b, less p times that of b, less q times that of a - p. So
+// the product itself is one of bytes.
 Value* integer_matmul(Conversion& node, const Quantized& left, const Quantized& right) {
-  const auto centered = [&](const Quantized& x, bool is_left) {
-    Value* steps = node.cast(x.steps, ElementType::kInt32);
-    if (x.zero_point == nullptr) return steps;
-    return node.sub(
-        steps, node.cast(spread_over_matrix(node, x.zero_point, is_left), ElementType::kInt32));
-  };
-  Value* lhs = centered(left, true);
-  return lower_matmul(node, lhs, centered(right, false));
+  const auto [a, p] = as_signed_matrix(node, left, true);
+  const auto [b, q] = as_signed_matrix(node, right, false);
+  Value* sums = lower_matmul(node, a, b, ElementType::kInt32);
+  if (p != nullptr) {
+    Value* totals =
+        node.reduce(ReduceKind::kSum, node.cast(b, ElementType::kInt32), {b->rank() - 2});
+    sums = node.sub(sums, node.mul(p, totals));
+  }
+  if (q != nullptr) {
+    Value* centered = node.cast(a, ElementType::kInt32);
+    if (p != nullptr) centered = node.sub(centered, p);
+    Value* totals = node.reduce(ReduceKind::kSum, centered, {centered->rank() - 1});
+    sums = node.sub(sums, node.mul(q, totals));
+  }
+  if (left.steps->rank() == 1) sums = node.remove_axis(sums, sums->rank() - 2);
+  return right.steps->rank() == 1 ? node.remove_axis(sums, sums->rank() - 1) : sums;
 }
 
 // Convolution takes only reals, and float64 holds every such sum exactly.

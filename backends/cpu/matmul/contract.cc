@@ -4,6 +4,7 @@
 #include <mutex>
 #include <optional>
 
+#include "backends/cpu/matmul/byte_gemm.h"
 #include "backends/cpu/matmul/gemm.h"
 #include "backends/cpu/matmul/packed_weights.h"
 #include "backends/cpu/subgraph.h"
@@ -28,7 +29,9 @@ Step panels_step(const Gemm& gemm, const WeightMatrix& weights, int threads) {
 class ContractLowering {
  public:
   explicit ContractLowering(const Node& node)
-      : call_(*LibraryCall::of(node)), weights_(constant_of(node.operand(call_.operands[1]))) {}
+      : call_(*LibraryCall::of(node)),
+        weights_(constant_of(node.operand(call_.operands[1]))),
+        is_of_bytes_(is_byte_contract(node)) {}
 
   [[nodiscard]] bool suits_all_sizes() const {
     const std::optional<BatchedMatmul> matmul = call_.contract->as_matmul();
@@ -53,6 +56,11 @@ class ContractLowering {
     }
     const int threads = threads_for(gemm.work(), available);
     const auto& [lhs, rhs, result] = gemm.layouts;
+    if (is_of_bytes_) {
+      const bool packs = weights_ != nullptr && gemm.batch() == 1 && !result.is_transposed;
+      const Tensor* panels = packs ? packed_bytes(rhs) : nullptr;
+      return byte_gemm_step(std::move(gemm), panels, threads);
+    }
     if (weights_ == nullptr || gemm.batch() > 1 || lhs.rows > kFewRows || gemm.factor != 1 ||
         lhs.is_transposed || result.is_transposed) {
       return gemm_step(std::move(gemm), threads);
@@ -69,13 +77,26 @@ class ContractLowering {
     return packed_.emplace(matrix, layout.rows, layout.columns);
   }
 
+  const Tensor* packed_bytes(const MatrixLayout& layout) {
+    const std::scoped_lock lock(mutex_);
+    if (!packed_bytes_) packed_bytes_ = pack_byte_weights(*weights_, layout);
+    return packed_bytes_ ? &*packed_bytes_ : nullptr;
+  }
+
   LibraryCall call_;
   const Tensor* weights_;
+  bool is_of_bytes_;
   std::mutex mutex_;
   std::optional<PackedWeights> packed_;
+  std::optional<Tensor> packed_bytes_;
 };
 
 }  // namespace
+
+bool is_byte_contract(const Node& node) {
+  return node.as<Contract>() != nullptr && node.operand(0)->element() == ElementType::kInt8 &&
+         node.result()->element() == ElementType::kInt32;
+}
 
 Lowering lower_contract(const Node& node) {
   auto lowering = std::make_shared<ContractLowering>(node);

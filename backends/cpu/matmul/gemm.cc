@@ -44,14 +44,7 @@ std::array<Matrix, 3> turned(const Matrix& lhs, const Matrix& rhs, const Matrix&
 
 // One matmul of the batch, turned.
 std::array<Matrix, 3> matrices_at(const Gemm& gemm, const Frame& frame, std::int64_t index) {
-  std::array<std::int64_t, 3> offsets = gemm.offsets;
-  for (std::size_t axis = gemm.batch_extents.size(); axis-- > 0;) {
-    const std::int64_t outer = axis > 0 ? index / gemm.batch_extents[axis] : 0;
-    for (std::size_t i = 0; i < offsets.size(); ++i) {
-      offsets[i] += (index - outer * gemm.batch_extents[axis]) * gemm.batch_strides[i][axis];
-    }
-    index = outer;
-  }
+  const auto offsets = gemm.offsets_of(index);
   const Matrix lhs = {gemm.layouts[0], frame.operand<float>(gemm.operands[0]) + offsets[0]};
   const Matrix rhs = {gemm.layouts[1], frame.operand<float>(gemm.operands[1]) + offsets[1]};
   const Matrix result = {gemm.layouts[2], frame.result<float>() + offsets[2]};
@@ -65,10 +58,7 @@ void call_sgemm(const std::array<Matrix, 3>& matrices, float factor, bool adds =
   const dnnl_status_t status = dnnl_sgemm(a.is_transposed ? 'T' : 'N', b.is_transposed ? 'T' : 'N',
                                           c.rows, c.columns, a.columns, factor, a.data, a.stride,
                                           b.data, b.stride, adds ? 1 : 0, c.data, c.stride);
-  if (status == dnnl_out_of_memory) exhausted("out of host memory in a matrix product");
-  if (status != dnnl_success) {
-    internal_error("oneDNN failed on a matmul of ", c.rows, "x", a.columns, "x", c.columns);
-  }
+  require_matmul_success(status);
 }
 
 // oneDNN leaves the operands of a matmul of middling size where they lie. It then runs at half
@@ -229,13 +219,8 @@ class LibraryGemm {
     const std::int64_t per_matrix = grid_.rows * grid_.columns;
     if (per_matrix == 1) return matrices_at(gemm_, frame, index);
     const auto [a, b, c] = matrices_at(gemm_, frame, index / per_matrix);
-    const auto range = [](std::int64_t extent, std::int64_t parts, std::int64_t part) {
-      const std::int64_t vectors = ceil_div(extent, kVectorFloats);
-      return std::pair(part_start(vectors, parts, part) * kVectorFloats,
-                       std::min(extent, part_start(vectors, parts, part + 1) * kVectorFloats));
-    };
-    const auto [top, bottom] = range(c.rows, grid_.rows, index / grid_.columns % grid_.rows);
-    const auto [left, right] = range(c.columns, grid_.columns, index % grid_.columns);
+    const auto [top, bottom] = part_of(c.rows, grid_.rows, index / grid_.columns % grid_.rows);
+    const auto [left, right] = part_of(c.columns, grid_.columns, index % grid_.columns);
     return {a.row_range(top, bottom), b.column_range(left, right),
             c.row_range(top, bottom).column_range(left, right)};
   }
@@ -285,6 +270,18 @@ class LibraryGemm {
 
 }  // namespace
 
+std::array<std::int64_t, 3> Gemm::offsets_of(std::int64_t index) const {
+  std::array<std::int64_t, 3> starts = offsets;
+  for (std::size_t axis = batch_extents.size(); axis-- > 0;) {
+    const std::int64_t outer = axis > 0 ? index / batch_extents[axis] : 0;
+    for (std::size_t i = 0; i < starts.size(); ++i) {
+      starts[i] += (index - outer * batch_extents[axis]) * batch_strides[i][axis];
+    }
+    index = outer;
+  }
+  return starts;
+}
+
 double Gemm::work() const {
   return matmul_work(layouts[0].rows, layouts[1].rows) * layouts[1].columns * batch();
 }
@@ -292,6 +289,13 @@ double Gemm::work() const {
 std::string Gemm::describe(int threads) const {
   return absl::StrCat(batch(), " of ", layouts[0].rows, "x", layouts[0].columns, "x",
                       layouts[1].columns, " threads=", threads);
+}
+
+std::pair<std::int64_t, std::int64_t> part_of(std::int64_t extent, std::int64_t parts,
+                                              std::int64_t part) {
+  const std::int64_t vectors = ceil_div(extent, kVectorFloats);
+  return {part_start(vectors, parts, part) * kVectorFloats,
+          std::min(extent, part_start(vectors, parts, part + 1) * kVectorFloats)};
 }
 
 Step gemm_step(Gemm gemm, int threads) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/lowering.h"
+#include "passes/pass.h"
 
 namespace fuseline::cpu {
 
@@ -14,5 +15,8 @@ Lowering lower_long_convolution(const Node& node);
 // Gathers the input into a matrix of patches and multiplies it by the weights, on one thread. Gives
 // no step unless the weights are constant and the sizes are small.
 Lowering lower_patch_convolution(const Node& node);
+
+// Turns float64 convolutions of small whole numbers into float32 ones with the same results.
+void narrow_integer_convolutions(Graph& graph, PassContext& context);
 
 }  // namespace fuseline::cpu

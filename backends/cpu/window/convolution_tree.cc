@@ -1,10 +1,10 @@
-// A convolution with very many terms in each sum, as a tree of sums of shorter ones.
+#include "backends/cpu/window/convolution_tree.h"
+
 #include <algorithm>
 
 #include "backends/cpu/onednn.h"
 #include "backends/cpu/subgraph.h"
 #include "backends/cpu/window/convolution.h"
-#include "ops/window.h"
 
 namespace fuseline::cpu {
 namespace {
@@ -14,19 +14,13 @@ Dim summed_channels(const Convolution& op, const Value* weights) {
   return op.transposed ? floor_div(weights->shape()[0], op.groups) : weights->shape()[1];
 }
 
-double terms_of(const Convolution& op, const Value* weights) {
-  const Dim channels = summed_channels(op, weights);
-  auto terms = static_cast<double>(channels.is_constant() ? channels.constant() : 1);
-  for (const Window& window : op.windows) terms *= static_cast<double>(window.size);
-  return terms;
-}
-
 class ConvolutionTree {
  public:
-  explicit ConvolutionTree(Builder& builder) : builder_(builder) {}
+  ConvolutionTree(Builder& builder, const ShortConvolution& leaf)
+      : builder_(builder), leaf_(leaf) {}
 
   Value* convolve(const Convolution& op, Value* x, Value* weights) {
-    if (terms_of(op, weights) <= kLongestLibrarySum) return builder_.emit(op, {x, weights});
+    if (Value* result = leaf_(op, x, weights)) return result;
     const Dim channels = summed_channels(op, weights);
     if (channels.is_constant() && channels.constant() > 1) {
       return halves(channels.constant(), [&](std::int64_t first, std::int64_t count) {
@@ -99,16 +93,33 @@ class ConvolutionTree {
   }
 
   Builder& builder_;
+  const ShortConvolution& leaf_;
 };
 
 }  // namespace
+
+double terms_of(const Convolution& op, const Value* weights) {
+  const Dim channels = summed_channels(op, weights);
+  auto terms = static_cast<double>(channels.is_constant() ? channels.constant() : 1);
+  for (const Window& window : op.windows) terms *= static_cast<double>(window.size);
+  return terms;
+}
+
+Value* convolve_in_parts(Builder& builder, const ShortConvolution& leaf, const Convolution& op,
+                         Value* x, Value* weights) {
+  return ConvolutionTree(builder, leaf).convolve(op, x, weights);
+}
 
 Lowering lower_long_convolution(const Node& node) {
   const Convolution& op = *node.as<Convolution>();
   // The parts cost copies, which the common layers of up to 910 channels and 9 taps are spared.
   if (terms_of(op, node.operand(1)) <= 2 * kLongestLibrarySum) return {};
   return lower_graph(graph_of(node, [&](Builder& builder, const Values& operands) -> Values {
-    return {ConvolutionTree(builder).convolve(op, operands[0], operands[1])};
+    const auto leaf = [&](const Convolution& part, Value* x, Value* weights) {
+      return terms_of(part, weights) <= kLongestLibrarySum ? builder.emit(part, {x, weights})
+                                                           : nullptr;
+    };
+    return {convolve_in_parts(builder, leaf, op, operands[0], operands[1])};
   }));
 }
 
