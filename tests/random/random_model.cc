@@ -1,121 +1,49 @@
 #include "tests/random/random_model.h"
 
-#include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <random>
 
-#include "fuseline/graph_builder.h"
-#include "graph/host_tensor.h"
 #include "ops/movement.h"
-#include "tools/conformance/inputs.h"
+#include "tests/random/model_draft.h"
+#include "tests/random/random_attention.h"
 
 namespace fuseline {
 namespace {
 
-using Size = GraphBuilder::Size;
-using Sides = std::vector<Size>;
-using Attributes = std::vector<GraphBuilder::Attribute>;
-
-struct Term {
-  GraphBuilder::Value value;
-  Sides shape;
-
-  [[nodiscard]] int rank() const { return static_cast<int>(shape.size()); }
-};
-
-bool is_fixed(const Size& size) { return std::holds_alternative<std::int64_t>(size); }
-std::int64_t fixed(const Size& size) { return std::get<std::int64_t>(size); }
-
-Sides with_side(Sides shape, int axis, const Size& size) {
-  shape[axis < 0 ? shape.size() + axis : axis] = size;
-  return shape;
-}
-
-// Each draw is a statement of its own or an item of a braced list, so that their order is defined.
-class ModelGenerator {
+class ModelGenerator : public ModelDraft {
  public:
-  ModelGenerator(std::uint64_t seed, ModelScale scale)
-      : random_(seed), is_large_(scale == ModelScale::kLarge) {}
+  using ModelDraft::ModelDraft;
 
   Model generate() && {
-    const Size width = pick_width();
-    Term x = input(pick<Sides>({{"b", "n", "n", width},
-                                {"b", "n", "n", width},
-                                {"n", "b", width},
-                                {"n", width},
-                                {"b", 4, "n", width}}));
-    using Motif = Term (ModelGenerator::*)(const Term&);
-    for (int steps = 1 + below(5); steps > 0; --steps) {
-      x = (this->*pick<Motif>({&ModelGenerator::activation, &ModelGenerator::combination,
-                               &ModelGenerator::normalization, &ModelGenerator::dense_layer,
-                               &ModelGenerator::transition, &ModelGenerator::triangle,
-                               &ModelGenerator::reduction, &ModelGenerator::movement,
-                               &ModelGenerator::recurrence, &ModelGenerator::channel_layer}))(x);
-    }
-    graph_.output("y", x.value);
-    for (int extra = pick({0, 0, 0, 1, 2}); extra > 0; --extra) {
-      graph_.output(absl::StrCat("inner", extra), terms_[below(std::ssize(terms_))].value);
-    }
-    return value_or_throw(graph_.build());
+    Term x = first_input();
+    for (int steps = 1 + below(5); steps > 0; --steps) x = any_motif(x);
+    return finish(x);
+  }
+
+  AttentionModel generate_attention() && {
+    Term x = first_input();
+    if (one_in(2)) x = normalization(x);
+    const RandomAttention attention = random_attention(*this, x);
+    return {finish(one_in(4) ? any_motif(attention.result) : attention.result),
+            attention.is_causal};
   }
 
  private:
-  int below(std::int64_t limit) { return static_cast<int>(random_() % limit); }
-  bool one_in(int odds) { return below(odds) == 0; }
-  bool near_miss() { return one_in(8); }
-  template <class T>
-  T pick(std::initializer_list<T> choices) {
-    return choices.begin()[below(std::ssize(choices))];
-  }
-  std::int64_t pick_width() {
-    return is_large_ ? pick({7, 33, 64, 96, 100, 128, 128, 192, 256, 257, 384})
-                     : pick({5, 8, 24, 32, 64, 64, 128});
-  }
-  int pick_axis(const Term& x) { return below(x.rank()); }
-  int last_axis_or_near_miss(const Term& x) { return near_miss() ? pick_axis(x) : x.rank() - 1; }
-
-  Term node(const char* op, const std::vector<Term>& operands, const Sides& shape,
-            const Attributes& attributes = {}) {
-    std::vector<GraphBuilder::Value> values;
-    for (const Term& operand : operands) values.push_back(operand.value);
-    return terms_.emplace_back(Term{graph_.node(op, values, attributes), shape});
-  }
-  Term unary(const char* op, const Term& x) { return node(op, {x}, x.shape); }
-  // `b` broadcasts to `a`.
-  Term binary(const char* op, const Term& a, const Term& b) { return node(op, {a, b}, a.shape); }
-  Term either_way(const char* op, const Term& a, const Term& b) {
-    return one_in(2) ? binary(op, a, b) : node(op, {b, a}, a.shape);
+  Term first_input() {
+    const Size width = pick_width();
+    return input(pick<Sides>({{"b", "n", "n", width},
+                              {"b", "n", "n", width},
+                              {"n", "b", width},
+                              {"n", width},
+                              {"b", 4, "n", width}}));
   }
 
-  Term input(const Sides& shape) {
-    return terms_.emplace_back(
-        Term{graph_.input(absl::StrCat("x", inputs_++), ElementType::kFloat32, shape), shape});
-  }
-  Term integers(const Extents& values) { return {graph_.integers(values), {}}; }
-  Term scalar(double value) {
-    return {graph_.constant(tensor_of_reals(ElementType::kFloat32, {}, {&value, 1})), {}};
-  }
-  Term weight(const Sides& shape, double fan_in = 1) {
-    if (!std::ranges::all_of(shape, is_fixed) || one_in(30)) {
-      return binary("Mul", input(shape), scalar(1 / std::sqrt(fan_in)));
-    }
-    Extents extents;
-    for (const Size& size : shape) extents.push_back(fixed(size));
-    return {graph_.constant(
-                random_tensor(ElementType::kFloat32, extents, random_(), 1 / std::sqrt(fan_in))),
-            shape};
-  }
-  // `x`, or as a near miss another value of its shape.
-  Term same_or_near_miss(const Term& x) { return near_miss() ? earlier_like(x) : x; }
-  Term earlier_like(const Term& x) {
-    std::vector<Term> alike = {x};
-    std::ranges::copy_if(terms_, std::back_inserter(alike),
-                         [&](const Term& t) { return t.shape == x.shape; });
-    return alike[below(std::ssize(alike))];
-  }
-  Term reduce(const char* op, const Term& x, int axis) {
-    return node(op, {x, integers({axis})}, with_side(x.shape, axis, 1));
+  Term any_motif(const Term& x) {
+    using Motif = Term (ModelGenerator::*)(const Term&);
+    return (this->*pick<Motif>({&ModelGenerator::activation, &ModelGenerator::combination,
+                                &ModelGenerator::normalization, &ModelGenerator::dense_layer,
+                                &ModelGenerator::transition, &ModelGenerator::triangle,
+                                &ModelGenerator::reduction, &ModelGenerator::movement,
+                                &ModelGenerator::recurrence, &ModelGenerator::channel_layer}))(x);
   }
 
   Term activation(const Term& x) {
@@ -158,13 +86,6 @@ class ModelGenerator {
     const Term deviation = unary("Sqrt", either_way("Add", variance, scalar(epsilon)));
     const Term scaled = binary("Div", same_or_near_miss(centered), deviation);
     return one_in(3) ? scaled : either_way("Mul", scaled, weight(row));
-  }
-
-  Term linear(const Term& x, const Size& width) {
-    const Size depth = x.shape.back();
-    const Term matrix = weight({depth, width}, is_fixed(depth) ? fixed(depth) : 8);
-    const Term y = node("MatMul", {x, matrix}, with_side(x.shape, -1, width));
-    return one_in(2) ? y : either_way(near_miss() ? "Sub" : "Add", y, weight({width}));
   }
 
   Term dense_layer(const Term& x) {
@@ -248,7 +169,7 @@ class ModelGenerator {
   Term recurrence(const Term& x) {
     if (x.rank() != 3 || !is_fixed(x.shape.back())) return triangle(x);
     Term sequence = x;
-    std::int64_t hidden = is_large_ ? pick({20, 100, 128, 256, 300}) : pick({8, 32, 64});
+    std::int64_t hidden = is_large() ? pick({20, 100, 128, 256, 300}) : pick({8, 32, 64});
     bool is_lstm = one_in(2);
     for (int layers = 1 + below(3); layers > 0; --layers) {
       if (near_miss()) is_lstm = !is_lstm;
@@ -278,22 +199,20 @@ class ModelGenerator {
                {{"pads", {1, 1, 1, 1}}});
     }
     const Sides row = {channels};
-    const Term variance = {graph_.node("Exp", {weight(row).value}), row};
+    const Term variance = {graph().node("Exp", {weight(row).value}), row};
     y = node("BatchNormalization", {y, weight(row), weight(row), weight(row), variance}, x.shape);
     return one_in(2) ? y : activation(y);
   }
-
-  std::mt19937_64 random_;
-  bool is_large_;
-  GraphBuilder graph_;
-  std::vector<Term> terms_;
-  int inputs_ = 0;
 };
 
 }  // namespace
 
 Model random_model(std::uint64_t seed, ModelScale scale) {
   return ModelGenerator(seed, scale).generate();
+}
+
+AttentionModel random_attention_model(std::uint64_t seed, ModelScale scale) {
+  return ModelGenerator(seed, scale).generate_attention();
 }
 
 }  // namespace fuseline

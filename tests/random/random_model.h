@@ -16,4 +16,13 @@ enum class ModelScale : std::uint8_t { kSmall, kLarge };
 // the inside that is used again or is an output.
 Model random_model(std::uint64_t seed, ModelScale scale);
 
+struct AttentionModel {
+  Model model;
+  // If so, a fusion may ignore a NaN in a hidden key or value, which the unfused graph spreads.
+  bool is_causal;
+};
+
+// Likewise, a model around one attention, in any spelling, or a near miss of it.
+AttentionModel random_attention_model(std::uint64_t seed, ModelScale scale);
+
 }  // namespace fuseline

@@ -41,18 +41,18 @@ DataSet spoiled(DataSet data_set, int seed, std::int64_t place) {
 }
 
 // An ordinary call, and one with a size of 0 or 1 or that is spoiled.
-std::vector<DataSet> small_data_sets(const GraphSource& source, int seed) {
+std::vector<DataSet> small_data_sets(const GraphSource& source, int seed, bool spoils) {
   constexpr std::array<std::array<int, 2>, kOddKinds> kOddSizes = {
       {{1, 1}, {0, 3}, {2, 0}, {3, 1}, {2, 3}, {1, 4}}};
   const auto [b, n] = kOddSizes.at(seed % kOddKinds);
   const DataSet odd = data_set_of(source, seed, b, n);
   return {data_set_of(source, seed, 1 + seed % 2, 2 + seed % 7),
-          is_spoiled(seed) ? spoiled(odd, seed, seed) : odd};
+          spoils ? spoiled(odd, seed, seed) : odd};
 }
 
 // A call that takes several tiles and blocks, and the libraries' products and convolutions. For
 // some seeds, the same again spoiled.
-std::vector<DataSet> large_data_sets(const GraphSource& source, int seed) {
+std::vector<DataSet> large_data_sets(const GraphSource& source, int seed, bool spoils) {
   constexpr std::int64_t kMostRows = 1500;  // The reference back end is slow.
   std::int64_t b = 1 + seed % 37;
   std::int64_t n = 9 + seed % 601;
@@ -65,7 +65,7 @@ std::vector<DataSet> large_data_sets(const GraphSource& source, int seed) {
     shrinking = shrinking * 7 / 8;
   }
   std::vector<DataSet> all = {data_set_of(source, seed, b, n)};
-  if (is_spoiled(seed)) {
+  if (spoils) {
     all.push_back(spoiled(data_set_of(source, seed, b, n), seed, std::int64_t{seed} * 7919));
   }
   return all;
@@ -87,15 +87,20 @@ std::vector<Configuration> chosen_configurations() {
   return all;
 }
 
-void expect_random_models_conform(ModelScale scale, int shard, int count) {
+enum class Family : std::uint8_t { kMixed, kAttention };
+
+void expect_random_models_conform(Family family, ModelScale scale, int shard, int count) {
   const int first = setting("FUSELINE_RANDOM_FIRST", 0);
   const int end = first + setting("FUSELINE_RANDOM_COUNT", count);
   for (int seed = first + shard; seed < end; seed += kShards) {
-    GraphSource source = source_of(random_model(seed, scale));
+    const auto [model, is_causal] = family == Family::kAttention
+                                        ? random_attention_model(seed, scale)
+                                        : AttentionModel{random_model(seed, scale), false};
+    GraphSource source = source_of(model);
     SCOPED_TRACE(
         absl::StrCat("seed ", seed, end == first + 1 ? "\n" + to_string(source.import({})) : ""));
-    std::vector<DataSet> data_sets =
-        scale == ModelScale::kSmall ? small_data_sets(source, seed) : large_data_sets(source, seed);
+    const auto data_sets_of = scale == ModelScale::kSmall ? small_data_sets : large_data_sets;
+    std::vector<DataSet> data_sets = data_sets_of(source, seed, is_spoiled(seed) && !is_causal);
     if (seed % 5 < 2) make_weights_live(source, data_sets, {.as_torch = seed % 5 == 0});
     expect_passed(check_case(source, data_sets, chosen_configurations(), {.allow_nan = true}));
   }
@@ -104,21 +109,32 @@ void expect_random_models_conform(ModelScale scale, int shard, int count) {
 using RandomModels = testing::TestWithParam<int>;
 
 TEST_P(RandomModels, SmallConform) {
-  expect_random_models_conform(ModelScale::kSmall, GetParam(), 240);
+  expect_random_models_conform(Family::kMixed, ModelScale::kSmall, GetParam(), 240);
 }
 
 TEST_P(RandomModels, LargeConform) {
-  expect_random_models_conform(ModelScale::kLarge, GetParam(), 16);
+  expect_random_models_conform(Family::kMixed, ModelScale::kLarge, GetParam(), 16);
 }
 
 TEST_P(RandomModels, SmallConformOnGpu) {
   REQUIRE_GPU();
-  expect_random_models_conform(ModelScale::kSmall, GetParam(), 24);
+  expect_random_models_conform(Family::kMixed, ModelScale::kSmall, GetParam(), 24);
 }
 
 TEST_P(RandomModels, LargeConformOnGpu) {
   REQUIRE_GPU();
-  expect_random_models_conform(ModelScale::kLarge, GetParam(), 16);
+  expect_random_models_conform(Family::kMixed, ModelScale::kLarge, GetParam(), 16);
+}
+
+TEST_P(RandomModels, AttentionConforms) {
+  expect_random_models_conform(Family::kAttention, ModelScale::kSmall, GetParam(), 160);
+  expect_random_models_conform(Family::kAttention, ModelScale::kLarge, GetParam(), 16);
+}
+
+TEST_P(RandomModels, AttentionConformsOnGpu) {
+  REQUIRE_GPU();
+  expect_random_models_conform(Family::kAttention, ModelScale::kSmall, GetParam(), 24);
+  expect_random_models_conform(Family::kAttention, ModelScale::kLarge, GetParam(), 16);
 }
 
 INSTANTIATE_TEST_SUITE_P(, RandomModels, testing::Range(0, kShards));
