@@ -14,6 +14,7 @@
 #include "ops/recurrent.h"
 #include "ops/source.h"
 #include "ops/window.h"
+#include "passes/attention/body.h"
 #include "passes/outline.h"
 
 namespace fuseline::cpu {
@@ -75,6 +76,7 @@ Lowering lower(const Node& node) {
                ? unless_empty(node, lower_contract(node))
                : lower_graph(graph_of(node));
   }
+  if (const Graph* body = fusion_body(node, kAttentionFusion)) return lower_attention(*body);
   if (is_byte_contract(node)) return unless_empty(node, lower_contract(node));
   if (const auto kernel = float32_kernel(node)) {
     const ElementType from = node.operand(0)->element();

@@ -93,6 +93,7 @@ Lowering lower(const Node& node);
 Lowering lower_loops(Graph body);
 Lowering lower_rows(Graph body);
 // These take any element type.
+Lowering lower_attention(const Graph& body);
 Lowering lower_gather(const Node& node);
 Lowering lower_scatter(const Node& node);
 Lowering lower_if(const Node& node);

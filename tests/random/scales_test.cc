@@ -8,6 +8,7 @@
 
 #include "graph/host_tensor.h"
 #include "runtime/engine.h"
+#include "tests/support/attention_graphs.h"
 #include "tests/support/conformance.h"
 #include "tests/support/live_weights.h"
 #include "tests/support/pair_blocks.h"
@@ -30,6 +31,8 @@ Tensor changed(const Tensor& tensor, Change change) {
 class ScaleDraw {
  public:
   explicit ScaleDraw(int seed) : random_(seed) {}
+
+  double decades(int least, int most) { return std::pow(10, least + (most - least) * uniform()); }
 
   Tensor input(const Tensor& x, int least, int most) {
     const auto width = static_cast<std::size_t>(x.shape().back());
@@ -68,7 +71,6 @@ class ScaleDraw {
  private:
   bool one_in(unsigned odds) { return random_() % odds == 0; }
   double uniform() { return std::ldexp(static_cast<double>(random_() >> 11), -53); }
-  double decades(int least, int most) { return std::pow(10, least + (most - least) * uniform()); }
   Tensor scaled(const Tensor& tensor, int least, int most) {
     const double factor = decades(least, most);
     return changed(tensor, [&](double value, std::size_t) { return value * factor; });
@@ -176,6 +178,29 @@ CONFORMANCE_TEST(Scales, Transition) {
   Value* matrix = builder.constant(random_tensor(ElementType::kFloat32, {128, 32}, 1));
   const Graph graph = blocks.finish(builder.project(hidden, matrix));
   for (const bool shifts : {true, false}) expect_block_is_right(graph, shifts);
+}
+
+// Likewise without the residual.
+CONFORMANCE_TEST(Scales, TriangleAttention) {
+  for (const bool shifts : {true, false}) {
+    PairBlocks blocks({.hidden = 64, .mask = std::nullopt, .incoming = shifts, .biases = true});
+    expect_block_is_right(blocks.finish(blocks.attention(blocks.x())->source(1)), shifts);
+  }
+}
+
+// The queries and keys trade scales, so that their products stay well-conditioned.
+CONFORMANCE_TEST(Scales, AttentionOnItsOwn) {
+  const Graph graph = attention_graph({.bias = AttentionForm::Bias::kAlongKeys, .has_gate = true});
+  expect_right_at_all_scales(graph, [&](int seed) {
+    ScaleDraw draw(seed);
+    Tensors inputs = make_inputs(source_of(graph), attention_sizes(1, 2, 9, 20), seed);
+    const double trade = draw.decades(-12, 12);
+    inputs["q"] = changed(inputs["q"], [&](double value, std::size_t) { return value * trade; });
+    inputs["k"] = changed(inputs["k"], [&](double value, std::size_t) { return value / trade; });
+    inputs["v"] = draw.input(inputs["v"], -14, 10);
+    inputs["gate"] = draw.input(inputs["gate"], -10, 6);
+    return inputs;
+  });
 }
 
 CONFORMANCE_TEST(Scales, RecurrentStacks) {

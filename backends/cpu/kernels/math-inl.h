@@ -79,6 +79,9 @@ HWY_INLINE Floats vector_log(Floats x) {
   return hn::IfThenElse(x < splat(0), hn::NaN(kFloats), result);
 }
 
+// Adding it rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
+constexpr float kExponentRounder = 0x1.8p23F + 127;
+
 // e^x = power * (1 + excess), for x above -87. From 88.4 on, the power is infinite.
 struct ExpParts {
   Floats power;  // Of two.
@@ -87,13 +90,12 @@ struct ExpParts {
 
 HWY_INLINE ExpParts exp_parts(Floats x) {
   constexpr hn::ScalableTag<std::uint32_t> kBits;
-  // Adding it rounds to an integer, and leaves that integer's biased exponent in the lowest bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
   constexpr float kShortLn2 = 0x1.62e4p-1F;  // Its products with those integers are exact.
   constexpr auto kRestOfLn2 = static_cast<float>(std::numbers::ln2 - kShortLn2);
-  const Floats biased = hn::Min(hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(kRounder)),
-                                splat(kRounder + 128));
-  const Floats n = biased - splat(kRounder);
+  const Floats biased =
+      hn::Min(hn::MulAdd(x, splat(std::numbers::log2e_v<float>), splat(kExponentRounder)),
+              splat(kExponentRounder + 128));
+  const Floats n = biased - splat(kExponentRounder);
   const Floats r = hn::NegMulAdd(n, splat(kRestOfLn2), hn::NegMulAdd(n, splat(kShortLn2), x));
   // A minimax fit of e^r - 1 for |r| <= ln(2) / 2, with a relative error of 5e-7.
   const Floats square = r * r;

@@ -136,6 +136,11 @@ int TileProgram::Builder::apply(const Node& node, std::vector<Register> operands
   return pointwise(op->kind, computed_type(result_type), operands);
 }
 
+int TileProgram::Builder::multiply(Register a, Register b) {
+  constexpr ElementType kType = ElementType::kFloat32;
+  return pointwise(PointwiseKind::kMul, kType, std::array{convert(a, kType), convert(b, kType)});
+}
+
 void TileProgram::Builder::store(int view, Register value, ElementType type) {
   value = convert(value, type);
   std::vector<Instruction>& instructions = program_.instructions_;

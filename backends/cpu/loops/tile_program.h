@@ -63,6 +63,8 @@ class TileProgram::Builder {
   Register constant(const Tensor& scalar);
   // `node` is a Pointwise or a Cast.
   Register apply(const Node& node, std::vector<Register> operands);
+  // The product of two reals, in float32.
+  Register multiply(Register a, Register b);
   void store(int view, Register value, ElementType type);
   // Leaves the value where the Runner's `kept(index)` finds it, with no copy if it is dense.
   void keep(std::size_t index, Register value, ElementType type);

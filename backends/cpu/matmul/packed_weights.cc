@@ -61,7 +61,14 @@ WeightMatrix WeightMatrix::in_place(ElementType type, const View& view, std::int
 
 WeightMatrix WeightMatrix::in_panels(float* panels, std::int64_t depth, std::int64_t columns) {
   WeightMatrix matrix = in_place(ElementType::kFloat32, {panels, 0}, depth, columns);
+  matrix.panel_rows_ = depth;
   matrix.panel_columns_ = panel_width();
+  return matrix;
+}
+
+WeightMatrix WeightMatrix::first_rows(std::int64_t count) const {
+  WeightMatrix matrix = *this;
+  matrix.depth_ = count;
   return matrix;
 }
 
@@ -81,7 +88,8 @@ WeightMatrix::Block WeightMatrix::block_at(std::int64_t row, std::int64_t column
 View WeightMatrix::panel_at(std::int64_t row, std::int64_t column) const {
   const std::int64_t first = column & -panel_columns_;
   const std::int64_t width = std::min(panel_columns_, round_up(columns_ - first, kVectorFloats));
-  return {static_cast<float*>(view_.data) + first * depth_ + row * width + column - first, width};
+  return {static_cast<float*>(view_.data) + first * panel_rows_ + row * width + column - first,
+          width};
 }
 
 View WeightMatrix::floats_of(const Block& block, float* buffer) const {

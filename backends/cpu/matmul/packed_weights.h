@@ -45,6 +45,8 @@ class WeightMatrix {
   [[nodiscard]] bool is_packed() const { return panel_columns_ > 0; }
   [[nodiscard]] const float* panels() const { return static_cast<const float*>(view_.data); }
 
+  [[nodiscard]] WeightMatrix first_rows(std::int64_t count) const;
+
   // These three are for a matrix in place.
   [[nodiscard]] WeightMatrix columns(std::int64_t first, std::int64_t count) const;
   // Fills the columns of `panels` from `first` on, and zeros up to a multiple of kVectorFloats,
@@ -91,6 +93,7 @@ class WeightMatrix {
   View view_ = {};
   std::int64_t depth_ = 0;
   std::int64_t columns_ = 0;
+  std::int64_t panel_rows_ = 0;
   std::int64_t panel_columns_ = 0;  // Zero in place.
 };
 

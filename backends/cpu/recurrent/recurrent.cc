@@ -10,8 +10,8 @@
 #include <memory>
 
 #include "backends/cpu/kernels/cells.h"
+#include "backends/cpu/kernels/denormals.h"
 #include "backends/cpu/lowering.h"
-#include "backends/cpu/recurrent/denormals.h"
 #include "backends/cpu/recurrent/recurrent_weights.h"
 #include "backends/cpu/threads/parallel.h"
 #include "graph/interrupt.h"

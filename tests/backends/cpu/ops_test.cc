@@ -117,8 +117,8 @@ TEST(CpuConvolution, ThreadsTakePieces) {
     graph.output({graph.emit(op, {x, graph.weight(weights)}),
                   graph.emit(op, {x, graph.input(shape_of(weights))})});
     expect_kernels_conform(graph.graph());
-    const auto executable = make_executable(std::make_shared<Graph>(graph.graph().clone()),
-                                            {.passes = {.target = host_target(3)}});
+    const auto executable = cpu::make_executable(std::make_shared<Graph>(graph.graph().clone()),
+                                                 {.passes = {.target = host_target(3)}});
     EXPECT_THAT(executable->describe({}).steps.at(0).detail, ContainsRegex("pieces=[2-9]"));
   }
 }

@@ -100,7 +100,7 @@ TEST(CpuLoops, AChainRoundsAfterEachOp) {
   for (float& value : squares.values<float>()) value *= value;
   const Tensor result = random_tensor(kFloat32, {70}, 2);
   const std::array inputs = {values, squares};
-  make_executable(std::make_shared<Graph>(graph.fused(kLoopFusion)), {})
+  cpu::make_executable(std::make_shared<Graph>(graph.fused(kLoopFusion)), {})
       ->run({{}, inputs, {&result, 1}});
   EXPECT_EQ(reals_of(result), std::vector<double>(70));
 }
@@ -114,7 +114,8 @@ TEST(CpuLoops, TanhAndSigmoidHaveASmallRelativeError) {
   const Tensor x = host_tensor(kFloat32, {kCount});
   for (int i = 0; i < kCount; ++i) x.values<float>()[i] = 1e-8F * std::pow(i - kCount / 2.F, 3.F);
   const std::array y = {host_tensor(kFloat32, {kCount}), host_tensor(kFloat32, {kCount})};
-  make_executable(std::make_shared<Graph>(graph.fused(kLoopFusion)), {})->run({{}, {&x, 1}, y});
+  cpu::make_executable(std::make_shared<Graph>(graph.fused(kLoopFusion)), {})
+      ->run({{}, {&x, 1}, y});
   for (int i = 0; i < kCount; ++i) {
     ASSERT_NEAR(real_at(y[0], i) / std::tanh(real_at(x, i)), 1, 1e-6) << real_at(x, i);
     ASSERT_NEAR(real_at(y[1], i) * (1 + std::exp(-real_at(x, i))), 1, 1e-6) << real_at(x, i);

@@ -8,8 +8,8 @@
 
 namespace fuseline::cpu {
 
-// Treats denormal floats as zero on this thread, until the end of the scope. A decaying state
-// passes through them, and many processors take a hundred times as long over each.
+// Treats denormal floats as zero on this thread, until the end of the scope. A decaying state or
+// a tiny weight leads to them, and many processors take a hundred times as long over each.
 class FlushDenormals {
  public:
   FlushDenormals() { set_mode(saved_ | kFlushBits); }
