@@ -33,9 +33,9 @@ def arrays_of(tensors: dict[str, torch.Tensor]) -> Arrays:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-def make_triangle(folder: Path) -> tuple[Path, Arrays]:
+def make_pair_block(kind: Callable[[int], torch.nn.Module], folder: Path) -> tuple[Path, Arrays]:
     inputs = {"x": torch.randn(1, 256, 256, 128), "mask": torch.randint(2, (1, 256, 256)).float()}
-    block = triangle_models.LeaderboardBlock(128)
+    block = kind(128)
     return triangle_models.export_for_any_size(block, inputs, folder / "m.onnx"), arrays_of(inputs)
 
 
@@ -75,7 +75,8 @@ def load_case(case: Path, _folder: Path) -> tuple[Path, Arrays]:
 
 
 BUILT_IN: dict[str, Maker] = {
-    "triangle": make_triangle,
+    "triangle": partial(make_pair_block, triangle_models.LeaderboardBlock),
+    "triangle-attention": partial(make_pair_block, triangle_models.TriangleAttention),
     "lstm": make_lstm,
     "batchnorm-images": partial(make_batchnorm, (32, 256, 56, 56)),
     "batchnorm-rows": partial(make_batchnorm, (16384, 1024)),

@@ -1,4 +1,4 @@
-"""The triangle multiplicative update and the transition, as PyTorch modules."""
+"""The triangle multiplicative update, triangle attention and the transition, as PyTorch modules."""
 
 import math
 from dataclasses import dataclass
@@ -58,6 +58,33 @@ class PackedBlock(nn.Module):
         a, b = (self.values(z) * self.gates(z).sigmoid() * mask.unsqueeze(-1)).chunk(2, dim=-1)
         t = self.norm_out(torch.einsum(self.equation, a, b))
         y: Tensor = x + self.project_out(t) * self.gate_out(z).sigmoid()
+        return y
+
+
+class TriangleAttention(nn.Module):
+    """Round the starting node, with four heads, a gate and a residual."""
+
+    HEADS = 4
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.projections = nn.ModuleList(nn.Linear(width, HIDDEN, bias=False) for _ in "qkv")
+        self.pair_bias = nn.Linear(width, self.HEADS, bias=False)
+        self.gates = nn.Linear(width, HIDDEN, bias=False)
+        self.project_out = nn.Linear(HIDDEN, width, bias=False)
+        randomize(self)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        z = self.norm(x)
+        head_width = HIDDEN // self.HEADS
+        heads = (*z.shape[:-1], self.HEADS, head_width)
+        q, k, v = (project(z).view(heads).transpose(2, 3) for project in self.projections)
+        scores = (q / math.sqrt(head_width)) @ k.transpose(3, 4)
+        scores = scores + ((mask - 1) * 1e9)[:, :, None, None]
+        scores = scores + self.pair_bias(z).permute(0, 3, 1, 2).unsqueeze(1)
+        mixed = (scores.softmax(dim=-1) @ v).transpose(2, 3).flatten(3)
+        y: Tensor = x + self.project_out(mixed * self.gates(z).sigmoid())
         return y
 
 
