@@ -33,9 +33,11 @@ std::string render(const Dump& dump, const Variant& variant, const std::string& 
   if (format == "json") return to_json(dump);
   if (format == "dot") return to_dot(dump);
   if (format == "svg") return to_svg(dump);
-  if (format == "onnx")
-    return export_onnx(with_weights_as_constants(dump.graph, variant.weights),
-                       variant.facts.values);
+  if (format == "onnx") {
+    Graph whole = dump.graph.clone();
+    restore_large_weights(whole, variant.weights);
+    return export_onnx(whole, variant.facts.values);
+  }
   return to_text(dump);
 }
 
