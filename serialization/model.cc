@@ -2,9 +2,8 @@
 
 #include "absl/strings/str_join.h"
 #include "serialization/files/files.h"
+#include "serialization/import/checks.h"
 #include "serialization/import/import_limits.h"
-#include "serialization/import/node_order.h"
-#include "serialization/import/support.h"
 #include "serialization/model_source.h"
 
 namespace fuseline {

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "backends/cpu/program.h"
-#include "backends/cpu/subgraph.h"
 #include "graph/interrupt.h"
 #include "ops/source.h"
 

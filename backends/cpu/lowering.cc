@@ -4,7 +4,6 @@
 
 #include "backends/cpu/loops/loop_schedule.h"
 #include "backends/cpu/rows/row_schedule.h"
-#include "backends/cpu/subgraph.h"
 #include "backends/cpu/window/convolution.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "ops/builder.h"
 #include "passes/memory_plan.h"
 
 namespace fuseline::cpu {
@@ -85,6 +86,15 @@ class ScratchLayout {
 inline float* floats_at(std::byte* scratch, std::int64_t offset) {
   return reinterpret_cast<float*>(scratch + offset);
 }
+
+using fuseline::graph_of;
+
+// The node itself, or the body of a fusion.
+Graph graph_of(const Node& node);
+// The node in float32, between casts from and to its 16-bit type.
+Graph widened_graph_of(const Node& node);
+// Runs `graph`, whose inputs and outputs are the step's operands and results.
+Lowering lower_graph(Graph graph);
 
 // Picks the kernel for `node`.
 Lowering lower(const Node& node);

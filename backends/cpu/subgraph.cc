@@ -1,5 +1,4 @@
-#include "backends/cpu/subgraph.h"
-
+// Nodes that run as graphs of simpler nodes, inside one step.
 #include "backends/cpu/matmul/packed_weights.h"
 #include "backends/cpu/program.h"
 #include "ops/contract.h"

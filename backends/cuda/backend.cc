@@ -1,7 +1,6 @@
 #include "backends/cuda/backend.h"
 
 #include "backends/cuda/driver/driver.h"
-#include "backends/cuda/plan/program.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -69,12 +68,6 @@ double time_between_events(const std::function<void()>& work, Stream stream) {
   float milliseconds = 0;
   check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading a time");
   return milliseconds * 1e3;
-}
-
-std::vector<std::shared_ptr<const Kernel>> kernels_of(const Graph& graph,
-                                                      const PassOptions& options) {
-  std::vector<Tensor> constants;
-  return Program(graph, {options, constants}).kernels();
 }
 
 }  // namespace fuseline::cuda

@@ -13,7 +13,6 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backends/cuda/plan/plan.h"
 #include "backends/executable.h"
 
 namespace fuseline::cuda {
@@ -45,9 +44,5 @@ Pipeline pipeline(const PassOptions& options);
 // `graph` has been optimised with `options.passes`. The GPU is first needed by the first run.
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options);
-
-// Each distinct kernel that an executable of `graph` may launch; see compiler.h. Needs no GPU.
-std::vector<std::shared_ptr<const Kernel>> kernels_of(const Graph& graph,
-                                                      const PassOptions& options);
 
 }  // namespace fuseline::cuda

@@ -76,4 +76,9 @@ class BodyWriter {
 // Adds the ONNX nodes that compute `node` from `operands`, and returns its results.
 ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& operands);
 
+// The type in which an exported `node` takes an operand of type `element`. ONNX defines many ops
+// for fewer types than Fuseline does, and runtimes implement fewer still, so it may be a wider one
+// that gives the same result once that is cast back.
+ElementType working_type(const Node& node, ElementType element);
+
 }  // namespace fuseline

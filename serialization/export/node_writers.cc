@@ -16,7 +16,6 @@
 #include "ops/source.h"
 #include "ops/window.h"
 #include "serialization/export/body_writer.h"
-#include "serialization/export/working_type.h"
 
 namespace fuseline {
 namespace {

@@ -1,9 +1,8 @@
-#include "serialization/export/working_type.h"
-
 #include "ops/contract.h"
 #include "ops/indexing.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
+#include "serialization/export/body_writer.h"
 
 namespace fuseline {
 namespace {

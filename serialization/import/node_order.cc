@@ -1,9 +1,8 @@
-#include "serialization/import/node_order.h"
-
 #include <set>
 
 #include "absl/container/flat_hash_map.h"
 #include "graph/error.h"
+#include "serialization/import/checks.h"
 
 namespace fuseline {
 namespace {

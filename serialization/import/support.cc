@@ -1,4 +1,4 @@
-#include "serialization/import/support.h"
+#include "serialization/import/checks.h"
 
 #include <algorithm>
 

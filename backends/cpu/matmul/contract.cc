@@ -7,7 +7,6 @@
 #include "backends/cpu/matmul/byte_gemm.h"
 #include "backends/cpu/matmul/gemm.h"
 #include "backends/cpu/matmul/packed_weights.h"
-#include "backends/cpu/subgraph.h"
 #include "backends/cpu/threads/parallel.h"
 #include "ops/fused/library_call.h"
 #include "ops/source.h"

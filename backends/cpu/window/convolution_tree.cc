@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backends/cpu/onednn.h"
-#include "backends/cpu/subgraph.h"
 #include "backends/cpu/window/convolution.h"
 
 namespace fuseline::cpu {

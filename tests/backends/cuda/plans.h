@@ -9,9 +9,21 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
+#include "backends/cuda/plan/program.h"
 #include "backends/device.h"
 
 namespace fuseline {
+
+namespace cuda {
+
+// Each distinct kernel that an executable of `graph` may launch.
+inline std::vector<std::shared_ptr<const Kernel>> kernels_of(const Graph& graph,
+                                                             const PassOptions& options) {
+  std::vector<Tensor> constants;
+  return Program(graph, {options, constants}).kernels();
+}
+
+}  // namespace cuda
 
 // The steps of `graph`, optimised for an A100, each as "action detail".
 inline std::vector<std::string> planned_steps(const Graph& graph, const Sizes& sizes = {},

@@ -3,6 +3,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
 #include "backends/device.h"
+#include "tests/backends/cuda/plans.h"
 #include "tests/support/attention_graphs.h"
 #include "tests/support/conformance.h"
 

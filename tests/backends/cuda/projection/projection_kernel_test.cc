@@ -2,6 +2,7 @@
 #include "backends/cuda/driver/compiler.h"
 #include "backends/device.h"
 #include "runtime/engine.h"
+#include "tests/backends/cuda/plans.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
 

@@ -5,6 +5,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
 #include "backends/device.h"
+#include "tests/backends/cuda/plans.h"
 #include "tests/support/recurrent_models.h"
 
 namespace fuseline::cuda {

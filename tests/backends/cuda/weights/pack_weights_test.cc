@@ -1,6 +1,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
 #include "backends/device.h"
+#include "tests/backends/cuda/plans.h"
 #include "tests/support/conformance.h"
 #include "tests/support/live_weights.h"
 #include "tests/support/pair_blocks.h"
