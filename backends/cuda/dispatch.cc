@@ -1,6 +1,5 @@
 #include "backends/cuda/dispatch.h"
 
-#include "backends/cuda/attention/hopper.h"
 #include "backends/cuda/plan/program.h"
 #include "ops/control_flow.h"
 #include "ops/division.h"
@@ -24,9 +23,7 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (fusion_body(node, kRecurrentFusion) != nullptr) {
     return lower_recurrent_stack(node, context);
   }
-  if (const Graph* body = fusion_body(node, kAttentionFusion)) {
-    if (auto tuned = lower_hopper_attention(analyze_attention(*body), context)) return tuned;
-  }
+  if (fusion_body(node, kAttentionFusion) != nullptr) return lower_attention(node, context);
   if (node.as<ScaledContract>() != nullptr) return lower_scaled_contract(node, context);
   if (node.as<Recurrent>() != nullptr) return lower_recurrent(node, context);
   if (node.as<Pool>() != nullptr) return lower_pool(node);

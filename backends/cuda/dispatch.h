@@ -15,6 +15,9 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
 // Runs a kProjectionFusion node as one launch of kernels/projection/projection.cuh.
 std::unique_ptr<Lowering> lower_projection(const Node& node, const LoweringContext& context);
 
+// A kAttentionFusion, on cuDNN, the Hopper kernel or the streaming kernel: the first that takes it.
+std::unique_ptr<Lowering> lower_attention(const Node& node, const LoweringContext& context);
+
 // The library's matmul of the planes, and then kernels/repair_sums.cuh.
 std::unique_ptr<Lowering> lower_scaled_contract(const Node& node, const LoweringContext& context);
 

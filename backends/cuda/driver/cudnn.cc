@@ -24,6 +24,15 @@ const Cudnn& cudnn() {
   return api;
 }
 
+bool has_cudnn() {
+  try {
+    cudnn();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void check(cudnnStatus_t status) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) {

@@ -14,6 +14,12 @@ namespace fuseline::cuda {
 
 struct Cudnn {
   SharedLibrary library{absl::StrCat("libcudnn.so.", CUDNN_MAJOR)};
+  FUSELINE_IMPORT(cudnnBackendCreateDescriptor);
+  FUSELINE_IMPORT(cudnnBackendDestroyDescriptor);
+  FUSELINE_IMPORT(cudnnBackendExecute);
+  FUSELINE_IMPORT(cudnnBackendFinalize);
+  FUSELINE_IMPORT(cudnnBackendGetAttribute);
+  FUSELINE_IMPORT(cudnnBackendSetAttribute);
   FUSELINE_IMPORT(cudnnConvolutionBackwardData);
   FUSELINE_IMPORT(cudnnConvolutionForward);
   FUSELINE_IMPORT(cudnnCreate);
@@ -36,6 +42,7 @@ struct Cudnn {
 
 // Throws kUnavailable if cuDNN is not installed.
 const Cudnn& cudnn();
+bool has_cudnn();
 
 void check(cudnnStatus_t status);
 

@@ -24,6 +24,7 @@ Command prepare(const MemoryFill& fill, const Preparation& preparation);
 Command prepare(const MemoryCopy& copy, const Preparation& preparation);
 Command prepare(const Matmul& matmul, const Preparation& preparation);
 Command prepare(const LibraryConvolution& convolution, const Preparation& preparation);
+Command prepare(const LibraryAttention& attention, const Preparation& preparation);
 Command prepare(const HostBranch& branch, const Preparation& preparation);
 Command prepare(const HostLoop& loop, const Preparation& preparation);
 

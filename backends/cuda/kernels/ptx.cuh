@@ -61,7 +61,11 @@ FUSELINE_PTX float approximate_tanh(float x) {
 // The bits of the nearest TF32 number.
 FUSELINE_PTX unsigned round_to_tf32(float x) {
   unsigned word;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));  // One instruction, unlike the other.
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+#endif
   return word;
 }
 
@@ -124,6 +128,12 @@ FUSELINE_PTX void store_words(void* to, const unsigned* words) {
 // Starts to copy 16 bytes to shared memory. Both addresses are multiples of 16.
 FUSELINE_PTX void start_copy(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// The same, but it reads only the first `bytes` of them, and writes zeros for the rest.
+FUSELINE_PTX void start_copy(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
 }
 
 // Waits for this thread's `start_copy` calls.
@@ -213,6 +223,14 @@ FUSELINE_PTX void store_matrices_transposed(SharedAddress row, const unsigned (&
 FUSELINE_PTX void warp_mma(float (&d)[4], uint4 a, const unsigned* b) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));
+}
+
+FUSELINE_PTX void warp_mma_bfloat16(float (&d)[4], uint4 a, const unsigned* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));

@@ -126,6 +126,28 @@ struct LibraryConvolution {
   std::int64_t workspace_bytes = 0;
 };
 
+// A tensor of [batch, heads, positions, width]. Strides are in elements.
+struct Heads {
+  Location data;
+  Extents shape;
+  Extents strides;
+};
+
+// result = Softmax(scale * query . key) . value, on cuDNN. Neighbouring heads of the queries may
+// share one of the keys and values.
+struct LibraryAttention {
+  ElementType type;
+  Heads query;
+  Heads key;
+  Heads value;
+  Heads result;
+  float scale = 1;
+  bool is_causal = false;  // A query sees the keys up to its own position.
+  Location workspace;
+  std::int64_t workspace_bytes = 0;
+  KernelLaunch substitute;  // Runs instead where cuDNN is missing, or has no kernel.
+};
+
 struct Step;
 
 // Waits for the bool at `condition`, and takes one of two ways on the host.
@@ -147,7 +169,7 @@ struct HostLoop {
 };
 
 using Action = std::variant<KernelLaunch, MemoryFill, MemoryCopy, Matmul, LibraryConvolution,
-                            HostBranch, HostLoop>;
+                            LibraryAttention, HostBranch, HostLoop>;
 
 struct Step {
   const Node* node;  // Null for a final copy.

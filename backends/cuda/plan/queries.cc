@@ -30,6 +30,9 @@ struct LocationWalk {
   void operator()(const LibraryConvolution& c) const {
     (*this)(Locations{c.input, c.weights, c.result, c.workspace});
   }
+  void operator()(const LibraryAttention& a) const {
+    (*this)(Locations{a.query.data, a.key.data, a.value.data, a.result.data, a.workspace});
+  }
   void operator()(const HostBranch& branch) const { visit(branch.condition); }
   void operator()(const HostLoop& loop) const {
     (*this)(Locations{loop.limit, loop.go, loop.trip});

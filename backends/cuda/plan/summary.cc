@@ -46,6 +46,13 @@ StepSummary summary_of(const LibraryConvolution& convolution) {
                    to_string(convolution.input_shape), " * ", to_string(convolution.weight_shape)));
 }
 
+StepSummary summary_of(const LibraryAttention& attention) {
+  return launch_summary(
+      "cudnnAttention",
+      absl::StrCat(name_of(attention.type), " ", to_string(attention.query.shape), " over ",
+                   to_string(attention.key.shape), attention.is_causal ? " causal" : ""));
+}
+
 StepSummary summary_of(const HostBranch& branch) {
   return {nullptr, "branch",
           absl::StrCat("the next ", branch.if_true.size(), " steps, or the ",
