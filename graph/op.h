@@ -66,7 +66,8 @@ concept OpDefinition = requires(const T op, const Types& types, const Evaluation
 class Op {
  public:
   template <OpDefinition T>
-  requires(!std::same_as<T, Op>) Op(T op)  // NOLINT(google-explicit-constructor)
+    requires(!std::same_as<T, Op>)
+  Op(T op)  // NOLINT(google-explicit-constructor)
       : self_(std::make_shared<const Holder<T>>(std::move(op))) {}
 
   [[nodiscard]] std::string name() const { return self_->name(); }

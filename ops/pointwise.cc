@@ -36,8 +36,7 @@ constexpr WideFunction<T> wide_function(Call /*call*/) {
     return [](const std::array<T, 3>& x) {
       return [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
         return static_cast<T>(Call()(x[kIndex]...));
-      }
-      (std::make_integer_sequence<int, kCount>());
+      }(std::make_integer_sequence<int, kCount>());
     };
   }
 }

@@ -129,7 +129,7 @@ Types PeakExponents::infer(const Types& operands) const {
 
 void PeakExponents::evaluate(const Evaluation& evaluation) const {
   const std::span<const float> x = evaluation.operands[0].values<float>();
-  for (std::int64_t i = 0; std::uint8_t & exponent : evaluation.results[0].values<std::uint8_t>()) {
+  for (std::int64_t i = 0; std::uint8_t& exponent : evaluation.results[0].values<std::uint8_t>()) {
     float peak = 0;
     for (const float value : x.subspan(block * i++, block)) peak = std::fmax(peak, std::abs(value));
     exponent = static_cast<std::uint8_t>(std::bit_cast<std::uint32_t>(peak) >> 23);

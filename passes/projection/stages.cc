@@ -127,9 +127,9 @@ bool Stages::follows_fusable_work(const Value* value, int depth) const {
     return true;
   }
   return is_elementwise(*node) && depth < kDeepest &&
-         std::ranges::any_of(node->operands(), [&](const Value* operand) {
-           return follows_fusable_work(operand, depth + 1);
-         });
+         std::ranges::any_of(
+             node->operands(),
+             [&](const Value* operand) { return follows_fusable_work(operand, depth + 1); });
 }
 
 bool Stages::continues_epilogue(const Node& node, int stage) const {

@@ -253,7 +253,7 @@ ValueNames write_op(const CumSum& /*op*/, const Outgoing& n) {
 }
 
 OnnxAttributes window_attributes(const std::vector<Window>& windows) {
-  const auto each = [&](std::int64_t Window::*member) {
+  const auto each = [&](std::int64_t Window::* member) {
     Extents values;
     for (const Window& window : windows) {
       values.push_back(std::max<std::int64_t>(window.*member, 0));

@@ -255,9 +255,7 @@ CONFORMANCE_TEST(Model, AnInputWithAnInitializerMayBeFed) {
   EXPECT_THAT(sum({{"x", x}}), ElementsAre(11, 22));
   EXPECT_THAT(sum({{"x", x}, {"w", floats({2}, {5, 5})}}), ElementsAre(6, 7));
   EXPECT_THAT(failure_of([&] { sum({{"w", x}}); }), HasSubstr("input 'x' is missing"));
-  EXPECT_THAT(failure_of([&] {
-                sum({{"x", x}, {"w", floats({1}, {5})}});
-              }),
+  EXPECT_THAT(failure_of([&] { sum({{"x", x}, {"w", floats({1}, {5})}}); }),
               HasSubstr("input 'w' has shape [1]"));
 }
 

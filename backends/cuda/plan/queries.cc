@@ -15,7 +15,7 @@ struct LocationWalk {
   void operator()(const Extents& /*values*/) const {}
   void operator()(const Alarm& /*alarm*/) const {}
   template <class Plain>
-  requires std::is_arithmetic_v<Plain> || std::is_empty_v<Plain>
+    requires std::is_arithmetic_v<Plain> || std::is_empty_v<Plain>
   void operator()(Plain /*value*/) const {}
 
   void operator()(const KernelLaunch& launch) const {

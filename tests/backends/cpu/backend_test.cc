@@ -80,11 +80,8 @@ TEST(CpuBackend, RefusesAWorkspaceOverTheLimitAndWritesNothing) {
   const Tensor x = filled_with({1 << 18}, 3);
   const Tensor y = filled_with({1 << 18}, -1);
   const std::string needed = absl::StrCat(executable->describe(sizes).workspace_bytes, " bytes");
-  EXPECT_THAT(
-      [&] {
-        executable->run({sizes, {&x, 1}, {&y, 1}});
-      },
-      ThrowsMessage<Error>(HasSubstr(needed)));
+  EXPECT_THAT([&] { executable->run({sizes, {&x, 1}, {&y, 1}}); },
+              ThrowsMessage<Error>(HasSubstr(needed)));
   EXPECT_EQ(std::ranges::count(y.values<float>(), -1), y.size());
 }
 
@@ -213,11 +210,8 @@ TEST(CpuBackend, NamesAnIndexOutOfRange) {
   graph.output({graph.emit(Gather{0}, {graph.weight({5}), graph.input({2}, kInt64)})});
   const Tensor indices = tensor_of_integers(kInt64, {2}, Extents{4, -6});
   const Tensor output = filled_with({2}, 0);
-  EXPECT_THAT(
-      [&] {
-        executable_of(graph)->run({{}, {&indices, 1}, {&output, 1}});
-      },
-      ThrowsMessage<Error>(HasSubstr("index -6 is out of range for an axis of size 5")));
+  EXPECT_THAT([&] { executable_of(graph)->run({{}, {&indices, 1}, {&output, 1}}); },
+              ThrowsMessage<Error>(HasSubstr("index -6 is out of range for an axis of size 5")));
 }
 
 TEST(CpuBackend, SaysWhichStepsRunOnTheReference) {

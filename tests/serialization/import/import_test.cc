@@ -281,9 +281,7 @@ CONFORMANCE_TEST(Import, ASliceMayEndPastAnOpenAxis) {
                 {{"start", int64s({1}, {0})}, {"end", int64s({1}, {100})}, {"w", counting({3})}},
                 {{"Slice", {"x", "start", "end"}, {"cut"}}, {"Mul", {"cut", "w"}, {"y"}}}});
   expect_gives(model, {{{{"x", floats({3}, {5, 6, 7})}}, floats({3}, {0, 6, 14})}});
-  EXPECT_THAT(failure_of([&] {
-                import_graph(model, {.shapes = {{"x", {4}}}});
-              }),
+  EXPECT_THAT(failure_of([&] { import_graph(model, {.shapes = {{"x", {4}}}}); }),
               HasSubstr("4 and 3"));
 }
 

@@ -74,11 +74,8 @@ class GpuAlarm : public testing::Test {
 TEST_F(GpuAlarm, FailsACallThatWaits) {
   for (const std::int64_t bad : {5, -6, 1 << 30}) {
     set_id(bad);
-    EXPECT_THAT(
-        [&] {
-          engine->run({{"id", id}});
-        },
-        ThrowsMessage<Error>(testing::StartsWith("node 'lookup': an index is out")));
+    EXPECT_THAT([&] { engine->run({{"id", id}}); },
+                ThrowsMessage<Error>(testing::StartsWith("node 'lookup': an index is out")));
     set_id(-5);
     EXPECT_EQ(real_at(copy_of(engine->run({{"id", id}}).at("y"), Device::kCpu), 0),
               real_at(random_rows(5), 0));
@@ -136,11 +133,8 @@ TEST(GpuAlarmInALoop, EndsIt) {
                    outer.emit(Loop{body, 1, 0}, {outer.scalar(kInt64, 1e18), outer.scalar(kBool, 1),
                                                  graph.add_input("x", number)}));
   const Tensor zero = tensor_of_reals(kInt64, {}, std::vector{0.0});
-  EXPECT_THAT(
-      [&] {
-        strict_gpu_engine(graph).run({{"x", zero}});
-      },
-      ThrowsMessage<Error>(HasSubstr("divided by zero")));
+  EXPECT_THAT([&] { strict_gpu_engine(graph).run({{"x", zero}}); },
+              ThrowsMessage<Error>(HasSubstr("divided by zero")));
 }
 
 }  // namespace

@@ -133,11 +133,8 @@ TEST(GpuRuntime, ACallersCaptureOutlivesLaterCalls) {
   const Owned<CUstream> stream = create_stream();
   const Owned<CUgraphExec> replay = capture(stream.get(), [&] {
     engine.run({{"x", x}}, {{"y", y}}, stream.get());
-    EXPECT_THAT(
-        [&] {
-          engine.run({{"x", random_rows(300)}}, {{"y", y}}, stream.get());
-        },
-        ThrowsMessage<Error>(HasSubstr("needs every tensor on the GPU")));
+    EXPECT_THAT([&] { engine.run({{"x", random_rows(300)}}, {{"y", y}}, stream.get()); },
+                ThrowsMessage<Error>(HasSubstr("needs every tensor on the GPU")));
   });
 
   for (std::int64_t rows = 1; rows < 300; ++rows) engine.run({{"x", random_rows(rows)}});
@@ -186,11 +183,8 @@ TEST(GpuRuntime, RefusesHostMemoryMarkedAsOnTheGpu) {
   Engine engine = strict_gpu_engine(two_layer_graph());
   const Tensor x = random_rows(2);
   const Tensor mislabelled = Tensor::borrow(kFloat32, x.shape(), x.data(), Device::kCuda);
-  EXPECT_THAT(
-      [&] {
-        engine.run({{"x", mislabelled}});
-      },
-      ThrowsMessage<Error>(HasSubstr("tensor 'x' is marked as on the GPU")));
+  EXPECT_THAT([&] { engine.run({{"x", mislabelled}}); },
+              ThrowsMessage<Error>(HasSubstr("tensor 'x' is marked as on the GPU")));
   expect_two_layers(x, engine.run({{"x", x}}).at("y"));
 }
 

@@ -112,11 +112,8 @@ TEST_F(KernelCache, TwoProcessesLeaveOneEntry) {
 }
 
 TEST(Compiler, ReportsErrorsAndSpills) {
-  EXPECT_THAT(
-      [] {
-        compile({"broken", "nonsense here"}, Target::h100());
-      },
-      testing::ThrowsMessage<Error>(testing::HasSubstr("\"nonsense\" is undefined")));
+  EXPECT_THAT([] { compile({"broken", "nonsense here"}, Target::h100()); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("\"nonsense\" is undefined")));
   const CompiledKernel report = {.log =
                                      "0 bytes stack frame, 24 bytes spill stores, 8 bytes spill"};
   EXPECT_EQ(report.spilled_bytes(), 24);
