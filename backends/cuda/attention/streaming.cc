@@ -57,7 +57,7 @@ StreamingAttention::StreamingAttention(const AttentionBody& body, const PassOpti
       operands_(body),
       in_order_({operands_.query, operands_.key, operands_.value,
                  operands_.gate.value_or(operands_.query), operands_.result}),
-      config_(choose_streaming_config(body, operands_, options.precision)),
+      config_(choose_streaming_config(body, operands_, options)),
       kernels_(write_streaming_kernels(body, operands_, config_, options.precision)),
       target_(options.target) {
   std::ranges::copy(operands_.sides, std::back_inserter(in_order_));

@@ -59,9 +59,10 @@ int resident_blocks(const StreamingConfig& config, const AttentionOperands& oper
 }  // namespace
 
 StreamingConfig choose_streaming_config(const AttentionBody& body,
-                                        const AttentionOperands& operands, Precision precision) {
+                                        const AttentionOperands& operands,
+                                        const PassOptions& options) {
   const auto element_bytes = static_cast<int>(size_of(body.value->element()));
-  const bool is_strict = precision == Precision::kStrict && element_bytes == 4;
+  const bool is_strict = options.precision == Precision::kStrict && element_bytes == 4;
   const auto key_bytes = static_cast<int>(round_up(body.key_width * element_bytes, kMmaDepthBytes));
   const int query_registers = key_bytes / 8;  // For each fragment.
   const int widest_slice = query_registers > 64 ? 32 : query_registers > 32 && is_strict ? 64 : 128;
@@ -87,7 +88,10 @@ StreamingConfig choose_streaming_config(const AttentionBody& body,
   lay_out_stage(config, operands);
 
   const int fragment_registers = held_registers + 4 + config.step_keys / 2 + (is_strict ? 48 : 0);
-  const int other_registers = element_bytes == 2 && held_registers <= 24 ? 40 : 64;
+  // Narrow heads just fit a fourth block, where more addresses can wait in uniform registers.
+  const bool is_lean =
+      element_bytes == 2 && held_registers <= 24 && options.target.compute_capability == 90;
+  const int other_registers = is_lean ? 40 : 64;
   config.resident_blocks = resident_blocks(
       config, operands, config.query_fragments * fragment_registers + other_registers);
   return config;

@@ -42,6 +42,7 @@ struct StreamingConfig {
 };
 
 StreamingConfig choose_streaming_config(const AttentionBody& body,
-                                        const AttentionOperands& operands, Precision precision);
+                                        const AttentionOperands& operands,
+                                        const PassOptions& options);
 
 }  // namespace fuseline::cuda

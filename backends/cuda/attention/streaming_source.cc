@@ -109,9 +109,9 @@ StreamingKernels write_streaming_kernels(const AttentionBody& body,
                    declare_flag("kIsStrict", precision == Precision::kStrict &&
                                                  !is_half(body.value->element())));
   const std::string score = declare_score(body, operands, config, precision);
-  return {std::make_shared<const Kernel>(
-              Kernel{"streaming_attention", kPrelude + before_attention_header(tiles, "sides.cuh") +
-                                                before_attention_header(score, "streaming.cuh")}),
+  return {std::make_shared<const Kernel>(Kernel{
+              "streaming_attention", kPrelude + before_attention_header(tiles, "dense_sides.cuh") +
+                                         before_attention_header(score, "streaming.cuh")}),
           std::make_shared<const Kernel>(
               Kernel{"merge_attention", kPrelude + before_attention_header(problem, "merge.cuh")})};
 }

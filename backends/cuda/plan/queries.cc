@@ -69,6 +69,8 @@ void for_each_location(const Action& action, absl::FunctionRef<void(const Locati
 std::size_t footprint_bytes(const Plan& plan) {
   constexpr std::size_t kCommandBytes = 512;
   constexpr std::size_t kLibraryCommandBytes = 1024;
+  constexpr std::size_t kCudnnKernelBytes = 128 << 10;  // Equal layers share one.
+  bool loads_cudnn_kernel = false;
   const MemoryPlan& memory = plan.memory;
   std::size_t bytes =
       (memory.values.capacity() + memory.scratch.capacity()) * (sizeof(void*) + sizeof(Location)) +
@@ -79,9 +81,10 @@ std::size_t footprint_bytes(const Plan& plan) {
       for (const Argument& argument : launch->arguments) bytes += argument_bytes(argument);
     } else {
       bytes += kLibraryCommandBytes;
+      loads_cudnn_kernel |= std::holds_alternative<LibraryAttention>(step.action);
     }
   });
-  return bytes;
+  return bytes + (loads_cudnn_kernel ? kCudnnKernelBytes : 0);
 }
 
 }  // namespace fuseline::cuda
