@@ -9,6 +9,7 @@
 #include "ops/fused/scaled.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
+#include "passes/attention/body.h"
 #include "passes/projection/body.h"
 
 namespace fuseline::cuda {
@@ -20,9 +21,7 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (const std::optional<LibraryCall> call = LibraryCall::of(node)) {
     return call->contract ? lower_contract(node, context) : lower_convolution(*call, context);
   }
-  if (fusion_body(node, kRecurrentFusion) != nullptr) {
-    return lower_recurrent_stack(node, context);
-  }
+  if (fusion_body(node, kRecurrentFusion) != nullptr) return lower_recurrent_stack(node, context);
   if (fusion_body(node, kAttentionFusion) != nullptr) return lower_attention(node, context);
   if (node.as<ScaledContract>() != nullptr) return lower_scaled_contract(node, context);
   if (node.as<Recurrent>() != nullptr) return lower_recurrent(node, context);
@@ -35,9 +34,8 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (node.as<If>() != nullptr) return lower_if(node, context);
   if (node.as<Loop>() != nullptr) return lower_host_loop(node, context);
   if (const auto* fusion = node.as<Fusion>()) return lower_as(fusion->body, context);
-  if (node.op().has_expansion())
-    return lower_as(std::make_shared<Graph>(expansion_of(node)), context);
-  unsupported(node.op().name(), " cannot run on the GPU");
+  if (!node.op().has_expansion()) unsupported(node.op().name(), " cannot run on the GPU");
+  return lower_as(std::make_shared<Graph>(expansion_of(node)), context);
 }
 
 }  // namespace fuseline::cuda
