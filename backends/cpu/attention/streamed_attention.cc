@@ -18,7 +18,7 @@ constexpr std::int64_t kQueriesInBand = 24;
 // A block must repay the packing of the keys and values.
 constexpr std::int64_t kFewestQueriesInBlock = 48;
 constexpr std::int64_t kMostQueriesInBlock = 384;
-// With more queries than this, packing costs less than it saves.
+// With more queries than this, transposing the keys costs less than it saves.
 constexpr std::int64_t kMostQueriesInPlace = 8;
 constexpr std::int64_t kMostKeysInTile = 256;
 // Keys are shared out until there are this many tasks, but not into parts shorter than this.
@@ -63,7 +63,7 @@ class StreamedAttention::Task {
   // Starts `running` afresh, and takes in one part of the keys.
   void attend(std::int64_t part, const RunningRows& running) const {
     std::uninitialized_fill_n(running.softmax, queries_, RunningSoftmax());
-    std::fill_n(running.sums, queries_ * running.width, 0);
+    std::fill_n(running.sums, queries_ * running.width, 0.0);
     scale_queries();
     for (Matrix* side = sides(); const Stream& stream : problem_.sides) {
       *side++ = matrix_of(stream);
@@ -87,7 +87,7 @@ class StreamedAttention::Task {
     const std::int64_t width = problem_.value_width;
     const TileProgram::Runner program = runner(problem_.finish, width);
     const Matrix result = matrix_of(problem_.result);
-    const Matrix gate = matrix_of(problem_.gate.value_or(problem_.result));
+    const Matrix gate = problem_.gate ? matrix_of(*problem_.gate) : Matrix();
     float* normalized = floats_at(own_, plan_.own_.weighted);
     for_each_band([&](std::int64_t row, std::int64_t rows) {
       normalize_sums(running.slice(row, rows), problem_.blind, normalized);
@@ -160,8 +160,8 @@ class StreamedAttention::Task {
     KeyTile tile = {first, count,
                     WeightMatrix::in_place(problem_.type, transposed, problem_.key_width, count),
                     WeightMatrix::in_place(problem_.type, values, count, problem_.value_width)};
-    if (plan_.packs()) {
-      tile.keys = tile.keys.packed_in(floats_at(own_, plan_.own_.keys), 1);
+    if (plan_.packs_keys()) tile.keys = tile.keys.packed_in(floats_at(own_, plan_.own_.keys), 1);
+    if (plan_.packs_values()) {
       tile.values = tile.values.packed_in(floats_at(own_, plan_.own_.values), 1);
     }
     return tile;
@@ -213,7 +213,8 @@ StreamedAttention::StreamedAttention(AttentionProblem problem, int threads)
   lay_out_scratch();
 }
 
-bool StreamedAttention::packs() const { return problem_.queries > kMostQueriesInPlace; }
+bool StreamedAttention::packs_keys() const { return problem_.queries > kMostQueriesInPlace; }
+bool StreamedAttention::packs_values() const { return problem_.queries > kQueriesInBand; }
 
 void StreamedAttention::cut_work(int threads) {
   constexpr double kSoftmaxWork = 6 * kElementWork;
@@ -233,7 +234,8 @@ void StreamedAttention::cut_work(int threads) {
   key_parts_ = std::max<std::int64_t>(
       1, std::min(kEnoughTasks / (items * most_blocks), keys / kFewestKeysInPart));
 
-  // The parts of the keys start where a block's view of them says, so they need fixed blocks.
+  // Parts divide the keys that their block sees, so with them the blocks must not follow the
+  // threads.
   const std::int64_t wanted = threads_ == 1 ? 1 : ceil_div(kTasksPerThread * threads_, items);
   const std::int64_t blocks = std::clamp(key_parts_ > 1 ? most_blocks : wanted,
                                          ceil_div(queries, kMostQueriesInBlock), most_blocks);
@@ -255,8 +257,8 @@ void StreamedAttention::lay_out_scratch() {
   own_.side_origins = own.add_array<Task::Matrix>(sides);
   own_.views = own.add_array<View>(sides + 1);
   own_.queries = own.add_floats(block_rows_ * key_width);
-  own_.keys = own.add_floats(packs() ? panel_floats(key_width, tile_keys_) : 0);
-  own_.values = own.add_floats(packs() ? panel_floats(tile_keys_, value_width) : 0);
+  own_.keys = own.add_floats(packs_keys() ? panel_floats(key_width, tile_keys_) : 0);
+  own_.values = own.add_floats(packs_values() ? panel_floats(tile_keys_, value_width) : 0);
   own_.products = own.add_floats(band_rows_ * tile_keys_);
   own_.weighted = own.add_floats(band_rows_ * value_width);
   own_.program = own.add(std::max({problem_.scale.memory_bytes(band_rows_ * key_width),

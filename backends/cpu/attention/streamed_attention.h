@@ -63,7 +63,8 @@ class StreamedAttention {
   void cut_work(int threads);
   void lay_out_scratch();
   [[nodiscard]] std::int64_t blocks() const { return ceil_div(problem_.queries, block_rows_); }
-  [[nodiscard]] bool packs() const;
+  [[nodiscard]] bool packs_keys() const;
+  [[nodiscard]] bool packs_values() const;
 
   AttentionProblem problem_;
   int threads_ = 1;

@@ -89,10 +89,26 @@ constexpr auto block_table(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array{&multiply_block<kIndex / kMostVectors + 1, kIndex % kMostVectors + 1>...};
 }
 
+// A matmul of so few rows has registers to spare, and so takes whole cache lines of `rhs` in fewer
+// sweeps. Returns how many columns that left done.
+template <int kRows>
+std::int64_t multiply_wide_blocks(const PanelMatmul& p) {
+  constexpr int kVectors = kRows == 1 ? 8 : 4;
+  constexpr std::int64_t kColumns = kVectors * kLanes;
+  std::int64_t column = 0;
+  for (; kVectors > kMostVectors && column + kColumns <= p.columns; column += kColumns) {
+    multiply_block<kRows, kVectors>(p, 0, column, kLanes);
+  }
+  return column;
+}
+
 void multiply_blocks(const PanelMatmul& p) {
   static constexpr auto kBlocks =
       block_table(std::make_integer_sequence<int, kMostRows * kMostVectors>());
-  for (std::int64_t column = 0; column < p.columns; column += kWidth) {
+  const std::int64_t done = p.rows == 1   ? multiply_wide_blocks<1>(p)
+                            : p.rows == 2 ? multiply_wide_blocks<2>(p)
+                                          : 0;
+  for (std::int64_t column = done; column < p.columns; column += kWidth) {
     const std::int64_t last = std::min(kWidth, p.columns - column) - 1;
     for (std::int64_t row = 0; row < p.rows;) {
       // The last two blocks share their rows evenly, since a thin one wastes loads.

@@ -80,7 +80,8 @@ WeightMatrix WeightMatrix::columns(std::int64_t first, std::int64_t count) const
 
 WeightMatrix::Block WeightMatrix::block_at(std::int64_t row, std::int64_t column,
                                            std::int64_t last) const {
-  const std::int64_t width = has_dense_columns() ? kDenseColumnColumns : kDenseRowColumns;
+  const bool has_long_columns = has_dense_columns() && depth_ > kBlockFloats / kDenseRowColumns;
+  const std::int64_t width = has_long_columns ? kDenseColumnColumns : kDenseRowColumns;
   return {row, std::min(kBlockFloats / width, depth_ - row), column,
           std::min(last - column, width)};
 }
@@ -189,7 +190,8 @@ void WeightMatrix::multiply_in_place(Rows<const float> lhs, std::int64_t rows,
   // Dense rows go a band at a time, so that each streams from memory. A prefetcher follows only a
   // few of them, but a thin band costs many rows more in sums loaded and stored than it gains.
   const std::int64_t dense_band = rows <= 8 ? 16 : 64;
-  const std::int64_t band = has_dense_columns() ? depth_ : dense_band;
+  const bool is_one_sweep = has_dense_columns() || columns_ <= kDenseRowColumns;
+  const std::int64_t band = is_one_sweep ? depth_ : dense_band;
   std::array<float, kBlockFloats> buffer;  // NOLINT(*-member-init): only written parts are read.
   std::int64_t end = 0;
   do {

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "backends/cpu/workspace.h"
+#include "backends/device.h"
 #include "graph/host_tensor.h"
 #include "ops/contract.h"
 #include "ops/indexing.h"
@@ -17,6 +18,7 @@
 #include "ops/source.h"
 #include "ops/window.h"
 #include "tests/backends/cpu/support.h"
+#include "tests/support/attention_graphs.h"
 #include "tests/support/resources.h"
 
 namespace {
@@ -186,6 +188,25 @@ TEST(CpuBackend, ARepeatedCallAllocatesNothing) {
   for (const auto& step : executable->describe(sizes).steps) {
     EXPECT_THAT(step.action, ::testing::Not(HasSubstr("dnnl")));
   }
+}
+
+TEST(CpuBackend, ARepeatedAttentionAllocatesNothing) {
+  if (kIsSanitized) GTEST_SKIP() << "the sanitizer has an operator new of its own";
+  auto graph = std::make_shared<Graph>(attention_graph({.bias = AttentionForm::Bias::kAlongQueries,
+                                                        .mask = AttentionForm::Mask::kAdded,
+                                                        .has_gate = true}));
+  optimize(*graph, {});
+  const InputSpec spec = attention_sizes(1, 4, 30, 9);
+  const Tensors named = make_inputs(source_of(*graph), spec);
+  std::vector<Tensor> inputs;
+  for (const std::string& name : graph->input_names()) inputs.push_back(named.at(name));
+  const Tensor output = filled_with(named.at("gate").shape(), 0);
+  const Call call = {spec.sizes, inputs, {&output, 1}};
+  const auto executable = cpu::make_executable(graph, {});
+  executable->run(call);
+  const int after_planning = allocations;
+  executable->run(call);
+  EXPECT_EQ(allocations, after_planning);
 }
 
 TEST(CpuBackend, ARecurrenceFlushesDenormalsAndRestoresTheMode) {

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <limits>
 
 #include "backends/cpu/backend.h"
@@ -14,9 +15,7 @@ namespace fuseline::cpu {
 namespace {
 
 using ::testing::Contains;
-using ::testing::Each;
 using ::testing::Field;
-using ::testing::FloatNear;
 using enum ElementType;
 using Bias = AttentionForm::Bias;
 using Causal = AttentionForm::Causal;
@@ -31,17 +30,35 @@ PlanSummary plan_of(const Graph& graph, const Sizes& sizes) {
   return cpu::make_executable(std::make_shared<Graph>(graph.clone()), {})->describe(sizes);
 }
 
+void expect_streamed(const Graph& fused, const Sizes& sizes) {
+  EXPECT_THAT(plan_of(fused, sizes).steps,
+              Contains(Field(&PlanSummary::Step::action, "streamed attention")));
+}
+
 void expect_streams_right(const AttentionForm& form, const InputSpec& spec,
                           const CheckOptions& options = {}) {
   const Graph graph = optimized(attention_graph(form));
-  EXPECT_THAT(plan_of(graph, spec.sizes).steps,
-              Contains(Field(&PlanSummary::Step::action, "streamed attention")));
+  expect_streamed(graph, spec.sizes);
   expect_kernels_conform(graph, spec, options);
 }
 
 Tensor result_of(const Graph& graph, const Tensors& inputs, int threads) {
+  expect_streamed(optimized(graph.clone()), attention_sizes(1, 1, 1, 1).sizes);
   Engine engine(source_of(graph), {.backend = {.passes = {.target = host_target(threads)}}});
   return engine.run(inputs).at("y");
+}
+
+// The result of one query whose keys have these scores and these values.
+double weighted_mean(const std::vector<float>& scores, const std::vector<float>& values) {
+  constexpr std::int64_t kWidth = 4;  // So the scale is a half.
+  const auto rows_of = [](const std::vector<float>& numbers) {
+    const Tensor rows = host_tensor(kFloat32, {1, 1, std::ssize(numbers), kWidth});
+    float* next = rows.values<float>().data();
+    for (const float number : numbers) next = std::fill_n(next, kWidth, number);
+    return rows;
+  };
+  const Tensors inputs = {{"q", rows_of({0.5F})}, {"k", rows_of(scores)}, {"v", rows_of(values)}};
+  return real_at(result_of(attention_graph({.width = kWidth, .heads = 1}), inputs, 2), 0);
 }
 
 TEST(CpuAttention, SeveralBlocksAndTiles) {
@@ -49,6 +66,14 @@ TEST(CpuAttention, SeveralBlocksAndTiles) {
                        attention_sizes(1, 1, 401, 270));
   expect_streams_right({.type = kFloat16, .width = 72, .heads = 1, .mask = Mask::kFilled},
                        attention_sizes(1, 2, 25, 530));
+}
+
+TEST(CpuAttention, FewQueriesReadWideHeadsInPlace) {
+  for (const std::int64_t queries : {1, 2, 9}) {
+    expect_streams_right({.width = 64, .heads = 1}, attention_sizes(1, 1, queries, 200));
+    expect_streams_right({.type = kFloat16, .width = 136, .heads = 1},
+                         attention_sizes(1, 1, queries, 70));
+  }
 }
 
 // A bias is copied first only if several rows share it.
@@ -115,15 +140,16 @@ TEST(CpuAttention, AScoreThatIsNotFiniteSpoilsOnlyItsQuery) {
 // The scores rise all along, so that every tile rescales the sums. The result is the mean position,
 // in [0, 1], under the weights e^position.
 TEST(CpuAttention, AMillionKeysLoseNoAccuracy) {
-  constexpr std::int64_t kKeys = 1 << 20;
-  const Graph graph = attention_graph({.width = 1, .value_width = 1, .heads = 1});
-  const Tensors inputs = make_inputs(source_of(graph), attention_sizes(1, 1, 2, kKeys));
-  std::ranges::fill(inputs.at("q").values<float>(), 1);
-  for (std::int64_t i = 0; i < kKeys; ++i) {
-    inputs.at("k").values<float>()[i] = inputs.at("v").values<float>()[i] = (i + 0.5F) / kKeys;
-  }
-  EXPECT_THAT(result_of(graph, inputs, 2).values<float>(),
-              Each(FloatNear(1 / std::expm1(1.0F), 1e-6)));
+  constexpr int kKeys = 1 << 20;
+  std::vector<float> positions;
+  for (int i = 0; i < kKeys; ++i) positions.push_back((static_cast<float>(i) + 0.5F) / kKeys);
+  EXPECT_NEAR(weighted_mean(positions, positions), 1 / std::expm1(1.0), 1e-6);
+}
+
+// Many processors would take a hundred times as long over it.
+TEST(CpuAttention, ADenormalTermCountsAsZero) {
+  EXPECT_NEAR(weighted_mean({0, -30}, {0, 1e-24F}) * 1e24 * std::exp(30), 1, 1e-5);
+  EXPECT_EQ(weighted_mean({0, -30}, {0, 1e-27F}), 0);
 }
 
 TEST(CpuAttention, TheThreadsChangeNoBit) {
