@@ -9,6 +9,7 @@
 #include "hwy/foreach_target.h"
 // Must follow foreach_target.h.
 #include "backends/cpu/kernels/math-inl.h"
+#include "hwy/cache_control.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fuseline::cpu::HWY_NAMESPACE {
@@ -18,12 +19,25 @@ namespace {
 constexpr int kDotRows = 3;
 constexpr int kDotColumns = 4;
 
+// The processor's own prefetcher does not follow a walk across columns as short as this.
+constexpr std::int64_t kShortColumn = 128;
+
+HWY_INLINE void prefetch_columns(const PanelMatmul& p, std::int64_t first, std::int64_t count) {
+  constexpr std::int64_t kLineFloats = 16;
+  for (std::int64_t column = first; column < first + count; ++column) {
+    for (std::int64_t k = 0; k < p.depth; k += kLineFloats) {
+      hwy::Prefetch(p.rhs + column * p.rhs_stride + k);
+    }
+  }
+}
+
 // A lone row takes twice the columns, since eight sums in flight hide a multiply-add's latency.
 template <int kRows, int kColumns = kRows == 1 ? 2 * kDotColumns : kDotColumns>
 void multiply_rows(const PanelMatmul& p, std::int64_t row) {
   const float* lhs = p.lhs + row * p.lhs_stride;
   for (std::int64_t column = 0; column < p.columns; column += kColumns) {
     const std::int64_t width = std::min<std::int64_t>(kColumns, p.columns - column);
+    if (row == 0 && p.depth <= kShortColumn) prefetch_columns(p, column + 2 * kColumns, kColumns);
     const float* rhs[kColumns];
     Floats sums[kRows][kColumns];
 #pragma GCC unroll 8

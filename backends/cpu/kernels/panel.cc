@@ -10,6 +10,7 @@
 #include "hwy/foreach_target.h"
 // Must follow foreach_target.h.
 #include "backends/cpu/kernels/math-inl.h"
+#include "hwy/cache_control.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fuseline::cpu::HWY_NAMESPACE {
@@ -19,6 +20,7 @@ namespace {
 constexpr int kMostRows = 6;
 constexpr int kMostVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 constexpr std::int64_t kWidth = kMostVectors * kLanes;
+constexpr std::int64_t kRowsAhead = 16;
 // The longest float32 sum. So much of a panel also stays in the second-level cache.
 constexpr std::int64_t kLongestRun = 1024;
 
@@ -64,6 +66,10 @@ void multiply_block(const PanelMatmul& p, std::int64_t row, std::int64_t column,
   for (; k + kSets <= p.depth; k += kSets) {
 #pragma GCC unroll 4
     for (int set = 0; set < kSets; ++set, rhs += p.rhs_stride) {
+      // Only a matrix in place is this wide, and its rows may lie pages apart.
+      for (int v = 0; kVectors > kMostVectors && v < kVectors; v += 2) {
+        hwy::Prefetch(rhs + kRowsAhead * p.rhs_stride + std::int64_t{v} * kLanes);
+      }
       add_outer_product<kRows, kVectors>(sets[set], lhs + k + set, p.lhs_stride, rhs);
     }
   }
