@@ -33,15 +33,18 @@ bool shares_memory(const Tensor& a, const Tensor& b) {
 }
 
 // Calls visit(position, tensor, is_staged) for each input and then each output. A staged tensor
-// goes through the workspace, because it is misaligned or because it is an output that overlaps an
-// input.
+// goes through the workspace, because the plan cannot take it misaligned, or because it is an
+// output that overlaps an input.
 template <class Visit>
-void for_each_tensor(const Call& call, const Visit& visit) {
+void for_each_tensor(const Plan& plan, const Call& call, const Visit& visit) {
   const auto is_misaligned = [](const Tensor& tensor) {
     return address_of(tensor) % size_of(tensor.type()) != 0 && tensor.size() > 0;
   };
   std::size_t position = 0;
-  for (const Tensor& input : call.inputs) visit(position++, input, is_misaligned(input));
+  for (const Tensor& input : call.inputs) {
+    visit(position, input, plan.needs_alignment[position] && is_misaligned(input));
+    ++position;
+  }
   for (const Tensor& output : call.outputs) {
     const auto is_overwritten = [&](const Tensor& input) { return shares_memory(input, output); };
     visit(position++, output,
@@ -75,7 +78,7 @@ class CpuExecutable final : public Executable {
     const std::shared_ptr<const Plan> plan =
         plan_for(call.sizes, call.threads > 0 ? call.threads : threads_);
     std::int64_t bytes = plan->arena_bytes;
-    for_each_tensor(call, [&](std::size_t, const Tensor& tensor, bool is_staged) {
+    for_each_tensor(*plan, call, [&](std::size_t, const Tensor& tensor, bool is_staged) {
       if (is_staged) bytes = round_up(bytes, kCacheLineBytes) + tensor.size_bytes();
     });
     if (memory_limit_ > 0 && bytes > memory_limit_) {
@@ -90,7 +93,7 @@ class CpuExecutable final : public Executable {
       arena = static_cast<std::byte*>(block) + guard_bytes_;
     }
     if (guard_bytes_ > 0) poison(arena, bytes);
-    const Addresses addresses = stage(call, arena, plan->arena_bytes);
+    const Addresses addresses = stage(*plan, call, arena);
     plan->run(addresses.data(), addresses.data() + call.inputs.size(), arena, call.observer);
     if (call.threads > 0) rest_helpers();  // The host framework's threads come next.
     if (guard_bytes_ > 0) check_guards(arena, bytes);
@@ -121,10 +124,11 @@ class CpuExecutable final : public Executable {
     return plan;
   }
 
-  // Gives each tensor its address, past the first `used` bytes of the arena if it is staged.
-  static Addresses stage(const Call& call, std::byte* arena, std::int64_t used) {
+  // Gives each tensor its address, past the plan's part of the arena if it is staged.
+  static Addresses stage(const Plan& plan, const Call& call, std::byte* arena) {
+    std::int64_t used = plan.arena_bytes;
     Addresses addresses;
-    for_each_tensor(call, [&](std::size_t position, const Tensor& tensor, bool is_staged) {
+    for_each_tensor(plan, call, [&](std::size_t position, const Tensor& tensor, bool is_staged) {
       addresses.push_back(static_cast<std::byte*>(tensor.data()));
       if (!is_staged) return;
       addresses.back() = arena + round_up(used, kCacheLineBytes);

@@ -108,16 +108,21 @@ Lowering lower_gather(const Node& node) {
   return [&node](const Sizes& sizes, int available) -> Step {
     const std::int64_t count = element_count(evaluate(node.result()->shape(), sizes));
     const int threads = threads_for(4 * kElementWork * count, available);
-    return {
-        "gather", absl::StrCat("threads=", threads), 0,
-        [walk = IndexedWalk(node, node.as<Gather>()->axis, sizes), threads](const Frame& frame) {
-          const std::array arrays = {frame.operand(0), frame.operand(1), frame.result()};
-          std::atomic<std::int64_t> stray = 0;
-          parallel_for(threads, walk.tiles(), [&](int, std::int64_t first, std::int64_t last) {
-            if (const std::int64_t index = walk.move<false>(arrays, first, last)) stray = index;
-          });
-          walk.require_in_range(stray);
-        }};
+    return {.action = "gather",
+            .detail = absl::StrCat("threads=", threads),
+            .run =
+                [walk = IndexedWalk(node, node.as<Gather>()->axis, sizes),
+                 threads](const Frame& frame) {
+                  const std::array arrays = {frame.operand(0), frame.operand(1), frame.result()};
+                  std::atomic<std::int64_t> stray = 0;
+                  parallel_for(
+                      threads, walk.tiles(), [&](int, std::int64_t first, std::int64_t last) {
+                        if (const std::int64_t index = walk.move<false>(arrays, first, last))
+                          stray = index;
+                      });
+                  walk.require_in_range(stray);
+                },
+            .unaligned_operands = {0}};
   };
 }
 

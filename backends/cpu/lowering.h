@@ -6,6 +6,7 @@
 #include <functional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "ops/builder.h"
 #include "passes/memory_plan.h"
@@ -56,6 +57,8 @@ struct Step {
   std::function<void(const Frame&)> run;
   // Roughly what `run` holds for these sizes alone, if that may pass a kilobyte: tables and code.
   std::int64_t held_bytes = 0;
+  // The operands that `run` reads at any address. Others are aligned to their elements.
+  std::vector<int> unaligned_operands;
 };
 
 // Gives a step that uses up to `threads` threads. Not called when every result is empty. A step may

@@ -36,6 +36,20 @@ bool writes_nothing(const Node& node, const Sizes& sizes) {
   });
 }
 
+std::vector<bool> inputs_that_need_alignment(const Plan& plan, std::size_t inputs) {
+  std::vector<bool> needs(inputs);
+  for (const Plan::Entry& entry : plan.entries) {
+    for (int i = 0; i < std::ssize(entry.operands); ++i) {
+      const Location& operand = entry.operands[i];
+      if (operand.space == Space::kInput &&
+          std::ranges::count(entry.step.unaligned_operands, i) == 0) {
+        needs[operand.index] = true;
+      }
+    }
+  }
+  return needs;
+}
+
 // Tells an observer, if there is one, of a step's end even when the step throws.
 class ObservedStep {
  public:
@@ -116,6 +130,7 @@ Plan Program::plan(const Sizes& sizes, int threads) const {
   plan.final_copies = std::move(memory.final_copies);
   plan.slices = std::move(memory.slices);
   plan.arena_bytes = memory.arena_bytes;
+  plan.needs_alignment = inputs_that_need_alignment(plan, graph_->inputs().size());
   return plan;
 }
 

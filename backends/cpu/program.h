@@ -24,6 +24,9 @@ struct Plan {
   std::vector<MemoryCopy> final_copies;
   std::vector<ArenaSlice> slices;
   std::int64_t arena_bytes = 0;
+  // For each input, whether a step needs it aligned to its elements. The tensors of a memory-mapped
+  // checkpoint often are not, and copying a weight takes far longer than a small call.
+  std::vector<bool> needs_alignment;
 
   // The distinct actions of the steps, for a step that holds this plan to show as its own.
   [[nodiscard]] std::string actions() const;

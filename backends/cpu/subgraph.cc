@@ -13,13 +13,20 @@ Step nested_step(Plan plan, const Graph& graph) {
   layout.add_array<std::byte*>(graph.inputs().size() + graph.outputs().size());
   const std::int64_t arena = layout.add(plan.arena_bytes);
   const std::int64_t held_bytes = plan.held_bytes();
-  return {plan.actions(), absl::StrCat(plan.entries.size(), " steps"), layout.bytes(),
+  std::vector<int> unaligned;
+  for (int i = 0; i < std::ssize(plan.needs_alignment); ++i) {
+    if (!plan.needs_alignment[i]) unaligned.push_back(i);
+  }
+  return {plan.actions(),
+          absl::StrCat(plan.entries.size(), " steps"),
+          layout.bytes(),
           [plan = std::move(plan), arena](const Frame& frame) {
             auto** inputs = reinterpret_cast<std::byte**>(frame.scratch);
             frame.write_addresses(inputs);
             plan.run(inputs, inputs + frame.operands.size(), frame.scratch + arena);
           },
-          held_bytes};
+          held_bytes,
+          std::move(unaligned)};
 }
 
 }  // namespace

@@ -25,6 +25,11 @@ constexpr std::int64_t kSharedColumns = 64;
 // The most terms that are added up in one float32.
 constexpr std::int64_t kRunTerms = 4096;
 
+bool is_aligned(const void* data, ElementType type) {
+  return reinterpret_cast<std::uintptr_t>(data) % size_of(type) == 0;
+}
+
+// At most a block.
 void widen_run(ElementType type, const std::byte* from, float* to, std::int64_t count) {
   if (type == ElementType::kFloat32) {
     std::memcpy(to, from, count * sizeof(float));
@@ -32,7 +37,11 @@ void widen_run(ElementType type, const std::byte* from, float* to, std::int64_t 
   }
   const ElementKernel widen = cast_kernel(type, ElementType::kFloat32);
   if (count >= kShortestRun) {
-    widen(to, {from, -1}, {}, {}, {}, count);
+    std::array<std::uint16_t, kBlockFloats> aligned;  // NOLINT(*-member-init): written before use.
+    const void* source = is_aligned(from, type)
+                             ? static_cast<const void*>(from)
+                             : std::memcpy(aligned.data(), from, count * sizeof(std::uint16_t));
+    widen(to, {source, -1}, {}, {}, {}, count);
     return;
   }
   std::array<std::uint16_t, kShortestRun> narrow = {};
@@ -98,7 +107,7 @@ View WeightMatrix::floats_of(const Block& block, float* buffer) const {
   std::byte* from =
       static_cast<std::byte*>(view_.data) +
       (block.first_row * view_.row_stride + block.first_column * view_.column_stride) * bytes;
-  if (type_ == ElementType::kFloat32 &&
+  if (type_ == ElementType::kFloat32 && is_aligned(from, type_) &&
       (has_dense_columns() || block.columns % kVectorFloats == 0)) {
     return {from, view_.row_stride, view_.column_stride};
   }

@@ -35,7 +35,7 @@ inline std::int64_t panel_floats(std::int64_t depth, std::int64_t columns) {
 class WeightMatrix {
  public:
   WeightMatrix() = default;
-  // Float32 or 16-bit reals as they lie. One of the view's strides is 1.
+  // Float32 or 16-bit reals as they lie, at any address. One of the view's strides is 1.
   static WeightMatrix in_place(ElementType type, const View& view, std::int64_t depth,
                                std::int64_t columns);
   // `panel_floats` floats, as panels of columns that are each dense in memory.

@@ -28,7 +28,9 @@ bool is_stored_matrix(const Value* value) {
 
 bool is_only_a_matrix(const Value* value) {
   return !value->is_output() && std::ranges::all_of(value->users(), [&](const Node* user) {
-    return is_row_matmul(*user) && user->operand(0) != value;
+    return user->as<Transpose>() != nullptr && value->producer() == nullptr
+               ? is_only_a_matrix(user->result())
+               : is_row_matmul(*user) && user->operand(0) != value;
   });
 }
 
@@ -249,6 +251,14 @@ RowMatmuls pack_row_matmuls(const Graph& graph) {
     matmuls.emplace(node, std::move(matmul));
   }
   return matmuls;
+}
+
+std::vector<int> matrix_inputs(const Graph& graph) {
+  std::vector<int> positions;
+  for (const Value* input : graph.inputs()) {
+    if (is_only_a_matrix(input)) positions.push_back(input->index());
+  }
+  return positions;
 }
 
 RowSchedule schedule_rows(const Graph& graph, const RowMatmuls& matmuls, const Sizes& sizes) {

@@ -37,6 +37,9 @@ using RowMatmuls = std::unordered_map<const Node*, RowMatmul>;
 
 RowMatmuls pack_row_matmuls(const Graph& graph);
 
+// The positions of the inputs that are read only as a RowMatmul's `stored` matrix.
+std::vector<int> matrix_inputs(const Graph& graph);
+
 struct RowSchedule {
   // A whole tensor, or a float32 buffer that holds one tile.
   struct Array {

@@ -291,11 +291,15 @@ Lowering lower_rows(Graph body) {
     if (std::ranges::count(schedule.arrays, 0, &RowSchedule::Array::width) > 0) return Step();
     const TiledRows tiled(std::move(schedule), graph->inputs().size() + graph->outputs().size(),
                           threads);
-    return Step{"row tiles", tiled.detail(), tiled.scratch_bytes(),
-                [tiled, margins = margins_of(*graph, sizes)](const Frame& frame) {
-                  tiled.run(frame);
-                  for (const PlaneMargins& planes : margins) planes.clear(frame);
-                }};
+    return Step{.action = "row tiles",
+                .detail = tiled.detail(),
+                .scratch_bytes = tiled.scratch_bytes(),
+                .run =
+                    [tiled, margins = margins_of(*graph, sizes)](const Frame& frame) {
+                      tiled.run(frame);
+                      for (const PlaneMargins& planes : margins) planes.clear(frame);
+                    },
+                .unaligned_operands = matrix_inputs(*graph)};
   };
 }
 
