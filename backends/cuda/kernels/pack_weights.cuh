@@ -72,6 +72,14 @@ __device__ __forceinline__ void place_line(void* to, int line_offset, const int*
   }
 }
 
+// By the whole grid.
+__device__ __forceinline__ void fill(uint4* to, int64_t count, uint32_t pattern) {
+#pragma unroll 1
+  for (int64_t i = thread_in_grid(); i < count; i += int64_t{gridDim.x} * blockDim.x) {
+    to[i] = {pattern, pattern, pattern, pattern};
+  }
+}
+
 template <int kCount>
 struct Pointers {
   void* at[kCount];

@@ -12,14 +12,18 @@ namespace fuseline::cuda {
 namespace {
 
 constexpr std::int64_t kPackedAlignment = 256;
+constexpr std::int64_t kFilledBytes = 16;  // By one store.
+constexpr std::int64_t kFillsPerThread = 8;
 constexpr std::size_t kMostPointers = 4000;  // A kernel's parameters have 32,764 bytes.
 
 constexpr const char* kPackSource = R"(#include "backends/cuda/kernels/pack_weights.cuh"
 
 namespace fuseline::cuda::packing {
 
-$0extern "C" __global__ void pack_weights(const __grid_constant__ Pointers<$1> pointers) {
+$0extern "C" __global__ void pack_weights(const __grid_constant__ Pointers<$1> pointers,
+                                        uint4* filled, int64_t count, uint32_t pattern) {
   take_turn();
+  fill(filled, count, pattern);
   Dealer dealer(pointers.at);
 $2}
 
@@ -171,9 +175,27 @@ void WeightPacker::plan(Plan& plan) const {
                                : plan.memory.values.at(std::get<const Value*>(pointer)));
       }
     }
-    plan.steps.push_back(
-        {first_node_, launch_of_threads(launch.kernel, 32 * launch.warps, {std::move(pointers)})});
+    plan.steps.push_back({first_node_, launch_of_threads(launch.kernel, 32 * launch.warps,
+                                                         {std::move(pointers), std::int64_t{0},
+                                                          std::int64_t{0}, 0})});
   }
+}
+
+void WeightPacker::take_over_first_fill(Plan& plan) const {
+  if (launches_.empty() || plan.steps.size() <= launches_.size()) return;
+  const auto next = plan.steps.begin() + std::ssize(launches_);
+  const auto* fill = std::get_if<MemoryFill>(&next->action);
+  if (fill == nullptr || fill->to.space != Space::kArena || fill->to.offset % kFilledBytes != 0 ||
+      fill->bytes % kFilledBytes != 0) {
+    return;
+  }
+  auto& launch = std::get<KernelLaunch>(std::prev(next)->action);
+  const std::int64_t count = fill->bytes / kFilledBytes;
+  launch = launch_of_threads(launch.kernel,
+                             std::max(32 * launches_.back().warps, count / kFillsPerThread),
+                             {launch.arguments.front(), fill->to, count,
+                              static_cast<std::int32_t>(fill->value * 0x01010101U)});
+  plan.steps.erase(next);
 }
 
 }  // namespace fuseline::cuda

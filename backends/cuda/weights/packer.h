@@ -36,6 +36,9 @@ class WeightPacker {
   void reserve(MemoryPlan& memory, int steps) const;
   // Adds the steps that pack them.
   void plan(Plan& plan) const;
+  // Once the plan is whole. If a fill comes next, it is done by those steps, while they wait for
+  // their loads.
+  void take_over_first_fill(Plan& plan) const;
 
  private:
   // A constant or packed weights, or else a value of the graph.

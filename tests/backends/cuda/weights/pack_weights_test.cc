@@ -49,6 +49,12 @@ TEST(PackWeights, OneLaunchServesAllOfAGraph) {
             (Launches{"pack_weights", "recurrent_wavefront"}));
 }
 
+TEST(PackWeights, AlsoDoesTheFillThatFollows) {
+  const auto live = fused_live(import_graph(StackModel{.layers = 2}.build()));
+  const auto executable = cuda::make_executable(live, {.passes = kForH100});
+  EXPECT_EQ(executable->describe({{"batch", 1}, {"steps", 9}}).steps.size(), 2);
+}
+
 CONFORMANCE_TEST(PackWeights, AlsoComputesTheScalesOfEveryBatchNorm) {
   Sketch sketch;
   std::uint64_t seed = 0;
