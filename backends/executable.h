@@ -84,6 +84,9 @@ class Executable {
   // had, throws kResourceExhausted with the bytes needed, before any output is written. Bad data
   // in a call that only enqueues poisons its outputs, and goes to the options' `deferred_error`.
   virtual void run(const Call& call) = 0;
+
+  // Whether a call with these sizes and a stream only enqueues, and no data can make it fail.
+  [[nodiscard]] virtual bool enqueues_any_data(const Sizes& /*sizes*/) { return false; }
 };
 
 }  // namespace fuseline

@@ -185,6 +185,7 @@ void define_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__", &construct_program)
       .def("run", &Program::run)
+      .def("run_if_alike", &Program::run_if_alike)
       .def("nodes", &describe_nodes)
       .def("remarks", &describe_remarks);
 }

@@ -16,7 +16,9 @@ struct Program::Layout {
   struct Output {
     ElementType element;
     Extents extents;
-    nb::tuple empty_arguments;
+    nb::tuple shape;
+    nb::tuple strides;
+    nb::object dtype;
   };
 
   Extents symbol_values;
@@ -80,8 +82,10 @@ nb::tuple in_array_order(const Extents& values, const AxisOrder& order) {
 
 Host::Host(const nb::object& host)
     : array_type(host.attr("array_type")),
+      weight_type(host.attr("weight_type")),
       api(array_type),
       dtypes(host.attr("dtypes")),
+      byte_dtype(dtypes["uint8"]),
       empty(host.attr("empty")),
       make_dense(host.attr("make_dense")),
       threads(host.attr("threads")),
@@ -92,7 +96,8 @@ Program::Program(const Graph& graph, const PassOptions& options, Host host, Sign
     : host_(std::move(host)),
       signature_(std::move(signature)),
       open_scope_(std::move(open_scope)),
-      device_(options.target.device) {
+      device_(options.target.device),
+      gpu_index_(options.target.index) {
   const nb::gil_scoped_release release;
   const auto optimized = std::make_shared<Graph>(graph.clone());
   remarks_ = optimize(*optimized, options);
@@ -104,29 +109,70 @@ Program::Program(const Graph& graph, const PassOptions& options, Host host, Sign
 
 nb::tuple Program::run(const nb::args& arguments) {
   const std::shared_ptr<const Layout> layout = layout_for(arguments);
-  std::vector<nb::object> held;
+  std::vector<nb::object> copies;
   std::vector<Tensor> inputs;
   inputs.reserve(layout->inputs.size());
   for (const Extents& extents : layout->inputs) {
-    inputs.push_back(borrow_input(inputs.size(), arguments[inputs.size()], extents, held));
+    inputs.push_back(borrow_input(inputs.size(), arguments[inputs.size()], extents, copies));
   }
+  nb::tuple results = run_on(*layout, inputs);
+  if (layout != last_run_layout_) {
+    const bool takes_any_data = [&] {
+      const nb::gil_scoped_release release;
+      return executable_->enqueues_any_data(layout->sizes);
+    }();
+    last_run_layout_ = layout;
+    last_run_took_any_data_ = takes_any_data;
+  }
+  return results;
+}
 
+nb::object Program::run_if_alike(const nb::args& arguments) {
+  const std::shared_ptr<const Layout> layout = last_run_layout_;
+  if (!last_run_took_any_data_ ||
+      arguments.size() != layout->inputs.size() + layout->symbol_values.size())
+    return nb::none();
+  for (std::size_t i = layout->inputs.size(); const std::int64_t known : layout->symbol_values) {
+    std::int64_t value = 0;
+    if (!nb::try_cast(arguments[i++], value, /*convert=*/false) || value != known)
+      return nb::none();
+  }
+  std::vector<Tensor> inputs;
+  inputs.reserve(layout->inputs.size());
+  for (const Extents& extents : layout->inputs) {
+    const std::size_t position = inputs.size();
+    const nb::handle array = arguments[position];
+    const bool is_plain = array.type().is(host_.array_type) || array.type().is(host_.weight_type);
+    const auto view = is_plain ? host_.api.view_of(array) : std::nullopt;
+    if (!view || view->data == nullptr || !fits(position, *view, extents) ||
+        !is_dense_in(*view, signature_.inputs[position], extents)) {
+      return nb::none();
+    }
+    inputs.push_back(
+        Tensor::borrow(graph_->inputs()[position]->element(), extents, data_of(*view), device_));
+  }
+  return run_on(*layout, inputs);
+}
+
+nb::tuple Program::run_on(const Layout& layout, std::span<const Tensor> inputs) {
   nb::list results;
   std::vector<Tensor> outputs;
+  outputs.reserve(layout.outputs.size());
   nb::dlpack::device place;
-  for (const Layout::Output& output : layout->outputs) {
-    const nb::object array = host_.empty(*output.empty_arguments);
+  for (const Layout::Output& output : layout.outputs) {
+    const nb::object array = host_.empty(output.shape, output.strides, output.dtype);
     const nb::dlpack::dltensor view = view_of(array);
     place = view.device;
     outputs.push_back(Tensor::borrow(output.element, output.extents, data_of(view), device_));
     results.append(array);
   }
 
-  Call call = {layout->sizes, inputs, outputs};
+  nb::object workspace;
+  Call call = {layout.sizes, inputs, outputs};
   call.allocate = [&](std::int64_t bytes) {
     const nb::gil_scoped_acquire acquire;
-    held.push_back(host_.empty(nb::make_tuple(bytes), nb::make_tuple(1), host_.dtypes["uint8"]));
-    return data_of(view_of(held.back()));
+    workspace = host_.empty(nb::make_tuple(bytes), nb::make_tuple(1), host_.byte_dtype);
+    return data_of(view_of(workspace));
   };
   if (device_ == Device::kCuda) {
     call.stream = host_.api.current_stream(place);
@@ -166,20 +212,29 @@ std::shared_ptr<const Program::Layout> Program::layout_for(const nb::args& argum
   for (const Value* output : graph_->outputs()) {
     const AxisOrder& order = signature_.outputs[layout->outputs.size()];
     const Extents extents = evaluate(output->shape(), layout->sizes);
-    layout->outputs.push_back({output->element(), extents,
-                               nb::make_tuple(in_array_order(extents, order),
-                                              in_array_order(library_strides(extents), order),
-                                              host_.dtypes[name_of(output->element())])});
+    layout->outputs.push_back({output->element(), extents, in_array_order(extents, order),
+                               in_array_order(library_strides(extents), order),
+                               host_.dtypes[name_of(output->element())]});
   }
   last_layout_ = layout;
   return layout;
 }
 
 nb::dlpack::dltensor Program::view_of(nb::handle array) const {
-  const auto view =
-      nb::isinstance(array, host_.array_type) ? host_.api.view_of(array) : std::nullopt;
+  // `isinstance` would ask the metaclass, which takes longer than all the rest.
+  auto* type = reinterpret_cast<PyTypeObject*>(host_.array_type.ptr());
+  const auto view = PyObject_TypeCheck(array.ptr(), type) ? host_.api.view_of(array) : std::nullopt;
   if (!view) throw nb::type_error("a program takes only its framework's strided arrays");
   return *view;
+}
+
+bool Program::fits(std::size_t position, const nb::dlpack::dltensor& view,
+                   const Extents& extents) const {
+  // Page-locked host memory counts as the host's.
+  return element_type_from(view.dtype) == graph_->inputs()[position]->element() &&
+         device_from(view.device.device_type) == device_ &&
+         (device_ == Device::kCpu || view.device.device_id == gpu_index_) &&
+         has_extents(view, signature_.inputs[position], extents);
 }
 
 Tensor Program::borrow_input(std::size_t position, nb::handle array, const Extents& extents,
@@ -187,9 +242,7 @@ Tensor Program::borrow_input(std::size_t position, nb::handle array, const Exten
   const ElementType element = graph_->inputs()[position]->element();
   const AxisOrder& order = signature_.inputs[position];
   nb::dlpack::dltensor view = view_of(array);
-  // Page-locked host memory counts as the host's.
-  if (element_type_from(view.dtype) != element || device_from(view.device.device_type) != device_ ||
-      !has_extents(view, order, extents)) {
+  if (!fits(position, view, extents)) {
     invalid("'", graph_->input_names()[position], "' is no longer the ", name_of(element),
             to_string(extents), " that was traced");
   }

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,8 +19,10 @@ struct Host {
   explicit Host(const nanobind::object& host);
 
   nanobind::type_object array_type;
+  nanobind::type_object weight_type;
   ArrayApi api;
   nanobind::dict dtypes;
+  nanobind::object byte_dtype;
   nanobind::callable empty;
   nanobind::callable make_dense;
   nanobind::callable threads;
@@ -44,6 +47,9 @@ class Program {
   // Takes an array for each input, and then the value of each symbol. An input may be broadcast
   // along the axes that have size 1 in the graph. It is copied unless it is dense in its order.
   nanobind::tuple run(const nanobind::args& arguments);
+  // The same for arguments that nobody has checked yet. It does nothing and gives None, unless they
+  // are plain arrays laid out as in the last call, and the work can be enqueued whatever they hold.
+  nanobind::object run_if_alike(const nanobind::args& arguments);
 
   [[nodiscard]] const Graph& graph() const { return *graph_; }
   [[nodiscard]] const std::vector<Remark>& remarks() const { return remarks_; }
@@ -53,6 +59,9 @@ class Program {
 
   std::shared_ptr<const Layout> layout_for(const nanobind::args& arguments);
   [[nodiscard]] nanobind::dlpack::dltensor view_of(nanobind::handle array) const;
+  [[nodiscard]] bool fits(std::size_t position, const nanobind::dlpack::dltensor& view,
+                          const Extents& extents) const;
+  nanobind::tuple run_on(const Layout& layout, std::span<const Tensor> inputs);
   [[nodiscard]] Tensor borrow_input(std::size_t position, nanobind::handle array,
                                     const Extents& extents,
                                     std::vector<nanobind::object>& copies) const;
@@ -61,10 +70,14 @@ class Program {
   Signature signature_;
   nanobind::callable open_scope_;
   Device device_;
+  int gpu_index_;
   std::shared_ptr<const Graph> graph_;
   std::vector<Remark> remarks_;
   std::unique_ptr<Executable> executable_;
-  std::shared_ptr<const Layout> last_layout_;  // The GIL guards it.
+  // The GIL guards these.
+  std::shared_ptr<const Layout> last_layout_;
+  std::shared_ptr<const Layout> last_run_layout_;
+  bool last_run_took_any_data_ = false;
 };
 
 }  // namespace fuseline::python

@@ -1,19 +1,20 @@
+"""What `accelerate` returns, and the calls that it takes."""
+
 import copy
 import inspect
 import io
 import logging
 import pickle
-import threading
 import time
 from collections import namedtuple
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import TestCase
 
 import pytest
 import torch
 from torch import nn
 
-from fuseline.torch import UnsupportedModuleError, _notices, accelerate, explain
+from fuseline.torch import _notices, accelerate
 from torch_modules import (
     TOLERANCES,
     Function,
@@ -187,198 +188,33 @@ def test_a_real_that_changes_is_traced_twice_at_most(device):
     assert traces() == before
 
 
-class Spectral(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.before, self.after = nn.Linear(8, 8), nn.Linear(8, 2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_misaligned_weights_are_read_where_they_lie(dtype, rows):
+    """As those of a memory-mapped checkpoint may be."""
 
-    def forward(self, x):
-        return self.after(self.before(x).sort().values)
+    class Words(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(999, 200), nn.Linear(200, 999)
+            self.matrix = nn.Parameter(torch.empty(200, 200))
 
+        def forward(self, ids):
+            return self.head(self.table(ids) @ self.matrix)
 
-def test_what_fuseline_lacks_stays_in_pytorch_with_one_warning(device):
-    module, x = randomized(Spectral()).to(device), torch.randn(3, 8, device=device)
-    fast = accelerate(module, precision="strict")
-    line = Spectral.forward.__code__.co_firstlineno + 1
-    with pytest.warns(RuntimeWarning, match=rf"sort at .*test_accelerate\.py:{line}") as warned:
-        assert_agrees(fast, module, x)
-    assert len([each for each in warned if "fuseline" in str(each.message)]) == 1
-    assert_agrees(fast, module, x[:1])
-    assert not products_in_pytorch(profiled(lambda: fast(x))[1])
+    def allocated_bytes():
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+            fast(ids)
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
 
-
-def test_the_modules_around_untraceable_code_still_run_in_fuseline():
-    odd = Function(lambda x: x if x.sum() > 0 else -x)
-    module = nn.Sequential(nn.Linear(4, 5), nn.Sequential(odd, nn.Linear(5, 6)), nn.Linear(6, 2))
-    x = torch.randn(3, 4)
-    with pytest.warns(RuntimeWarning, match="cannot trace") as warned:
-        fast = accelerate(module, x)
-    assert len([each for each in warned if "fuseline" in str(each.message)]) == 1
-    y, names = profiled(lambda: fast(x))
-    assert_same(y, module(x))
-    assert not products_in_pytorch(names)
-
-
-def test_a_scripted_child_runs_in_pytorch():
-    x = torch.randn(2, 3)
-    module = nn.Sequential(nn.Linear(3, 3), torch.jit.trace(nn.Linear(3, 2), x))
-    with pytest.warns(RuntimeWarning, match="cannot trace"):
-        assert_same(accelerate(module)(x), module(x))
-
-
-def test_a_lazy_module_is_traced_once_it_has_its_weights():
-    module, x = nn.Sequential(nn.LazyLinear(3)), torch.randn(2, 5)
+    module, ids = randomized(Words()).to(dtype), torch.randint(999, (rows,))
     fast = accelerate(module)
-    assert_same(fast(x), module(x))
-    assert_same(fast(x), module(x))
-    assert not products_in_pytorch(profiled(lambda: fast(x))[1])
-
-
-def test_torch_compile_warns_too_and_checks_its_options():
-    with pytest.warns(RuntimeWarning, match=r"sort at .*test_accelerate\.py"):
-        torch.compile(Spectral(), backend="fuseline")(torch.randn(3, 8))
-    with pytest.raises(RuntimeError, match="one option is 'precision', not 'speed'"):
-        torch.compile(Spectral(), backend="fuseline", options={"speed": 1})(torch.randn(3, 8))
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x: x if x.sum() > 0 else -x, r"test_accelerate\.py:\d+: PyTorch cannot trace"),
-        (lambda x: torch.fft.rfft(x).real, r"_fft_r2c at .*test_accelerate\.py:\d+"),
-        (lambda x: x + torch.randn_like(x), "randn"),
-    ],
-)
-def test_fullgraph_raises_instead(function, message):
-    for _ in range(2):
-        with pytest.raises(UnsupportedModuleError, match=message):
-            accelerate(Function(function), torch.rand(2, 4), fullgraph=True)
-    with pytest.warns(RuntimeWarning, match=message):
-        accelerate(Function(function), torch.rand(2, 4))
-
-
-def test_wrong_arguments_get_the_error_of_the_original_and_do_no_harm():
-    module = Tagger()
-    fast = accelerate(module)
-    with pytest.raises(RuntimeError, match="Expected 32, got 31"):
-        fast(torch.randn(1, 5, 31))
-    linear = accelerate(module.head)
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        linear(torch.randn(2, 3))
-    for call in (lambda: fast(torch.randn(4, 1, 32)), lambda: linear(torch.randn(2, 64))):
-        call()
-        assert not products_in_pytorch(profiled(call)[1])
-
-
-@pytest.mark.filterwarnings("error:Dynamo")
-@pytest.mark.parametrize("outer", [accelerate, lambda x: torch.compile(x, backend="eager")])
-def test_it_may_be_part_of_a_traced_module(outer):
-    module = nn.Sequential(nn.ReLU(), nn.Linear(4, 3))
-    parent = outer(nn.Sequential(nn.ReLU(), accelerate(module[1], torch.randn(2, 4))))
-    for x in torch.randn(2, 5, 4):
-        assert_agrees(parent, module, x)
-
-
-@pytest.mark.parametrize("is_training", [True, False])
-def test_a_call_that_needs_gradients_gets_them(is_training, recwarn):
-    module, x = nn.Linear(4, 4).train(is_training), torch.randn(2, 4, requires_grad=True)
-    with torch.enable_grad():
-        ours, theirs = (
-            torch.autograd.grad((x * each(x)).sum(), [x, module.weight])
-            for each in (accelerate(module), module)
-        )
-    assert_same(ours, theirs, 0)
-    assert any("no_grad" in str(each.message) for each in recwarn) != is_training
-
-
-def test_a_frozen_module_needs_no_context():
-    fast, x = accelerate(nn.Linear(4, 4).requires_grad_(False)), torch.randn(2, 4)
-    with torch.enable_grad():
-        fast(x)
-        assert not products_in_pytorch(profiled(lambda: fast(x))[1])
-
-
-def test_whoever_transforms_the_call_sees_pytorchs_ops():
-    from torch.utils.flop_counter import FlopCounterMode
-
-    module, x = nn.Linear(4, 3), torch.randn(5, 2, 4)
-    fast = accelerate(module, x[0])
-    assert_same(torch.vmap(fast)(x), module(x))
-    with FlopCounterMode(display=False) as counter:
-        fast(x)
-    assert counter.get_total_flops() == 2 * x.numel() * 3
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(64), nn.Linear(64, 256), nn.SiLU(), nn.Linear(256, 64)
-        )
-
-    def forward(self, x):
-        return x + self.mlp(x) / 4
-
-
-class Deep(nn.Module):
-    def __init__(self, depth=48):
-        super().__init__()
-        self.blocks, self.head = nn.ModuleList(Block() for _ in range(depth)), nn.Linear(64, 5)
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x)
-
-    def classify(self, x):
-        return self(x).argmax(-1)
-
-
-def test_repeated_blocks_share_one_trace(device):
-    torch._dynamo.reset()
-    module, x = randomized(Deep()).to(device), torch.randn(20, 64, device=device)
-    before = traces()
-    fast = accelerate(module, precision="strict")
-    assert_agrees(fast, module, x)
-    assert_agrees(fast, module, x[:7])
-    assert traces() == before + 2
-    module.blocks[5] = randomized(Block()).to(device)
-    assert_agrees(fast, module, x)
-    y, names = profiled(lambda: fast.classify(x))
-    assert_same(y, module.classify(x))
-    assert not products_in_pytorch(names)
-    assert any(name.startswith("fuseline::") and "blocks.47" in name for name in names)
-    assert not any("_compiled_call_impl" in vars(part) for part in module.modules())
-
-
-def test_other_threads_run_the_original_as_it_is():
-    module, x = randomized(Deep(16)), torch.randn(20, 64)
-    fast, expected = accelerate(module, x), module(x)
-    barrier = threading.Barrier(3)
-
-    @torch.no_grad()
-    def run(function):
-        barrier.wait()
-        return [function(x) for _ in range(20)]
-
-    with ThreadPoolExecutor(3) as pool:
-        original, *accelerated = pool.map(run, [module, fast, fast])
-    assert_same(original, [expected] * 20, 0)
-    assert_same(accelerated, [[fast(x)] * 20] * 2, 0)
-
-
-@pytest.mark.gpu
-def test_its_memory_is_pytorchs_and_that_of_one_block():
-    def peak(depth):
-        fast = accelerate(Deep(depth).cuda(), x[:64], precision="strict")
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        fast(x)
-        return torch.cuda.max_memory_allocated() - before
-
-    x = torch.randn(1 << 20, 64, device="cuda")
-    hidden_bytes = 4 * x.nbytes
-    assert hidden_bytes < peak(16) == peak(48) < 4 * hidden_bytes
+    expected, aligned_bytes = fast(ids), allocated_bytes()
+    for weight in module.parameters():
+        moved = torch.frombuffer(bytearray(weight.nbytes + 1), dtype=dtype, offset=1)
+        weight.data = moved.view_as(weight).copy_(weight)
+    assert_same(fast(ids), expected, 0)
+    assert 0 < aligned_bytes <= allocated_bytes() < aligned_bytes + module.matrix.nbytes
 
 
 def test_it_takes_pytorchs_number_of_threads():
@@ -398,34 +234,8 @@ def test_it_takes_pytorchs_number_of_threads():
         torch.set_num_threads(threads)
 
 
-def test_a_long_first_call_shows_its_progress(monkeypatch, caplog):
+def test_a_long_first_call_shows_its_progress(monkeypatch):
     monkeypatch.setattr(_notices, "_PATIENCE_SECONDS", 0.001)
-    with caplog.at_level(logging.WARNING, "fuseline"):
+    with TestCase().assertLogs("fuseline", logging.WARNING) as logged:
         accelerate(nn.Linear(11, 13), torch.randn(2, 11))
-    assert "fuseline: tracing Linear" in caplog.text
-
-
-class Mixed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.deep, self.spectral = Deep(16), Spectral()
-
-    def forward(self, x):
-        y = self.deep(x)
-        return self.spectral(torch.cat([y, y[:, :3]], 1))
-
-
-def test_explain_says_what_ran_where(device):
-    explanation = explain(Mixed().to(device), torch.randn(256, 64, device=device))
-    rows = explanation.rows
-    assert sum(row.share for row in rows) == pytest.approx(1)
-    assert any(
-        row.module.startswith("deep.blocks.*") and "Contract" in row.what and row.calls == 16
-        for row in rows
-    )
-    left = {row.what: row for row in rows if row.is_in_pytorch}
-    assert left.keys() == {"cat", "sort"}
-    assert left["sort"].module == "spectral"
-    assert "test_accelerate.py" in left["sort"].note
-    assert "not traced" in left["cat"].note
-    assert "deep.head" in str(explanation)
+    assert "fuseline: tracing Linear" in "".join(logged.output)

@@ -9,6 +9,7 @@ from torch import nn
 
 from fuseline.torch import accelerate
 from torch_modules import (
+    Function,
     Tagger,
     assert_same,
     esmfold_triangle,
@@ -61,6 +62,8 @@ CHANGES_OF_VALUES = [optimizer_step, moving_average, low_rank_merge, load]
 CHANGES = {
     **{change.__name__: change for change in (*CHANGES_OF_VALUES, replace_data)},
     "load_a_child": lambda module: load(module.head),
+    "no_bias": lambda module: setattr(module.head, "bias", None),
+    "wrapped_head": lambda module: setattr(module, "head", nn.Sequential(module.head, nn.Tanh())),
     "load_by_assignment": functools.partial(load, assign=True),
     "head": lambda module: setattr(module, "head", nn.Linear(32, 7).to(module.head.weight.device)),
     "attribute": lambda module: setattr(module, "temperature", 3.0),
@@ -153,3 +156,24 @@ def test_a_captured_graph_follows_new_inputs_and_weights(name):
         module.load_state_dict({key: x.roll(seed, 0) for key, x in state.items()})
         graph.replay()
         assert_same(results, module(*arguments), 1e-2)
+
+
+@pytest.mark.gpu
+def test_a_call_starts_ahead_of_its_guards_until_that_is_in_vain():
+    def steps(flips):
+        y, names = profiled(lambda: fast(x, flips))
+        assert_same(y, module(x, flips))
+        return sum(name.startswith("fuseline::loop") for name in names)
+
+    module = Function(lambda x, flips: (1 - x if flips else x - 1).exp())
+    fast, x = accelerate(module), torch.randn(20, device="cuda")
+    assert [*map(steps, [False] * 3 + [True] * 3 + [False])] == [1, 1, 1, 2, 1, 1, 1]
+
+
+@pytest.mark.gpu
+def test_an_index_that_only_an_earlier_trace_would_take_raises_nothing():
+    module = Function(lambda table, ids, wraps: table[ids % len(table) if wraps else ids] * 2)
+    fast, table = accelerate(module), torch.randn(4, 3, device="cuda")
+    for ids, wraps in [([0, 3], False)] * 3 + [([0, 9], True)] * 3:
+        arguments = table, torch.tensor(ids, device="cuda"), wraps
+        assert_same(fast(*arguments), module(*arguments))

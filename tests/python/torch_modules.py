@@ -60,6 +60,15 @@ class Function(nn.Module):
         self.forward = function
 
 
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = nn.Linear(8, 8), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.after(self.before(x).sort().values)
+
+
 def in_float64(value):
     return pytree.tree_map_only(
         torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, value

@@ -21,13 +21,13 @@ constexpr std::size_t kCachedPlanBytes = 16 << 20;
 // A plan, and what has been learnt about it.
 class CachedPlan {
  public:
-  CachedPlan(const Program& program, Plan plan, const Call& call,
+  CachedPlan(const Program& program, Plan plan, const Graph& graph,
              std::shared_ptr<const Modules> modules)
       : program_(program),
         modules_(std::move(modules)),
         prepared_(std::move(plan), *modules_),
-        outputs_(call.outputs.size()),
-        sharing_(call.inputs.size() * outputs_) {}
+        outputs_(graph.outputs().size()),
+        sharing_(graph.inputs().size() * outputs_) {}
 
   [[nodiscard]] const PreparedPlan& prepared() const { return prepared_; }
   [[nodiscard]] std::size_t bytes() const {
@@ -79,7 +79,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
     const GpuScope scope(gpu(options_.passes.target.index));
     options_.deferred_error->report();
     require_tensors_on(gpu().device, *graph_, call);
-    const std::shared_ptr<CachedPlan> cached = plan_for(call);
+    const std::shared_ptr<CachedPlan> cached = plan_for(call.sizes);
     const PreparedPlan& prepared = cached->prepared();
     Staging staging = plan_staging(call, [&](int input, int output) {
       return cached->may_share_buffer(call.sizes, input, output);
@@ -96,6 +96,12 @@ class Runner : public std::enable_shared_from_this<Runner> {
       keep_for_graph(lane, shared_from_this());
     }
     Invocation(call, prepared, std::move(staging), lane, resources_).run();
+  }
+
+  bool enqueues_any_data(const Sizes& sizes) {
+    const GpuScope scope(gpu(options_.passes.target.index));
+    const std::shared_ptr<CachedPlan> cached = plan_for(sizes);
+    return !cached->prepared().may_raise_alarm && !cached->prepared().routine.waits_on_host();
   }
 
   void keep_for_ever() { self_ = shared_from_this(); }
@@ -148,17 +154,17 @@ class Runner : public std::enable_shared_from_this<Runner> {
     }
   }
 
-  std::shared_ptr<CachedPlan> plan_for(const Call& call) {
-    std::string key = key_of_sizes(call.sizes);
+  std::shared_ptr<CachedPlan> plan_for(const Sizes& sizes) {
+    std::string key = key_of_sizes(sizes);
     std::unique_lock lock(plans_mutex_);
     if (const auto* found = plans_.find(key)) return *found;
     lock.unlock();
     release_for_dead_graphs();
-    Plan plan = program_.plan(call.sizes);
+    Plan plan = program_.plan(sizes);
     require_within_limit(plan);
     upload_constants(plan);
-    if (takes<Alarm>(plan.steps)) add_poison_steps(*graph_, call.sizes, plan);
-    auto cached = std::make_shared<CachedPlan>(program_, std::move(plan), call, modules());
+    if (takes<Alarm>(plan.steps)) add_poison_steps(*graph_, sizes, plan);
+    auto cached = std::make_shared<CachedPlan>(program_, std::move(plan), *graph_, modules());
     lock.lock();
     if (const auto* found = plans_.find(key)) return *found;
     plans_.insert(std::move(key), cached, cached->bytes());
@@ -192,6 +198,9 @@ class GpuExecutable final : public Executable {
     return runner_->describe(sizes);
   }
   void run(const Call& call) override { runner_->run(call); }
+  [[nodiscard]] bool enqueues_any_data(const Sizes& sizes) override {
+    return runner_->enqueues_any_data(sizes);
+  }
 
  private:
   std::shared_ptr<Runner> runner_;

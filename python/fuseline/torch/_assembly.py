@@ -14,9 +14,11 @@ from fuseline.torch._notices import Fallback
 from fuseline.torch._origins import line_of, module_of, op_of
 from fuseline.torch._parts import Part, scope
 from fuseline.torch._program import Program
+from fuseline.torch._replay import mark_for_replay
 from fuseline.torch._rewrites import prepare
 from fuseline.torch._schedule import (
     Schedule,
+    draws,
     has_effects,
     is_view,
     reads_strides,
@@ -136,7 +138,7 @@ class Assembly:
         """Records a fallback too, unless the node is no work that Fuseline could take over."""
         if writes_into_input(node):
             return "it writes into an input or a buffer"
-        if not node.users and has_effects(node):
+        if not node.users and draws(node):
             return "it only advances the random generator"
         if is_host_scalar(node, self._trace.device):
             return "it computes a number on the host"
@@ -159,9 +161,13 @@ def _scalar_on(value: Tensor | float, device: torch.device) -> Tensor:
 
 def _in_scope(op: Callable[..., Any], part: Part) -> Callable[..., Any]:
     def run_in_pytorch(*args: Any, **kwargs: Any) -> Any:
-        if not torch._C._autograd._profiler_enabled():
-            return op(*args, **kwargs)
-        with scope(part):
-            return op(*args, **kwargs)
+        try:
+            if not torch._C._autograd._profiler_enabled():
+                return op(*args, **kwargs)
+            with scope(part):
+                return op(*args, **kwargs)
+        except Exception as error:
+            mark_for_replay(error)
+            raise
 
     return run_in_pytorch

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, fx
@@ -18,7 +18,9 @@ from fuseline._session import Precision
 from fuseline.torch._assembly import Assembly
 from fuseline.torch._conversion import Trace
 from fuseline.torch._decompositions import decompositions
+from fuseline.torch._head_start import with_head_start
 from fuseline.torch._notices import Fallback, describe, progress, warn
+from fuseline.torch._replay import mark_for_replay
 from fuseline.torch._whole_ops import whole_ops
 
 NEEDS_GRADIENTS = Fallback(
@@ -26,6 +28,13 @@ NEEDS_GRADIENTS = Fallback(
 )
 
 Function = Callable[..., Any]
+
+
+class Compiled(NamedTuple):
+    function: Function
+    fallbacks: list[Fallback]
+    head_start: Function | None = None  # The same function, as `with_head_start` gives it.
+
 
 _until_guarded = contextlib.ExitStack()
 
@@ -47,7 +56,7 @@ def backend(
             f"Fuseline's one option is 'precision', not {', '.join(map(repr, others))}"
         )
     with progress("converting a graph"), whole_ops():
-        function, fallbacks = compile_graph(module, example, precision, {})
+        function, fallbacks, _ = compile_graph(module, example, precision, {})
     if fallbacks:
         warn(f"part of a graph stays in PyTorch:{describe(fallbacks)}")
     return function
@@ -55,11 +64,11 @@ def backend(
 
 def compile_graph(
     module: fx.GraphModule, example: Sequence[Any], precision: Precision, roots: Mapping[str, str]
-) -> tuple[Function, list[Fallback]]:
+) -> Compiled:
     """Must be called by Dynamo, under `whole_ops`. `roots` is as for `module_of`."""
     _require_all_guards()
     if obstacle := _obstacle(module, example):
-        return module.forward, [obstacle]
+        return Compiled(module.forward, [obstacle])
     made: list[tuple[Assembly, ViewAndMutationMeta]] = []
 
     def assemble(functional: fx.GraphModule, _example: Sequence[Any]) -> Function:
@@ -79,14 +88,16 @@ def compile_graph(
         )
     [(assembly, effects)] = made
     if len(effects.input_info) != len(example):
-        return module.forward, [Fallback("the call", "it writes into inputs that share memory")]
+        shared = Fallback("the call", "it writes into inputs that share memory")
+        return Compiled(module.forward, [shared])
     is_bare = not assembly.fallbacks and _only_computes(effects)
     function = assembly.module.forward if is_bare else wrapped
     if written := [i for i, info in enumerate(effects.input_info) if info.mutates_data]:
         function = _unless_writes_overlap(function, module.forward, written)
     if assembly.device.type == "cpu":
-        function = _with_pytorchs_errors(function, module.forward)
-    return function, assembly.fallbacks
+        function = _with_pytorchs_errors(function, module.forward, written)
+    head_start = with_head_start(assembly.module) if is_bare else None
+    return Compiled(function, assembly.fallbacks, head_start)
 
 
 def _obstacle(module: fx.GraphModule, example: Sequence[Any]) -> Fallback | None:
@@ -170,7 +181,7 @@ def _span_of(x: Tensor) -> range:
     return range(start := x.data_ptr(), start + (reach + 1) * x.itemsize)
 
 
-def _with_pytorchs_errors(function: Function, in_pytorch: Function) -> Function:
+def _with_pytorchs_errors(function: Function, in_pytorch: Function, written: list[int]) -> Function:
     """For bad data, such as an index out of range. A call on a GPU has returned by then."""
 
     def run(*arguments: Any) -> Any:
@@ -178,8 +189,13 @@ def _with_pytorchs_errors(function: Function, in_pytorch: Function) -> Function:
             return function(*arguments)
         except ValueError as error:
             refusal = str(error)
-        results = in_pytorch(*arguments)
+        copies = [x.clone() if i in written else x for i, x in enumerate(arguments)]
+        try:
+            results = in_pytorch(*copies)
+        except Exception as error:
+            mark_for_replay(error)
+            raise
         warn(f"a call ran in PyTorch, because Fuseline refused it: {refusal}")
-        return results
+        return in_pytorch(*arguments) if written else results
 
     return run

@@ -14,6 +14,7 @@ class Host:
     """python/native/program.h reads these attributes."""
 
     array_type = Tensor
+    weight_type = torch.nn.Parameter
     threads = staticmethod(torch.get_num_threads)
     is_profiling = staticmethod(torch._C._autograd._profiler_enabled)
     _gpu: ClassVar[torch.device | None] = None  # Fuseline uses one in a process.

@@ -66,7 +66,10 @@ class AcceleratedModule(nn.Module):
             or own["_backward_pre_hooks"]
         ):
             return super().__call__(*args, **kwargs)
-        return own["forward"](*args, **kwargs)
+        forward = own["forward"]
+        if type(forward) is not Forward or is_dynamo_compiling():
+            return forward(*args, **kwargs)
+        return forward.runner.call(args, kwargs)  # Calling an object is slow.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "forward" not in self.__dict__:

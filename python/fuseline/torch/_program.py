@@ -21,7 +21,7 @@ class Program:
     """`run` takes the conversion's inputs and then the symbols of its sizes."""
 
     def __init__(self, conversion: Conversion, precision: Precision) -> None:
-        device = conversion.trace.device
+        device = self.device = conversion.trace.device
         parts: list[Part] = []
         with torch.cuda.device(device if device.type == "cuda" else -1):
             self._native = _native.Program(
@@ -40,6 +40,7 @@ class Program:
         for kind, members in self._native.nodes():
             notes = (text for op, module in members if op == "Contract" for text in remarks[module])
             parts.append(fused_part(kind, members, () if kind == "projection" else notes))
+        self.run_if_alike = self._native.run_if_alike
         self.run: Callable[..., tuple[Tensor, ...]]
         self.run = self._run_first if device.type == "cuda" else self._native.run
 

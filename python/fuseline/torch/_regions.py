@@ -19,12 +19,14 @@ from torch.compiler import is_dynamo_compiling
 # A stack is split into regions if that spares the trace at least this many modules.
 _FEWEST_SPARED = 64
 
+SKIP_WITH_CALLEES = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """If it is called after a graph break, neither it nor what it calls is traced."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    set_code_exec_strategy(function.__code__, SKIP_WITH_CALLEES)
     return function
 
 

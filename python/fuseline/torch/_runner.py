@@ -13,7 +13,7 @@ from fuseline.torch._backend import NEEDS_GRADIENTS
 from fuseline.torch._errors import UnsupportedModuleError
 from fuseline.torch._notices import Fallback, describe, warn
 from fuseline.torch._regions import Regions, Run, call_catching, holds_deep_stack
-from fuseline.torch._tracer import GraphBreakError, Settings, Tracer
+from fuseline.torch._tracer import NO_WHOLE_TRACE, GraphBreakError, Settings, Tracer
 
 _is_grad_enabled = torch.is_grad_enabled
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -116,6 +116,8 @@ class _Region:
     def _run_traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """After a graph break, Dynamo would leave the modules of torch.nn to PyTorch."""
         tracer = self._tracer
+        if (result := tracer.run_whole_trace(args, kwargs)) is not NO_WHOLE_TRACE:
+            return result
         if not tracer.entry.has_broken:
             try:
                 return tracer.run(args, kwargs)

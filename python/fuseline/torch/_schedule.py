@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from fuseline.torch import _layouts as layouts
-from fuseline.torch._conversion import Trace, is_host_scalar, tensors_of
+from fuseline.torch._conversion import Trace
 
 
 def is_view(node: fx.Node) -> bool:
@@ -27,11 +27,14 @@ def writes_into_input(node: fx.Node) -> bool:
 
 
 def has_effects(node: fx.Node) -> bool:
-    return bool(node.op == "call_function" and node.is_impure()) or _draws_in_layers(node)
+    return bool(node.op == "call_function" and node.is_impure()) or draws(node)
 
 
-def _draws_in_layers(node: fx.Node) -> bool:
-    return node.target is torch.ops.fuseline.recurrent.default and bool(node.args[6])
+def draws(node: fx.Node) -> bool:
+    """Whether it advances the random generator."""
+    if node.target is torch.ops.fuseline.recurrent.default:
+        return bool(node.args[6])  # The rate of dropout between its layers.
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 class Schedule:
@@ -82,8 +85,7 @@ class Schedule:
 
     def _is_read_as_base(self, reader: fx.Node, source: fx.Node) -> bool:
         """An op that sees strides may reach past a view."""
-        is_scalar = is_host_scalar(source, self._trace.device)
-        return (reader in self._takeable and not is_scalar) or reads_strides(reader)
+        return reader in self._takeable or reads_strides(reader)
 
     def _sources(self, node: fx.Node) -> Iterator[fx.Node]:
         """Without the sizes that Fuseline computes for itself."""
@@ -112,15 +114,12 @@ class Schedule:
         needed: dict[fx.Node, int] = {}
         for node in reversed(self._stages):
             if node in self._takeable:
+                # A node with several results stays beside the nodes that pick them.
                 is_result = node.target is operator.getitem
-                if not is_result and not _has_several_results(node):
+                if not is_result and isinstance(node.meta["val"], torch.Tensor):
                     self._stages[node] = needed.get(node, latest)
             for base in map(self.base_of, self._sources(node)):
                 needed[base] = min(needed.get(base, latest), self._stages[node] - 1 | 1)
-
-
-def _has_several_results(node: fx.Node) -> bool:
-    return not isinstance(node.meta["val"], torch.Tensor) and bool(tensors_of(node))
 
 
 def reads_strides(node: fx.Node) -> bool:

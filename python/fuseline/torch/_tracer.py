@@ -17,24 +17,31 @@ from unittest import mock
 import torch
 from torch import fx, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import config, convert_frame, exc, utils
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import TensorPropertySource
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import _config as shape_config
 
 from fuseline._session import Precision
 from fuseline.torch._backend import compile_graph
+from fuseline.torch._chunk_loops import IS_A_CHUNK_LOOP, chunk_loops_in_python
 from fuseline.torch._errors import UnsupportedModuleError
+from fuseline.torch._head_start import UncoveredError, call_unchecked
 from fuseline.torch._notices import Fallback, describe, progress, users_line
+from fuseline.torch._regions import SKIP_WITH_CALLEES
+from fuseline.torch._replay import replaying_frames
 from fuseline.torch._transformer_paths import encoders_as_if_nested
 from fuseline.torch._whole_ops import whole_ops
+from fuseline.torch._whole_trace import WholeTrace
 
 # For one function. Layers that know their own index take a trace each, for each kind of call.
 MOST_TRACES = 256
 UNTRACED = "Python code"
+NO_WHOLE_TRACE = object()
 ENDS_A_GRAPH = "an accelerated module runs by itself"
 
 
@@ -48,15 +55,17 @@ class Settings:
 
     def __call__(self, module: fx.GraphModule, example: Sequence[Any]) -> Callable[..., Any]:
         frame = _traced_frame.get()
-        function, fallbacks = compile_graph(module, example, self.precision, frame.roots)
-        frame.fallbacks += fallbacks
-        return function
+        compiled = compile_graph(module, example, self.precision, frame.roots)
+        frame.fallbacks += compiled.fallbacks
+        frame.head_start = compiled.head_start
+        return compiled.function
 
 
 @dataclasses.dataclass
 class _Frame:
     roots: dict[str, str]  # The names of the modules that its variables hold.
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
+    head_start: Callable[..., Any] | None = None
 
 
 _traced_frame: ContextVar[_Frame] = ContextVar("traced_frame")
@@ -76,6 +85,7 @@ class _Entry:
 
     function: Callable[..., Any]
     has_broken: bool = False
+    whole_traces: dict[Settings, list[WholeTrace]] = dataclasses.field(default_factory=dict)
 
 
 @functools.lru_cache(1024)
@@ -101,6 +111,25 @@ class Tracer:
         self._fallbacks = fallbacks
         self._torchdynamo_orig_backend = settings  # Dynamo looks up traces by this.
         self.entry = _entry_for(_structure_of(module))
+        self._whole_traces = self.entry.whole_traces.setdefault(settings, [])
+        self._last: WholeTrace | None = None
+        self._gives_head_starts = True  # Until one is in vain, which doubles that call's work.
+
+    def run_whole_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """NO_WHOLE_TRACE, with nothing done, if none covers the call."""
+        variables = {"module": self._module, "args": args, "kwargs": kwargs}
+        last = self._last
+        if last and last.run_unchecked and self._gives_head_starts and last.is_alive():
+            try:
+                return call_unchecked(last.run_unchecked, last.covers, variables)
+            except UncoveredError as error:
+                self._gives_head_starts = not error.has_wasted_work
+        for trace in self._whole_traces:
+            if trace.is_alive() and trace.covers(variables):
+                self._last = trace
+                return trace.run(self._module, args, kwargs)
+        self._last = None
+        return NO_WHOLE_TRACE
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entry, module = self.entry.function, self._module
@@ -118,14 +147,13 @@ class Tracer:
     def _convert(self, frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
         module, settings = self._module, self._torchdynamo_orig_backend
         if any(map(nn.parameter.is_lazy, module.parameters())):  # This call makes its weights.
-            untraced = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-            return ConvertFrameReturn(untraced, apply_to_code=False)
+            return ConvertFrameReturn(SKIP_WITH_CALLEES, apply_to_code=False)
         names = {id(part): name for name, part in module.named_modules()}
         traced = _Frame({key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names})
         known_breaks = len(utils.graph_break_reasons)
         token = _traced_frame.set(traced)
         try:
-            with progress(f"tracing {module._get_name()}"), _configured():
+            with progress(f"tracing {module._get_name()}"), _configured(settings):
                 convert = convert_frame.convert_frame_assert(settings, one_graph=settings.fullgraph)
                 result = convert(frame, *args, **kwargs)
             has_broken = len(utils.graph_break_reasons) > known_breaks
@@ -139,13 +167,14 @@ class Tracer:
             raise UnsupportedModuleError(
                 f"part of {module._get_name()} would stay in PyTorch:{describe(traced.fallbacks)}"
             )
-        if (
-            has_broken
-            and frame.f_code is self.entry.function.__code__
-            and not self.entry.has_broken
-        ):
+        is_entry = frame.f_code is self.entry.function.__code__
+        if is_entry and has_broken and not self.entry.has_broken:
             self.entry.has_broken = True
             raise GraphBreakError
+        if is_entry and not has_broken and result.guarded_code is not None:
+            alive = filter(WholeTrace.is_alive, self._whole_traces)
+            whole = WholeTrace(result.guarded_code, frame.f_globals, traced.head_start)
+            self._whole_traces[:] = whole, *alive
         self._fallbacks += traced.fallbacks
         return result
 
@@ -154,6 +183,8 @@ class Tracer:
         """PyTorch runs the frame, and so raises the module's own error for wrong arguments."""
         cause = getattr(error, "inner_exception", error)
         traced.fallbacks += _untraced(str(cause), getattr(error, "real_stack", None) or ())
+        if IS_A_CHUNK_LOOP in str(cause):  # What slices the chunks is worth no trace.
+            return ConvertFrameReturn(SKIP_WITH_CALLEES)
         if error.frame_exec_strategy is not None:
             return ConvertFrameReturn(error.frame_exec_strategy)
         return ConvertFrameReturn(apply_to_code=not _may_be_the_callers(error))
@@ -169,7 +200,8 @@ def _untraced(message: str, stack: Sequence[FrameSummary]) -> list[Fallback]:
         return []
     line = users_line([(frame.filename, frame.lineno or 0) for frame in stack])
     headline = message.strip().partition("\n")[0]
-    return [Fallback(UNTRACED, f"PyTorch cannot trace it ({headline})", line)]
+    why = IS_A_CHUNK_LOOP if IS_A_CHUNK_LOOP in message else f"PyTorch cannot trace it ({headline})"
+    return [Fallback(UNTRACED, why, line)]
 
 
 def _read_size_directly(source: TensorPropertySource, code: Any) -> None:
@@ -181,8 +213,17 @@ def _read_size_directly(source: TensorPropertySource, code: Any) -> None:
     code.call_method(int(source.idx is not None))
 
 
+_add_no_hasattr_guard = GuardManager.add_no_hasattr_guard
+
+
+def _guard_unless_a_mark(manager: GuardManager, name: str, *rest: Any) -> None:
+    """All sizes are open, so `mark_dynamic` changes nothing. Looking for its mark is slow."""
+    if name != "_dynamo_dynamic_indices":
+        _add_no_hasattr_guard(manager, name, *rest)
+
+
 @contextlib.contextmanager
-def _configured() -> Iterator[None]:
+def _configured(settings: Settings) -> Iterator[None]:
     wrap_real = VariableBuilder.wrap_symfloat
     has_modes = torch._C._len_torch_function_stack() > 0
     read_size = TensorPropertySource.reconstruct if has_modes else _read_size_directly
@@ -193,11 +234,15 @@ def _configured() -> Iterator[None]:
             assume_static_by_default=False,
             recompile_limit=MOST_TRACES,
             record_runtime_overhead=False,
+            use_lamba_guard_for_object_aliasing=False,  # Such a guard would run Python.
         ),
+        contextlib.nullcontext() if settings.fullgraph else chunk_loops_in_python(),
         encoders_as_if_nested(),
+        replaying_frames(),
         whole_ops(),
         # This guard runs Python in each call, for a backward pass that our graphs do not have.
         mock.patch.object(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", lambda *_: None),
+        mock.patch.object(GuardManager, "add_no_hasattr_guard", _guard_unless_a_mark),
         mock.patch.object(TensorPropertySource, "reconstruct", read_size),
         # Two sizes that are equal in the first call need not be so in the next.
         shape_config.patch(use_duck_shape=False),

@@ -1,0 +1,119 @@
+"""Models whose repeated blocks share a trace, and `explain`."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from fuseline.torch import accelerate, explain
+from torch_modules import (
+    Spectral,
+    assert_agrees,
+    assert_same,
+    products_in_pytorch,
+    profiled,
+    randomized,
+    traces,
+)
+
+pytestmark = [pytest.mark.usefixtures("inference"), pytest.mark.filterwarnings("error:fuseline")]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(64), nn.Linear(64, 256), nn.SiLU(), nn.Linear(256, 64)
+        )
+
+    def forward(self, x):
+        return x + self.mlp(x) / 4
+
+
+class Deep(nn.Module):
+    def __init__(self, depth=48):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(Block() for _ in range(depth)), nn.Linear(64, 5)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+    def classify(self, x):
+        return self(x).argmax(-1)
+
+
+def test_repeated_blocks_share_one_trace(device):
+    torch._dynamo.reset()
+    module, x = randomized(Deep()).to(device), torch.randn(20, 64, device=device)
+    before = traces()
+    fast = accelerate(module, precision="strict")
+    assert_agrees(fast, module, x)
+    assert_agrees(fast, module, x[:7])
+    assert traces() == before + 2
+    module.blocks[5] = randomized(Block()).to(device)
+    assert_agrees(fast, module, x)
+    y, names = profiled(lambda: fast.classify(x))
+    assert_same(y, module.classify(x))
+    assert not products_in_pytorch(names)
+    assert any(name.startswith("fuseline::") and "blocks.47" in name for name in names)
+    assert not any("_compiled_call_impl" in vars(part) for part in module.modules())
+
+
+def test_other_threads_run_the_original_as_it_is():
+    module, x = randomized(Deep(16)), torch.randn(20, 64)
+    fast, expected = accelerate(module, x), module(x)
+    barrier = threading.Barrier(3)
+
+    @torch.no_grad()
+    def run(function):
+        barrier.wait()
+        return [function(x) for _ in range(20)]
+
+    with ThreadPoolExecutor(3) as pool:
+        original, *accelerated = pool.map(run, [module, fast, fast])
+    assert_same(original, [expected] * 20, 0)
+    assert_same(accelerated, [[fast(x)] * 20] * 2, 0)
+
+
+@pytest.mark.gpu
+def test_its_memory_is_pytorchs_and_that_of_one_block():
+    def peak(depth):
+        fast = accelerate(Deep(depth).cuda(), x[:64], precision="strict")
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        fast(x)
+        return torch.cuda.max_memory_allocated() - before
+
+    x = torch.randn(1 << 20, 64, device="cuda")
+    hidden_bytes = 4 * x.nbytes
+    assert hidden_bytes < peak(16) == peak(48) < 4 * hidden_bytes
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.deep, self.spectral = Deep(16), Spectral()
+
+    def forward(self, x):
+        y = self.deep(x)
+        return self.spectral(torch.cat([y, y[:, :3]], 1))
+
+
+def test_explain_says_what_ran_where(device):
+    explanation = explain(Mixed().to(device), torch.randn(256, 64, device=device))
+    rows = explanation.rows
+    assert sum(row.share for row in rows) == pytest.approx(1)
+    assert any(
+        row.module.startswith("deep.blocks.*") and "Contract" in row.what and row.calls == 16
+        for row in rows
+    )
+    left = {row.what: row for row in rows if row.is_in_pytorch}
+    assert left.keys() == {"cat", "sort"}
+    assert left["sort"].module == "spectral"
+    assert "torch_modules.py" in left["sort"].note
+    assert "not traced" in left["cat"].note
+    assert "deep.head" in str(explanation)
