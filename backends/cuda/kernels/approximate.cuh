@@ -20,6 +20,17 @@ __device__ __forceinline__ float binary_sigmoid(float a) {
   return ptx::approximate_reciprocal(1 + ptx::approximate_power_of_two(-a));
 }
 
+// The same to within 1e-5 of the result, or 2^-125, with the reciprocal made by two steps of
+// Newton's method. It is for code that waits on the special-function unit, which this uses half as
+// much.
+__device__ __forceinline__ float binary_sigmoid_by_newton(float a) {
+  const float divisor = 1 + ptx::approximate_power_of_two(ptx::minimum(-a, 125));
+  const float guess = __int_as_float(0x7EF311C7 - __float_as_int(divisor));  // Within 5.1%.
+  const float error = fmaf(-divisor, guess, 1);
+  const float better = fmaf(guess, error, guess);
+  return fmaf(better, error * error, better);
+}
+
 __device__ __forceinline__ float sigmoid(float a) {
   return __fdividef(1.0F, 1.0F + exponential(-a));
 }

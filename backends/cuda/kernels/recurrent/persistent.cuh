@@ -144,11 +144,17 @@ __device__ __forceinline__ UnitState advance(UnitState state, float4 input, floa
     using approximate::kLog2E;
     return approximate::binary_sigmoid(fmaf(matmul, kLog2E * by, kLog2E * sum));
   };
+  // For gates whose error does not build up from step to step.
+  const auto passing_gate = [&](float product, float by, float sum) {
+    using approximate::kLog2E;
+    return kExact ? gate(product, by, sum)
+                  : approximate::binary_sigmoid_by_newton(fmaf(product, kLog2E * by, kLog2E * sum));
+  };
   if constexpr (kCell == Cell::kLstm) {
     const float added =
-        gate(recalled.x, scale.x, input.x) * squash(fmaf(recalled.w, scale.w, input.w));
+        passing_gate(recalled.x, scale.x, input.x) * squash(fmaf(recalled.w, scale.w, input.w));
     const float cell = fmaf(gate(recalled.z, scale.z, input.z), state.cell, added);
-    return {gate(recalled.y, scale.y, input.y) * squash(cell), cell};
+    return {passing_gate(recalled.y, scale.y, input.y) * squash(cell), cell};
   } else if constexpr (kCell == Cell::kGru) {
     const float reset = gate(recalled.y, scale.y, input.y);
     const float update = gate(recalled.x, scale.x, input.x);

@@ -98,7 +98,7 @@ class InputWarps {
       }
       handed.move_to(next);
       if (next.step < batch_.steps) fetch();
-      const auto operand = [&](int pair, int part, uint32_t(&words)[4]) {
+      const auto operand = [&](int pair, int part, uint32_t (&words)[4]) {
         ptx::load_matrices_transposed(words, ptx::shared_address(staged + job_.lane) +
                                                  16 * (part * Config::kUnits + 32 * pair));
       };
@@ -139,7 +139,7 @@ class InputWarps {
       stage_sequence(quads, buffer);
       frame.move_to(next);
       fetch(next);
-      const auto operand = [&](int pair, int part, uint32_t(&words)[4]) {
+      const auto operand = [&](int pair, int part, uint32_t (&words)[4]) {
         ptx::load_matrices(
             words,
             ptx::shared_address(

@@ -1,5 +1,5 @@
 // The warps of the wavefront kernel that carry the recurrence. The time of a step is the time from
-// `wait_phase` to `send_state` plus the state's journey, so all else is done outside that stretch.
+// `wait_phase` to the last send plus the state's journey, so all else is done outside that stretch.
 #pragma once
 
 #include "backends/cuda/kernels/recurrent/wavefront_job.cuh"
@@ -17,7 +17,11 @@ class StateWarps {
         shared_(job.shared),
         weights_(job.arguments.state_weights.fragments, job.matrix_index(),
                  job.shared.state_weights, job.warp),
-        weight_scale_(job.arguments.state_weights.scales[job.scale_index()]) {}
+        weight_scale_(job.arguments.state_weights.scales[job.scale_index()]) {
+    // Each block starts with its neighbour, so that no block is sent to by all at once.
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) receivers_[i] = ptx::opaque((job.block + i + 1) % kBlocks);
+  }
 
   __device__ __forceinline__ void run(const States<Element>& states) const {
     for (int tile = 0; tile < job_.tiles; ++tile) load_states(states, tile);
@@ -44,6 +48,12 @@ class StateWarps {
   struct Outcome {
     float hidden[2];
     uint32_t sent[kParts];
+  };
+
+  // Where the thread's word of a state goes in each block of the cluster.
+  struct Destinations {
+    ptx::SharedAddress words[kBlocks];
+    ptx::SharedAddress barriers[kBlocks];
   };
 
   __device__ bool is_last_layer() const { return job_.layer == Config::kLayers - 1; }
@@ -145,6 +155,7 @@ class StateWarps {
       is_live[i] =
           job_.time_of(turn.step) < row.length && (kHidden == kUnits || job_.unit < kHidden);
     }
+    const Destinations destinations = destinations_of(next);
     const ptx::SharedAddress from = buffer(turn) + job_.lane * 16;
 
     ptx::wait_phase(job_.sums_full(), (turn.step * job_.tiles + turn.tile) & 1);
@@ -172,21 +183,25 @@ class StateWarps {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       outcome.sent[part] = pack_part(part, states[0].hidden * up[0], states[1].hidden * up[1]);
-      send_state(next, part, outcome.sent[part]);
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        ptx::send_in_cluster(destinations.words[i] + part * kPartBytes, outcome.sent[part],
+                             destinations.barriers[i]);
+      }
     }
     carried = {states[0].hidden, states[0].cell, states[1].hidden, states[1].cell};
     return outcome;
   }
 
-  // Each block starts with its neighbour, so that no block is sent to by all at once.
-  __device__ __forceinline__ void send_state(Turn turn, int part, uint32_t pair) const {
-    const ptx::SharedAddress to =
-        buffer(turn) + part * kPartBytes + 4 * (job_.block * kRoleThreads + job_.thread);
+  __device__ __forceinline__ Destinations destinations_of(Turn turn) const {
+    const ptx::SharedAddress word = buffer(turn) + 4 * (job_.block * kRoleThreads + job_.thread);
+    Destinations all;
 #pragma unroll
-    for (int i = 1; i <= kBlocks; ++i) {
-      const unsigned block = (job_.block + i) % kBlocks;
-      ptx::send_in_cluster(ptx::in_block(to, block), pair, ptx::in_block(arrived(turn), block));
+    for (int i = 0; i < kBlocks; ++i) {
+      all.words[i] = ptx::opaque(ptx::in_block(word, receivers_[i]));
+      all.barriers[i] = ptx::opaque(ptx::in_block(arrived(turn), receivers_[i]));
     }
+    return all;
   }
 
   __device__ void store_states(const States<Element>& states, int tile) const {
@@ -229,6 +244,7 @@ class StateWarps {
   typename Job<Config>::Shared& shared_;
   const typename Job<Config>::SquareWeights weights_;
   const float4 weight_scale_;
+  unsigned receivers_[kBlocks];
 };
 
 }  // namespace fuseline::cuda::recurrent

@@ -149,7 +149,7 @@ class WideLayer : Config {
     } while (__any_sync(kAllLanes, is_awaited(fragments)));
 
     float sums[8][2];
-    const auto operand = [&](int pair, int part, uint32_t(&words)[4]) {
+    const auto operand = [&](int pair, int part, uint32_t (&words)[4]) {
       memcpy(words, &fragments[pair * kParts + part], sizeof(words));
     };
     weights.multiply(operand, sums);
