@@ -13,6 +13,11 @@ namespace fuseline {
 
 constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
 
+struct HiddenChainLimits {
+  std::int64_t most_operand_width;  // Of the other matmuls' left operands together.
+  std::int64_t most_result_width;
+};
+
 // Of the kernel that runs a kProjectionFusion. Widths count channels, and weights elements.
 struct ProjectionLimits {
   std::int64_t width_step = 1;                 // Both sides of a weight are multiples of it.
@@ -24,6 +29,8 @@ struct ProjectionLimits {
   std::int64_t most_chained_weights = kNoLimit;  // Of the matmuls that a tile passes in turn.
   std::int64_t most_meeting_matmuls = kNoLimit;  // Whose results one epilogue reads.
   std::int64_t most_plane_channels = kNoLimit;   // That prologues read from planes.
+  // Set for a kernel whose only chain is one matmul of hidden values, which it sums in registers.
+  std::optional<HiddenChainLimits> hidden_chain;
   // Operands and planes have 16 bits, so float32 ones are taken only if they may be narrowed.
   bool needs_half_operands = false;
   bool computes_sizes = false;  // A body may hold a SizeValue.

@@ -44,6 +44,13 @@ Node* outline(Graph& graph, FusionKind kind, const std::vector<Node*>& members,
   return fusion;
 }
 
+void replace_body(Graph& graph, const Node& fusion, Graph body) {
+  const Fusion op = {fusion.as<Fusion>()->kind, std::make_shared<Graph>(std::move(body))};
+  for (Value* result : graph.add(op, fusion.operands(), fusion.name())->results()) {
+    graph.replace_uses(fusion.result(result->index()), result);
+  }
+}
+
 Values escaping_values(const std::vector<Node*>& members) {
   const absl::flat_hash_set<const Node*> inside(members.begin(), members.end());
   const auto is_outside = [&](const Node* user) { return !inside.contains(user); };

@@ -16,6 +16,9 @@ enum class Captures : std::uint8_t { kScalarConstants, kAllConstants };
 Node* outline(Graph& graph, FusionKind kind, const std::vector<Node*>& members,
               const Values& results, Captures captures);
 
+// Puts a fusion of the same kind and operands, with this body, in the place of `fusion`.
+void replace_body(Graph& graph, const Node& fusion, Graph body);
+
 // The results of `members` that are outputs of the graph or that other nodes use.
 Values escaping_values(const std::vector<Node*>& members);
 

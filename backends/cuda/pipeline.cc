@@ -20,6 +20,7 @@ constexpr ProjectionLimits kWarpgroupProjection = {
     .most_pair_weights = 768L * 768,
     .most_meeting_matmuls = 4,   // Their results are in registers together.
     .most_plane_channels = 256,  // A tile of planes waits in shared memory.
+    .hidden_chain = {{.most_operand_width = 256, .most_result_width = 128}},
     .needs_half_operands = true,
     .computes_sizes = true};
 
@@ -51,7 +52,9 @@ Pipeline pipeline(const PassOptions& options) {
   add({"contract_in_planes", contract_in_planes}, projects);
   add({"narrow_stored_values", narrow_stored_values}, narrows);
   add({"fuse_projections", fuse_projections}, projects);
+  add({"chain_projections", chain_projections}, projects);
   add({"narrow_operands", narrow_operands}, narrows);
+  add({"fold_factors", fold_factors}, narrows);
   add({"expand_ops", expand_ops});
   add({"read_weights_in_place", read_weights_in_place});
   add({"fuse_epilogues", fuse_epilogues});

@@ -4,6 +4,7 @@
 #include "ops/fused/fusion.h"
 #include "ops/fused/scaled.h"
 #include "ops/weights.h"
+#include "passes/outline.h"
 #include "passes/projection/body.h"
 #include "passes/projection/projection.h"
 #include "passes/projection/stages.h"
@@ -26,6 +27,12 @@ ScaledRows scale_rows(Builder& builder, Value* operand) {
   if (operand->defined_by<Normalize>() != nullptr && operand->shape().back().constant() < 1 << 10) {
     rows = {.least = 8, .gain = 1 << 10};
     operand = builder.mul(operand, builder.scalar(ElementType::kFloat32, rows.gain));
+  } else if (operand->defined_by<Unscale>() != nullptr &&
+             operand->source()->defined_by<ScaleToHalf>() != nullptr) {
+    // Hidden values, which a chain has made it needless to store. Their scale is chosen before the
+    // row is complete, and so leaves room above.
+    rows.least = 8;
+    operand = operand->source()->source();
   }
   rows.exponents = builder.emit(PeakExponents{operand->shape().back().constant()}, {operand});
   rows.values = builder.emit(ScaleToHalf{rows.least}, {operand, rows.exponents});
@@ -46,30 +53,6 @@ Value* scaled_matmul(Builder& builder, const Node& matmul, const ScaledRows& row
       matmul.result()->element());
 }
 
-// `value` times the channel weight `by` at no cost for each element, or null. That takes a factor
-// which is a channel weight already, with at most a bias added after it.
-Value* with_factor_merged(Builder& builder, const Value* value, Value* by) {
-  const auto merged = [&](Value* weight) -> Value* {
-    Value* both = is_channel_weight(weight) ? builder.mul(weight, by) : nullptr;
-    return both != nullptr && is_weight(both) ? both : nullptr;
-  };
-  const bool is_sum = is_pointwise(value, PointwiseKind::kAdd);
-  if (!value->has_one_use() || (!is_sum && !is_pointwise(value, PointwiseKind::kMul))) {
-    return nullptr;
-  }
-  for (const int side : {0, 1}) {
-    Value* rest = value->source(side);
-    Value* other = value->source(1 - side);
-    Value* weight = merged(other);
-    if (!is_sum && weight != nullptr) return builder.mul(rest, weight);
-    if (is_sum && weight == nullptr) continue;
-    if (Value* scaled = with_factor_merged(builder, rest, by)) {
-      return is_sum ? builder.add(scaled, weight) : builder.mul(scaled, other);
-    }
-  }
-  return nullptr;
-}
-
 bool is_wide_matmul(const Node* node) {
   return node->as<Contract>() != nullptr && !is_weight(node->result()) &&
          node->operand(0)->element() == ElementType::kFloat32;
@@ -87,19 +70,6 @@ Graph with_narrow_operands(const Graph& original) {
     body.replace_uses(matmul->result(), scaled_matmul(builder, *matmul, rows->second));
   }
   body.tidy();
-
-  // The scales of planes join those of the columns.
-  for (const Node* node : std::vector(body.nodes())) {
-    const auto* op = node->as<ScaleToHalf>();
-    if (op == nullptr || op->least != ScaledContract::kLeastExponent) continue;
-    Builder builder(body, node->name());
-    Value* scaled = node->operand(0);
-    if (!is_channel_weight(scaled->source(1))) continue;
-    if (Value* merged = with_factor_merged(builder, scaled->source(0), scaled->source(1))) {
-      body.replace_uses(scaled, merged);
-    }
-  }
-  body.tidy();
   return body;
 }
 
@@ -109,11 +79,7 @@ void narrow_operands(Graph& graph, PassContext& /*context*/) {
   for (const Node* node : std::vector(graph.nodes())) {
     const Graph* body = fusion_body(*node, kProjectionFusion);
     if (body == nullptr || std::ranges::none_of(body->nodes(), is_wide_matmul)) continue;
-    const Fusion narrowed = {kProjectionFusion,
-                             std::make_shared<Graph>(with_narrow_operands(*body))};
-    for (Value* result : graph.add(narrowed, node->operands(), node->name())->results()) {
-      graph.replace_uses(node->result(result->index()), result);
-    }
+    replace_body(graph, *node, with_narrow_operands(*body));
   }
 }
 

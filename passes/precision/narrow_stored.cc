@@ -42,6 +42,35 @@ void find_stored_values(Value* value, const Stages& stages, Values& stored, int 
   }
 }
 
+// A logit needs only an absolute precision, which float16 gives it at any size that matters. So a
+// gate is stored as the matmul under it, without exponents, and its reader adds the bias. The scale
+// lets the matmul overflow only where it outweighs that bias.
+bool store_as_logit(Graph& graph, const Value* gate) {
+  if (!is_pointwise(gate, PointwiseKind::kSigmoid) || !gate->source()->has_one_use()) return false;
+  Value* logit = gate->source();
+  const bool has_bias =
+      is_pointwise(logit, PointwiseKind::kAdd) && is_channel_weight(logit->source(1));
+  Value* matmul = has_bias ? logit->source(0) : logit;
+  if (!is_projection(matmul) || !matmul->has_one_use()) return false;
+
+  Builder builder(graph, gate->producer()->name());
+  const auto rounded = [&](Value* value) {
+    return builder.cast(builder.cast(value, ElementType::kFloat16), ElementType::kFloat32);
+  };
+  Node* user = matmul->users().front();
+  if (!has_bias) {
+    graph.set_operand(user, 0, rounded(matmul));
+    return true;
+  }
+  Value* unit = builder.mul(builder.pointwise(PointwiseKind::kAbs, {logit->source(1)}),
+                            float32_scalar(builder, 0x1p-13));
+  unit = builder.pointwise(PointwiseKind::kMax, {unit, float32_scalar(builder, 1)});
+  unit = builder.pointwise(PointwiseKind::kMin, {unit, float32_scalar(builder, 0x1p115)});
+  Value* scale = builder.div(float32_scalar(builder, 1), unit);
+  graph.set_operand(user, 0, builder.mul(rounded(builder.mul(matmul, scale)), unit));
+  return true;
+}
+
 void store_scaled(Graph& graph, Value* value) {
   const Users users = value->users();
   Builder builder(graph, value->producer()->name());
@@ -152,7 +181,10 @@ void narrow_stored_values(Graph& graph, PassContext& context) {
       pairwise.push_back(node);
     }
   }
-  for (Value* value : stored) store_scaled(graph, value);
+  for (Value* value : stored) {
+    const bool is_operand = std::ranges::any_of(value->users(), &Node::as<Contract>);
+    if (is_operand || !store_as_logit(graph, value)) store_scaled(graph, value);
+  }
   for (const Node* node : pairwise) narrow_pairwise(graph, *node);
 }
 

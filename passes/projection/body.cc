@@ -1,12 +1,14 @@
 #include "passes/projection/body.h"
 
 #include <algorithm>
+#include <numbers>
 
 #include "ops/contract.h"
 #include "ops/fused/planes.h"
 #include "ops/fused/scaled.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
+#include "ops/source.h"
 #include "ops/weights.h"
 
 namespace fuseline {
@@ -35,19 +37,41 @@ bool has_matmul(const ProjectionBody::Section& section, const Value* result) {
   return std::ranges::count(section.matmuls, result, &ProjectionBody::Matmul::result) > 0;
 }
 
-// Adds `section`, taking in every earlier one that shares a matmul with it.
-void merge_section(ProjectionBody::Section section,
-                   std::vector<ProjectionBody::Section>& sections) {
-  std::erase_if(sections, [&](const ProjectionBody::Section& other) {
+// Adds `section`, taking in every earlier one that shares a matmul with it. After a chain, all do.
+void merge_section(ProjectionBody::Section section, ProjectionBody& parts) {
+  std::erase_if(parts.sections, [&](const ProjectionBody::Section& other) {
     const auto is_shared = [&](const auto& matmul) { return has_matmul(section, matmul.result); };
-    if (std::ranges::none_of(other.matmuls, is_shared)) return false;
+    if (!parts.chain && std::ranges::none_of(other.matmuls, is_shared)) return false;
     for (const ProjectionBody::Matmul& matmul : other.matmuls) {
       if (!is_shared(matmul)) section.matmuls.push_back(matmul);
     }
     section.outputs.insert(section.outputs.begin(), other.outputs.begin(), other.outputs.end());
     return true;
   });
-  sections.push_back(std::move(section));
+  parts.sections.push_back(std::move(section));
+}
+
+// The matmul of rows that gives `leaf`, perhaps through Unscale, or null.
+const Node* matmul_under(const Value* leaf) {
+  const Value* sums = leaf->defined_by<Unscale>() != nullptr ? leaf->source() : leaf;
+  return sums->defined_by<Contract>() != nullptr && !is_weight(leaf) ? sums->producer() : nullptr;
+}
+
+// The section that computes `value`. Adds its branches to `parts`, and any chain that it reads.
+ProjectionBody::Section section_of(Value* value, ProjectionBody& parts) {
+  ProjectionBody::Section section = {.width = value->shape().back().constant()};
+  for (Value* leaf : elementwise_cone({value})) {
+    const Node* matmul = matmul_under(leaf);
+    if (matmul == nullptr) continue;
+    Value* operand = matmul->operand(0);
+    if (std::ranges::any_of(elementwise_cone({computed_value(operand)}), matmul_under)) {
+      parts.chain = {.hidden = operand, .weight = matmul->operand(1), .result = leaf};
+    } else {
+      section.matmuls.push_back(
+          {leaf, find_or_add_branch(operand, parts.branches), matmul->operand(1)});
+    }
+  }
+  return section;
 }
 
 }  // namespace
@@ -65,6 +89,15 @@ bool is_tile_arithmetic(const Value* value) {
   return value->producer() != nullptr && is_elementwise(*value->producer()) && !is_weight(value);
 }
 
+const Value* binary_logit(const Value* value) {
+  if (!is_pointwise(value, PointwiseKind::kSigmoid)) return nullptr;
+  const Value* logit = value->source();
+  if (logit->defined_by<Cast>() != nullptr) logit = logit->source();
+  const bool is_binary = is_pointwise(logit, PointwiseKind::kMul) &&
+                         scalar_of(logit->source(1)) == std::numbers::ln2_v<float>;
+  return is_binary ? logit->source(0) : nullptr;
+}
+
 Values elementwise_cone(const Values& roots) {
   Values cone;
   for (Value* root : roots) append_cone(root, cone);
@@ -77,14 +110,13 @@ ProjectionBody analyze_projection(const Graph& body) {
     Value* value = computed_value(body.outputs()[position]);
     if (value->defined_by<PeakExponents>() != nullptr) continue;
     parts.rows.assign(value->shape().begin(), value->shape().end() - 1);
-    ProjectionBody::Section section = {value->shape().back().constant(), {}, {position}};
-    for (Value* leaf : elementwise_cone({value})) {
-      const Value* matmul = leaf->defined_by<Unscale>() != nullptr ? leaf->source() : leaf;
-      if (matmul->defined_by<Contract>() == nullptr || is_weight(leaf)) continue;
-      section.matmuls.push_back(
-          {leaf, find_or_add_branch(matmul->source(0), parts.branches), matmul->source(1)});
-    }
-    merge_section(std::move(section), parts.sections);
+    ProjectionBody::Section section = section_of(value, parts);
+    section.outputs = {position};
+    merge_section(std::move(section), parts);
+  }
+  if (parts.chain) {
+    ProjectionBody::Section hidden = section_of(computed_value(parts.chain->hidden), parts);
+    parts.sections.insert(parts.sections.begin(), std::move(hidden));
   }
   parts.has_planes = std::ranges::any_of(body.nodes(), [](const Node* node) {
     return node->as<ToPlanes>() != nullptr || node->as<FromPlanes>() != nullptr;

@@ -6,7 +6,8 @@
 //   - a Reshape of a SizeValue, on GPUs;
 //   - FromPlanes of an input, in a prologue;
 //   - one Normalize in each prologue at most.
-// An output is a full-width value of a section, or ToPlanes of one.
+// An output is a full-width value of a section, or ToPlanes of one. One matmul may take its operand
+// from the epilogue of others, and not from a prologue; the body then has no planes.
 //
 // On GPUs, float32 values are scaled by the ops of ops/fused/scaled.h, in these places:
 //   - an output passes through ScaleToHalf, before any ToPlanes, and its exponents are outputs too;
@@ -14,6 +15,7 @@
 //   - a prologue ends in ScaleToHalf of whole rows, and Unscale follows each of its matmuls.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ops/fused/fusion.h"
@@ -42,10 +44,19 @@ struct ProjectionBody {
     std::vector<int> outputs;  // Positions among the body's outputs, but for exponents.
   };
 
+  // A matmul of hidden values. The first of two sections computes those, and has no outputs. The
+  // second reads the result.
+  struct Chain {
+    Value* hidden;
+    Value* weight;
+    Value* result;  // After any Unscale.
+  };
+
   Shape rows;
   bool has_planes = false;
   std::vector<Branch> branches;
   std::vector<Section> sections;
+  std::optional<Chain> chain;
 };
 
 ProjectionBody analyze_projection(const Graph& body);
@@ -57,6 +68,9 @@ Value* computed_value(Value* value);
 
 // Whether `value` is the result of an elementwise op that a kernel computes for each tile.
 bool is_tile_arithmetic(const Value* value);
+
+// x, if `value` is the sigmoid of x ln 2, and so 1 / (1 + 2^-x). Otherwise null.
+const Value* binary_logit(const Value* value);
 
 // `roots` and all that they depend on through `is_tile_arithmetic` alone, each after its operands.
 Values elementwise_cone(const Values& roots);

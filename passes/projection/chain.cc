@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <span>
 
+#include "absl/container/flat_hash_set.h"
 #include "ops/contract.h"
 #include "ops/fused/planes.h"
+#include "ops/fused/scaled.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
 #include "passes/projection/body.h"
@@ -60,6 +62,48 @@ bool saves_traffic(const Node& producer, const FusionPart& moved, const Node& co
   return saved >= 0;
 }
 
+bool has_chain(const Graph& body) {
+  absl::flat_hash_set<const Node*> after_matmul;
+  for (const Node* node : body.nodes()) {
+    const bool is_matmul = node->as<Contract>() != nullptr && !is_weight(node->result());
+    const bool follows = std::ranges::any_of(node->operands(), [&](const Value* operand) {
+      return after_matmul.contains(operand->producer());
+    });
+    if (is_matmul && follows) return true;
+    if (is_matmul || follows) after_matmul.insert(node);
+  }
+  return false;
+}
+
+// Whether all that `producer` gives is hidden values: the operand of one matmul of `consumer`.
+bool is_hidden_chain(const Node& producer, const Node& consumer, const HiddenChainLimits& limits) {
+  const Graph& body = *projection_of(&consumer);
+  if (has_chain(*projection_of(&producer)) || has_chain(body)) return false;
+  const ProjectionBody first = analyze_projection(*projection_of(&producer));
+  const ProjectionBody second = analyze_projection(body);
+  const auto is_plain = [](const ProjectionBody& parts) {
+    return parts.sections.size() == 1 && !parts.has_planes;
+  };
+  if (!is_plain(first) || !is_plain(second) || first.sections[0].outputs.size() != 1) return false;
+
+  const Value* stored = producer.result(first.sections[0].outputs[0]);
+  const Value* hidden =
+      body.inputs()[std::ranges::find(consumer.operands(), stored) - consumer.operands().begin()];
+  if (hidden->has_one_use() && hidden->users().front()->as<Unscale>() != nullptr) {
+    hidden = hidden->users().front()->result();
+  }
+  if (!hidden->has_one_use() || hidden->users().front()->as<Contract>() == nullptr) return false;
+
+  std::int64_t operand_width = -first.sections[0].width;
+  for (const ProjectionBody* parts : {&first, &second}) {
+    for (const auto& branch : parts->branches) {
+      operand_width += branch.operand->shape().back().constant();
+    }
+  }
+  return operand_width <= limits.most_operand_width &&
+         second.sections[0].width <= limits.most_result_width;
+}
+
 // Makes a fusion of the nodes from position `first` on, which give `results`.
 Node* outline_from(Graph& graph, std::ptrdiff_t first, const Values& results) {
   return outline(graph, kProjectionFusion, {graph.nodes().begin() + first, graph.nodes().end()},
@@ -67,7 +111,7 @@ Node* outline_from(Graph& graph, std::ptrdiff_t first, const Values& results) {
 }
 
 // Returns the fusion that takes the consumer's place, or null if nothing is gained.
-Node* chain(Graph& graph, Node& producer, Node& consumer, std::int64_t most_weights) {
+Node* chain(Graph& graph, Node& producer, Node& consumer, const ProjectionLimits& limits) {
   const Graph& first = *projection_of(&producer);
   const Graph& second = *projection_of(&consumer);
   std::vector<int> links;
@@ -81,10 +125,15 @@ Node* chain(Graph& graph, Node& producer, Node& consumer, std::int64_t most_weig
     (is_link ? links : others).push_back(result->index());
   }
   if (links.empty()) return nullptr;
+  if (limits.hidden_chain &&
+      !(others.empty() && is_hidden_chain(producer, consumer, *limits.hidden_chain))) {
+    return nullptr;
+  }
   const FusionPart moved(producer, links);
   const FusionPart rest(producer, others);
   const bool repeats_a_matmul = weights_in(moved.body) + weights_in(rest.body) > weights_in(first);
-  if (repeats_a_matmul || weights_in(moved.body) + weights_in(second) > most_weights ||
+  if (repeats_a_matmul ||
+      weights_in(moved.body) + weights_in(second) > limits.most_chained_weights ||
       (!others.empty() && !saves_traffic(producer, moved, consumer))) {
     return nullptr;
   }
@@ -112,10 +161,10 @@ Node* chain(Graph& graph, Node& producer, Node& consumer, std::int64_t most_weig
   return chained;
 }
 
-Node* chain_any_producer(Graph& graph, Node& consumer, std::int64_t most_weights) {
+Node* chain_any_producer(Graph& graph, Node& consumer, const ProjectionLimits& limits) {
   for (const Value* operand : consumer.operands()) {
     if (projection_of(operand->producer()) == nullptr) continue;
-    if (Node* chained = chain(graph, *operand->producer(), consumer, most_weights)) return chained;
+    if (Node* chained = chain(graph, *operand->producer(), consumer, limits)) return chained;
   }
   return nullptr;
 }
@@ -124,9 +173,9 @@ Node* chain_any_producer(Graph& graph, Node& consumer, std::int64_t most_weights
 
 // A step releases only the consumer and what comes before it, so the walk stays valid.
 void chain_projections(Graph& graph, PassContext& context) {
-  const std::int64_t most_weights = context.capabilities.projection.value().most_chained_weights;
+  const ProjectionLimits& limits = context.capabilities.projection.value();
   for (Node* node : std::vector(graph.nodes())) {
-    while (projection_of(node) != nullptr) node = chain_any_producer(graph, *node, most_weights);
+    while (projection_of(node) != nullptr) node = chain_any_producer(graph, *node, limits);
   }
 }
 

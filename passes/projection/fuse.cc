@@ -133,6 +133,14 @@ std::vector<Node*> weight_nodes_of(const std::vector<Node*>& members, bool are_p
   return nodes;
 }
 
+// A matmul alone is left to the library, unless it can join the kernel that makes its operand.
+bool may_be_chained(const Node& matmul, const Stages& stages, const PassContext& context) {
+  const auto& limits = context.capabilities.projection.value().hidden_chain;
+  const Value* hidden = matmul.operand(0);
+  return limits && stages.is_open(hidden) && hidden->has_one_use() && !hidden->is_output() &&
+         matmul.result()->shape().back().constant() <= limits->most_result_width;
+}
+
 // A matmul that follows a LayerNorm is one that its author would expect to see fused.
 void remark_on_near_misses(const Graph& graph, const Stages& stages, PassContext& context) {
   const auto follows_normalize = [](const Value* value) {
@@ -173,9 +181,13 @@ void fuse_projections(Graph& graph, PassContext& context) {
          PrologueFinder(group, stages, context.capabilities.projection.value()).find()) {
       members.push_back(node);
     }
-    if (members.size() == 1 && packs_weights) continue;
+    if (members.size() == 1 && packs_weights && !may_be_chained(*members[0], stages, context)) {
+      continue;
+    }
     std::ranges::copy(weight_nodes_of(members, packs_weights), std::back_inserter(members));
-    if (members.size() > 1) fusions.emplace_back(in_order(std::move(members)), std::move(results));
+    if (members.size() > 1 || packs_weights) {
+      fusions.emplace_back(in_order(std::move(members)), std::move(results));
+    }
   }
   for (const auto& [members, results] : fusions) {
     outline(graph, kProjectionFusion, members, results, Captures::kAllConstants);

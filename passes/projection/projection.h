@@ -22,8 +22,12 @@ void fuse_projections(Graph& graph, PassContext& context);
 // On a GPU, gives the float32 matmuls of those fusions float16 operands, scaled in the same way.
 void narrow_operands(Graph& graph, PassContext& context);
 
-// For a kernel that takes a tile of rows through any number of matmuls in turn: moves what
-// one projection fusion computes only for another into that other, so that it is never stored.
+// Merges factors that the kernel would apply to each element of those fusions into the scales and
+// biases of their channels.
+void fold_factors(Graph& graph, PassContext& context);
+
+// Moves what one projection fusion computes only for another into that other, so that it is never
+// stored, as far as the kernel can take a tile of rows through their matmuls in turn.
 void chain_projections(Graph& graph, PassContext& context);
 
 }  // namespace fuseline

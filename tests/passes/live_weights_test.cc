@@ -120,8 +120,7 @@ CONFORMANCE_TEST(LiveWeights, Blocks) {
 }
 
 CONFORMANCE_TEST(LiveWeights, AutocastFusesFully) {
-  const std::vector<std::string> fused = {"projection", "Contract", "projection", "projection",
-                                          "projection"};
+  const std::vector<std::string> fused = {"projection", "Contract", "projection", "projection"};
   for (const auto& [stream, mask] : {std::pair(kFloat32, kFloat32), std::pair(kBFloat16, kFloat32),
                                      std::pair(kBFloat16, kBFloat16)}) {
     const Graph graph = autocast_blocks(stream, mask);

@@ -180,16 +180,6 @@ FUSELINE_PTX void store_shared(SharedAddress to, unsigned word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
 }
 
-// Counts from 0 to `last` and round again, and returns the count before.
-FUSELINE_PTX unsigned count_shared(SharedAddress counter, unsigned last) {
-  unsigned before;
-  asm volatile("atom.shared.inc.u32 %0, [%1], %2;"
-               : "=r"(before)
-               : "r"(counter), "r"(last)
-               : "memory");
-  return before;
-}
-
 // ---- 8x8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
 
 FUSELINE_PTX void load_matrices(unsigned (&words)[4], SharedAddress row) {

@@ -1,8 +1,9 @@
 // What follows the library's product in a ScaledContract; see ops/fused/scaled.h.
 //
-// Tiles.  A block judges 16 lines of one side by their exponents, and nearly always ends there. If
-//         any is odd, it sums those with every line of the other side, in TF32 from the true
-//         values. Where two odd lines meet, both of their blocks store the same numbers.
+// Tiles.  A block judges 16 lines of one side by their exponents, and nearly always ends at a first
+//         look, which finds no faint or loud row. If any line is odd, it sums those with every line
+//         of the other side, in TF32 from the true values. Where two odd lines meet, both of their
+//         blocks store the same numbers.
 // Warps.  Each of the 16 gives the verdict on one line, between two barriers. Each then takes 16
 //         lines of the other side by 32 channels at a time, straight from global memory.
 //
@@ -86,25 +87,59 @@ struct Evidence {
   }
 };
 
+// The rows of one of the block's lines that a thread reads. Neighbours read neighbouring rows.
+class Share {
+ public:
+  __device__ Share(const Side& side, int batch, int first_line)
+      : line(side.sizes.rows.k == 1 ? threadIdx.x / kWarpThreads : threadIdx.x % kLines),
+        first(side.sizes.rows.k == 1 ? threadIdx.x % kWarpThreads : threadIdx.x / kLines),
+        exponents_(side.tensors.exponents + side.row(batch, first_line + line, first) * kBlocks),
+        step_(side.sizes.rows.k * kWarpThreads),
+        count_(first_line + line < side.sizes.lines
+                   ? (side.sizes.length - first + kWarpThreads - 1) / kWarpThreads
+                   : 0) {}
+
+  // Also visits some rows of zeros.
+  template <int kInFlight, class Visit>
+  __device__ __forceinline__ void for_each_row(Visit visit) const {
+#pragma unroll 1
+    for (int done = 0; done < count_; done += kInFlight) {
+      scaling::RowExponents<kBlocks> rows[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (done + i < count_) rows[i].load(exponents_, uint64_t{step_} * unsigned(done + i));
+      }
+#pragma unroll
+      for (const auto& row : rows) visit(row);
+    }
+  }
+
+  const int line;
+  const int first;
+
+ private:
+  const uint8_t* exponents_;
+  unsigned step_;
+  int count_;
+};
+
 // Returns a bit for each odd line of the block's.
 __device__ __forceinline__ unsigned judge(const Side& side, int batch, int first_line) {
   __shared__ Evidence evidence[kLines][kWarpThreads];
   __shared__ unsigned odd_lines;
-  const bool is_by_rows = side.sizes.rows.k == 1;
-  const int line = is_by_rows ? threadIdx.x / kWarpThreads : threadIdx.x % kLines;
-  const int share = is_by_rows ? threadIdx.x % kWarpThreads : threadIdx.x / kLines;
-  Evidence own;
-  for (int first = share; first < side.sizes.length; first += 8 * kWarpThreads) {
-    scaling::RowExponents<kBlocks> rows[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      rows[i] = side.exponents_of(batch, first_line + line, first + i * kWarpThreads);
-    }
-#pragma unroll
-    for (const auto& row : rows) own.add(row);
-  }
-  evidence[line][share] = own;
+  const Share share(side, batch, first_line);
   if (threadIdx.x == 0) odd_lines = 0;
+  unsigned outliers = 0;
+  share.for_each_row<16>([&](const auto& row) {
+    for (const unsigned word : row.words) {
+      outliers |= scaling::outliers<kFaintExponent, kLoudExponent - 1>(word);
+    }
+  });
+  if (__syncthreads_or(outliers != 0) == 0) return 0;
+
+  Evidence own;
+  share.for_each_row<4>([&](const auto& row) { own.add(row); });
+  evidence[share.line][share.first] = own;
   __syncthreads();
 
   const int judged = threadIdx.x / kWarpThreads;
@@ -113,10 +148,7 @@ __device__ __forceinline__ unsigned judge(const Side& side, int batch, int first
   const bool is_odd = (__reduce_or_sync(kWholeWarp, own.overflows) != 0) |
                       (__reduce_add_sync(kWholeWarp, own.energy) > most_energy) |
                       (__reduce_add_sync(kWholeWarp, own.faintness) > 0);
-  if (threadIdx.x % kWarpThreads == 0 && first_line + judged < side.sizes.lines) {
-    side.tensors.is_odd[batch * side.sizes.lines + first_line + judged] = is_odd;
-    if (is_odd) atomicOr(&odd_lines, 1U << judged);
-  }
+  if (threadIdx.x % kWarpThreads == 0 && is_odd) atomicOr(&odd_lines, 1U << judged);
   __syncthreads();
   return odd_lines;
 }
@@ -247,6 +279,9 @@ extern "C" __global__ void __launch_bounds__(kLines* kWarpThreads)
   const Side own = {tensors.sides[index], sizes.sides[index]};
   const int first_line = kLines * (group - index * lhs_groups);
   const unsigned odd_lines = judge(own, batch, first_line);
+  if (const int line = first_line + threadIdx.x; threadIdx.x < kLines && line < own.sizes.lines) {
+    own.tensors.is_odd[batch * own.sizes.lines + line] = odd_lines >> threadIdx.x & 1;
+  }
   if (odd_lines == 0) return;
 
   const Side other = {tensors.sides[1 - index], sizes.sides[1 - index]};

@@ -20,6 +20,16 @@ __device__ __forceinline__ int block_shift(int exponent) {
   return exponent == kInfinite ? 0 : min(wanted - exponent, kMostShift);
 }
 
+// Of four biased exponents, the top bit of each that is neither zero nor within [kLow, kHigh].
+template <int kLow, int kHigh>
+__device__ __forceinline__ unsigned outliers(unsigned exponents) {
+  const auto at_least = [&](unsigned bound) {
+    const unsigned carries = (exponents & 0x7F7F7F7F) + (256 - bound) % 128 * 0x01010101;
+    return bound > 128 ? carries & exponents : carries | exponents;
+  };
+  return ((at_least(1) & ~at_least(kBias + kLow)) | at_least(kBias + kHigh + 1)) & 0x80808080;
+}
+
 // The exponents of the blocks of one row.
 template <int kBlocks>
 struct RowExponents {

@@ -1,7 +1,8 @@
 #include "backends/cuda/projection/config.h"
-#include "ops/fused/scaled.h"
 
 #include <algorithm>
+
+#include "ops/fused/scaled.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -9,8 +10,11 @@ namespace {
 // What a thread needs beside its slabs: addresses, per-row values and the slab being computed.
 constexpr int kOverheadRegisters = 32;
 constexpr int kStagingRegisters = 8;      // The part of that which only a store of planes needs.
+constexpr int kChannelRegisters = 8;      // For more per-channel weights than a LayerNorm has.
 constexpr int kScaledInputRegisters = 8;  // The exponents, and the factors in hand.
-constexpr int kMostRegisters = 255;
+// Beside a stream's producer, which keeps a few, for each of two consumers and each of three.
+constexpr int kMostRegisters = 240;
+constexpr int kMostRegistersOfThree = 160;
 // Operands wider than the first, together, keep only the second in registers.
 constexpr int kMostUnparkedWidth = 512;
 constexpr int kKeptWidth = 256;
@@ -18,7 +22,7 @@ constexpr int kFewestSlots = 3;
 constexpr int kBarrierBytes = 256;
 // Loads in flight wait in L1, which is what shared memory leaves of the two. So a ring has no more
 // slots than it needs, and resident weights leave this much shared memory unused if they can.
-constexpr int kMostSlots = 8;
+constexpr int kMostRingBytes = 128 << 10;
 constexpr int kBytesLeftToCache = 32 << 10;
 constexpr int kMostSharedChannels = 8192;
 
@@ -35,6 +39,12 @@ bool sweeps_rows(const ProjectionBody::Branch& branch) {
          (computed != branch.operand && computed->defined_by<Unscale>() == nullptr);
 }
 
+// Those of a chain's sums, and of a chunk of its hidden values.
+int chain_registers(const ProjectionDataflow& flow, std::size_t section, int chunk) {
+  if (!flow.parts.chain) return 0;
+  return flow.sections.back().width / 2 + (section == 0 ? chunk / 4 : 0);
+}
+
 // Chooses how branches and sections use registers, and returns the most that a thread then needs.
 int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   int total_width = 0;
@@ -46,13 +56,17 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
     const Traffic& branch = flow.branches[b];
     const int floats = sweeps_rows(flow.parts.branches[b]) ? branch.width / 2 : branch.width / 4;
     const int inputs = branch.input_registers(branch.width) +
-                       kScaledInputRegisters * static_cast<int>(branch.scaled_inputs.size());
+                       kScaledInputRegisters * static_cast<int>(branch.scaled_inputs.size()) +
+                       (branch.channel_weights.size() > 2 ? kChannelRegisters : 0);
     // A lone input turns into the row in place.
     const int held = operands + (branch.row_major_inputs.size() + branch.plane_inputs.size() > 1
                                      ? floats + inputs
                                      : std::max(floats, inputs));
     config.holds_row.push_back(held + kOverheadRegisters <= kMostRegisters);
-    config.kept.push_back(std::min(branch.width, keepable - 4 * operands));
+    // A row that nearly fills the registers leaves the compiler no room to round it in place.
+    const bool is_tight = config.holds_row.back() && held + 2 * kOverheadRegisters > kMostRegisters;
+    const int wanted = is_tight ? std::max(branch.width - kLineElements, 0) : branch.width;
+    config.kept.push_back(std::min(wanted, keepable - 4 * operands));
     config.parked_channels +=
         static_cast<int>(round_up(branch.width - config.kept.back(), kLineElements));
     operands += config.kept.back() / 4;
@@ -61,12 +75,15 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
     const auto needed = [&](int chunk) {
       const auto matmuls = static_cast<int>(flow.parts.sections[s].matmuls.size());
-      return operands + matmuls * chunk / 2 + flow.sections[s].input_registers(chunk) -
+      return operands + chain_registers(flow, s, chunk) + matmuls * chunk / 2 +
+             flow.sections[s].input_registers(chunk) -
              (flow.sections[s].plane_outputs.empty() ? kStagingRegisters : 0);
     };
-    const bool is_wide =
-        flow.sections[s].width % 64 == 0 && needed(64) + kOverheadRegisters <= kMostRegisters;
-    config.chunk.push_back(is_wide ? 64 : 32);
+    // Without matmuls of its own, a section loads all of its inputs at once.
+    const int widest = flow.parts.sections[s].matmuls.empty() ? flow.sections[s].width : 64;
+    const bool is_wide = flow.sections[s].width % widest == 0 &&
+                         needed(widest) + kOverheadRegisters <= kMostRegisters;
+    config.chunk.push_back(is_wide ? widest : kSlabChannels);
     peak = std::max(peak, needed(config.chunk.back()));
   }
   return peak + kOverheadRegisters;
@@ -115,36 +132,94 @@ int chunks_of_tile(const ProjectionDataflow& flow, const ProjectionConfig& confi
   return chunks;
 }
 
-// A lone staging buffer costs a barrier for each chunk, which a larger L1 more than repays.
-void leave_room_for_cache(const Target& target, ProjectionConfig& config) {
-  const int budget = target.shared_memory_bytes - kBytesLeftToCache;
-  const int saving = config.consumers * config.staging_bytes;
+// Where that brings shared memory within `budget`. It costs a barrier for each chunk.
+void use_lone_staging_buffer(int budget, ProjectionConfig& config) {
+  const int saving = (config.staging_buffers - 1) * config.consumers * config.staging_bytes;
   if (config.shared_bytes <= budget || config.shared_bytes - saving > budget) return;
   config.staging_buffers = 1;
   lay_out(config, config.weight_bytes);
 }
 
+// Two consumers cannot hide the activation of a chain behind each other's matmuls. Three fit if the
+// chunks are single slabs of 16-bit values, and an operand keeps only this many channels.
+bool try_pairing(const ProjectionDataflow& flow, ProjectionConfig& config) {
+  constexpr int kKeptWhenPaired = 96;
+  if (!flow.parts.chain || flow.branches.size() != 1) return false;
+  const int width = flow.branches[0].width;
+  if (flow.parts.sections[0].matmuls.size() != 2 || !flow.parts.sections[1].matmuls.empty() ||
+      flow.parts.chain->hidden->defined_by<ScaleToHalf>() != nullptr || width > 128 ||
+      flow.sections[1].width % 64 != 0 || !flow.sections[0].row_major_inputs.empty() ||
+      flow.branches[0].input_registers(width) > 64 ||
+      flow.sections[1].input_registers(config.chunk[1]) > 64) {
+    return false;
+  }
+  config.is_paired = true;
+  config.chunk[0] = kSlabChannels;
+  config.kept[0] = std::min(width, kKeptWhenPaired);
+  config.parked_channels = static_cast<int>(round_up(width - config.kept[0], kLineElements));
+  return true;
+}
+
 void plan_stream(const ProjectionDataflow& flow, const Target& target, int registers,
                  ProjectionConfig& config) {
   config.streams = true;
-  config.consumers = most_consumers(registers);
+  config.consumers = try_pairing(flow, config) || registers <= kMostRegistersOfThree ? 3 : 2;
   config.weight_bytes = total_weight_bytes(flow, config);
-  config.prefetch_parts = chunks_of_tile(flow, config);
+  // A chain's tiles are narrow, and its consumers have no time to spare in each turn.
+  config.prefetch_parts = flow.parts.chain ? 1 : chunks_of_tile(flow, config);
+  config.slot_bytes = config.is_paired ? chunk_weight_bytes(flow, config, 0) : kSlotBytes;
   const auto free_slots = [&] {
     lay_out(config, 0);
-    return (target.shared_memory_bytes - config.shared_bytes) / kSlotBytes;
+    return (target.shared_memory_bytes - config.shared_bytes) / config.slot_bytes;
   };
   while (free_slots() < kFewestSlots) --config.consumers;
-  config.slots = std::min(free_slots(), kMostSlots);
-  lay_out(config, config.slots * kSlotBytes);
-  // A turn holds its slots until the other consumers have had theirs, so the ring must hold it all.
-  config.takes_turns = config.consumers > 1;
+  config.slots = std::min(free_slots(), kMostRingBytes / config.slot_bytes);
+  lay_out(config, config.slots * config.slot_bytes);
+  int turn_slots = 0;
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
-    config.takes_turns &= chunk_weight_bytes(flow, config, s) <= config.slots * kSlotBytes;
+    const int last_of_chain = flow.parts.chain && s > 0 ? 1 : 0;
+    turn_slots = std::max(turn_slots,
+                          last_of_chain + chunk_weight_bytes(flow, config, s) / config.slot_bytes);
   }
+  // A turn holds its slots until the other consumers have had theirs, so the ring must hold it all.
+  config.takes_turns = config.consumers > 1 && turn_slots <= config.slots;
+}
+
+std::vector<ColumnCut> possible_cuts(const ProjectionDataflow& flow,
+                                     const ProjectionConfig& config) {
+  const auto is_scaled = [](Value* output) {
+    return computed_value(output) != row_major_value(output);
+  };
+  std::vector<ColumnCut> cuts = {{0, 0}};
+  ColumnCut at = cuts.front();
+  for (std::size_t s = 0; s < flow.sections.size() && !flow.parts.chain; ++s) {
+    const Traffic& section = flow.sections[s];
+    // The exponents of four slabs are stored together.
+    const int step = std::ranges::any_of(section.row_major_outputs, is_scaled) ||
+                             std::ranges::any_of(section.plane_outputs, is_scaled)
+                         ? 4 * kSlabChannels
+                         : config.chunk[s];
+    for (int column = config.chunk[s]; column <= section.width; column += config.chunk[s]) {
+      at = {at.column + config.chunk[s], at.byte + chunk_weight_bytes(flow, config, s)};
+      if (column % step == 0 || column == section.width) cuts.push_back(at);
+    }
+  }
+  if (flow.parts.chain) cuts.push_back({0, config.weight_bytes});
+  return cuts;
 }
 
 }  // namespace
+
+std::vector<ColumnCut> divide_columns(const ProjectionConfig& config, std::int64_t parts) {
+  std::vector<ColumnCut> chosen = {config.cuts.front()};
+  for (std::int64_t part = 1; part <= parts; ++part) {
+    const ColumnCut nearest = std::ranges::min(config.cuts, {}, [&](const ColumnCut& cut) {
+      return std::abs(cut.byte - config.weight_bytes * part / parts);
+    });
+    if (nearest.byte > chosen.back().byte) chosen.push_back(nearest);
+  }
+  return chosen;
+}
 
 int packed_chunk_bytes(int depth, int columns, bool streams) {
   const std::int64_t bytes = ceil_div(depth, kLineElements) * columns * kLineBytes;
@@ -153,10 +228,17 @@ int packed_chunk_bytes(int depth, int columns, bool streams) {
 
 int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
                        std::size_t section) {
+  if (config.is_paired && section == 0) {
+    return packed_chunk_bytes(flow.branches[0].width, 64, false) +
+           packed_chunk_bytes(64, 64, false);
+  }
   int bytes = 0;
   for (const ProjectionBody::Matmul& matmul : flow.parts.sections[section].matmuls) {
     bytes += packed_chunk_bytes(flow.branches[matmul.branch].width, config.chunk[section],
                                 config.streams);
+  }
+  if (flow.parts.chain && section == 0) {
+    bytes += packed_chunk_bytes(config.chunk[0], flow.sections.back().width, config.streams);
   }
   return bytes;
 }
@@ -168,16 +250,20 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
   config.consumers = most_consumers(needed);
   config.weight_bytes = total_weight_bytes(flow, config);
   lay_out(config, config.weight_bytes);
-  // A consumer fewer costs less than a stream.
+  // A staging buffer fewer costs less than a consumer fewer, and that less than a stream.
+  use_lone_staging_buffer(target.shared_memory_bytes, config);
   while (config.shared_bytes > target.shared_memory_bytes && config.consumers > 2) {
     --config.consumers;
     lay_out(config, config.weight_bytes);
+    use_lone_staging_buffer(target.shared_memory_bytes, config);
   }
   if (config.shared_bytes > target.shared_memory_bytes) {
     plan_stream(flow, target, needed, config);
   } else {
-    leave_room_for_cache(target, config);
+    config.slot_bytes = config.weight_bytes;
+    use_lone_staging_buffer(target.shared_memory_bytes - kBytesLeftToCache, config);
   }
+  config.cuts = possible_cuts(flow, config);
   return config;
 }
 

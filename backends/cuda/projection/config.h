@@ -14,6 +14,12 @@ constexpr int kLineBytes = 128;
 constexpr int kLineElements = 64;
 constexpr int kSlotBytes = 16 << 10;
 
+// A place between two chunks, counted through all sections, and through their packed weights.
+struct ColumnCut {
+  int column;
+  int byte;
+};
+
 struct ProjectionConfig {
   int consumers = 0;     // Warpgroups.
   bool streams = false;  // The weights, through a ring of slots, rather than keeping them resident.
@@ -21,13 +27,20 @@ struct ProjectionConfig {
   // finished.
   bool has_live_weights = false;
   int slots = 1;
+  int slot_bytes = 0;
   bool takes_turns = false;  // Whether one consumer at a time starts the matmuls of a chunk.
+  // Whether the two matmuls that make a chain's hidden values run as one, of a slab from each. That
+  // leaves registers for a third consumer. A slot then holds all that a chunk needs.
+  bool is_paired = false;
 
   std::vector<bool> holds_row;  // By branch: its inputs fit in registers, and are read only once.
   std::vector<int> kept;        // By branch: the channels of its operand that stay in registers.
   std::vector<int> chunk;       // By section: the columns of one pass.
-  // The next tile is prefetched in this many parts, one before each chunk; 0 for not at all.
+  // The next tile is prefetched in this many parts, one in each of its first turns; 0 for not at
+  // all.
   int prefetch_parts = 0;
+  // Where blocks may divide a tile's columns between them, with the start and the end.
+  std::vector<ColumnCut> cuts;
 
   int weight_bytes = 0;
   int plane_channels = 0;
@@ -44,14 +57,18 @@ struct ProjectionConfig {
   int barriers_offset = 0;
   int shared_bytes = 0;
 
-  [[nodiscard]] int threads() const { return consumers * 128; }
+  [[nodiscard]] int threads() const { return (consumers + (streams ? 1 : 0)) * 128; }
 };
 
 ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target);
 
+// The cuts that make at most `parts` parts, with about equal weights.
+std::vector<ColumnCut> divide_columns(const ProjectionConfig& config, std::int64_t parts);
+
 // The packed size of `columns` columns of a weight of this depth. A stream pads it to whole slots.
 int packed_chunk_bytes(int depth, int columns, bool streams);
-// That of one chunk of all the matmuls of a section.
+// That of one chunk of all the matmuls of a section, with the rows of a chain's weight that it
+// meets.
 int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& config,
                        std::size_t section);
 

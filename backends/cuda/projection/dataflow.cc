@@ -63,6 +63,7 @@ ProjectionDataflow::ProjectionDataflow(const Graph& body) : parts(analyze_projec
       add_leaves({computed_value(output)}, traffic);
     }
   }
+  if (parts.chain) add_leaves({computed_value(parts.chain->hidden)}, sections.front());
   for (const auto* part : {&branches, &sections}) {
     for (const Traffic& traffic : *part) {
       for (Value* input : traffic.row_major_inputs) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <unordered_map>
 
 #include "backends/cuda/dispatch.h"
@@ -20,6 +21,14 @@ Extents row_space(const Extents& sizes, const Extents& walked) {
     space.insert(space.end(), {sizes[axis], walked[axis], static_cast<std::int64_t>(reciprocal)});
   }
   return space;
+}
+
+// The Cuts of kernels/projection/projection.cuh, which has room for `count`.
+Extents cuts_argument(const std::vector<ColumnCut>& cuts, std::size_t count) {
+  Extents words;
+  for (const ColumnCut& cut : cuts) words.push_back(std::bit_cast<std::int64_t>(cut));
+  words.resize(count);
+  return words;
 }
 
 class ProjectionLowering final : public Lowering {
@@ -51,14 +60,17 @@ class ProjectionLowering final : public Lowering {
     const Extents walked = walked_extents(planner.sizes);
     const std::int64_t rows = element_count(walked);
     const std::int64_t tiles = ceil_div(rows, kTileRows);
+    const std::vector<ColumnCut> cuts =
+        divide_columns(config_, processors_ / std::clamp<std::int64_t>(tiles, 1, processors_));
     KernelLaunch launch = {
         .kernel = kernel_,
-        .grid = {static_cast<int>(std::min<std::int64_t>(tiles, processors_)), 1, 1},
+        .grid = {static_cast<int>(std::min<std::int64_t>(tiles, processors_)),
+                 static_cast<int>(cuts.size()) - 1, 1},
         .threads = config_.threads(),
         .shared_bytes = config_.shared_bytes,
         .is_dependent_launch = true,
         .arguments = {planner.packed(weights_), planner.packed(channels_), TicketCounter(),
-                      static_cast<std::int32_t>(tiles),
+                      static_cast<std::int32_t>(tiles), cuts_argument(cuts, config_.cuts.size()),
                       row_space(evaluate(flow_.parts.rows, planner.sizes), walked)}};
     for (const Value* value : parameters_) {
       launch.arguments.push_back(argument(value, rows, planner));

@@ -11,25 +11,30 @@ int channel_at(int position, int run) {
   return position - in_slab + slab_channel(run, in_slab % 8 / 2, in_slab / 8 * 2 + in_slab % 2);
 }
 
-// A matrix whose first chunk starts at element `first`, and the others `pitch` after each other.
-Arrangement matrix_arrangement(const Value* weight, const Traffic& branch, const Traffic& section,
-                               int chunk, int first, int pitch) {
-  Arrangement arrangement = {.weight = weight,
-                             .type = weight->element(),
-                             .length = branch.width,
-                             .by_columns = true,
-                             .lines = Offsets(section.width),
-                             .elements = Offsets(branch.width),
-                             .is_swizzled = true};
-  for (int column = 0; column < section.width; ++column) {
-    arrangement.lines[channel_at(column, section.run())] =
-        first + column / chunk * pitch + column % chunk * kLineElements;
+// An axis of a matrix, which lies in pieces of `piece` positions, `pitch` elements after each
+// other.
+struct PackedAxis {
+  const Traffic& traffic;
+  int piece;
+  int pitch;
+
+  [[nodiscard]] Offsets offsets(int first, int step) const {
+    Offsets offsets(traffic.width);
+    for (int i = 0; i < traffic.width; ++i) {
+      offsets[channel_at(i, traffic.run())] = first + i / piece * pitch + i % piece * step;
+    }
+    return offsets;
   }
-  for (int k = 0; k < branch.width; ++k) {
-    arrangement.elements[channel_at(k, branch.run())] =
-        k / kLineElements * chunk * kLineElements + k % kLineElements;
-  }
-  return arrangement;
+};
+
+PackJob matrix_job(const Value* weight, int first, const PackedAxis& k, const PackedAxis& columns) {
+  return {{.weight = weight,
+           .type = weight->element(),
+           .length = k.traffic.width,
+           .by_columns = true,
+           .lines = columns.offsets(first, kLineElements),
+           .elements = k.offsets(0, 1),
+           .is_swizzled = true}};
 }
 
 }  // namespace
@@ -39,15 +44,25 @@ Location pack_matrices(const Node& fusion, const ProjectionDataflow& flow,
   std::vector<PackJob> jobs;
   int section_start = 0;
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
+    const int chunk = config.chunk[s];
     const int pitch = chunk_weight_bytes(flow, config, s) / 2;
+    const PackedAxis chunks = {flow.sections[s], chunk, pitch};
+    const int lines = config.is_paired ? 2 * chunk : chunk;  // Of a panel.
     int first = section_start;
     for (const ProjectionBody::Matmul& matmul : flow.parts.sections[s].matmuls) {
       const Traffic& branch = flow.branches[matmul.branch];
-      jobs.push_back({matrix_arrangement(matmul.weight, branch, flow.sections[s], config.chunk[s],
-                                         first, pitch)});
-      first += packed_chunk_bytes(branch.width, config.chunk[s], config.streams) / 2;
+      jobs.push_back(
+          matrix_job(matmul.weight, first, {branch, kLineElements, lines * kLineElements}, chunks));
+      first += config.is_paired ? chunk * kLineElements
+                                : packed_chunk_bytes(branch.width, chunk, config.streams) / 2;
     }
-    section_start += flow.sections[s].width / config.chunk[s] * pitch;
+    if (flow.parts.chain && s == 0) {
+      const Traffic& sums = flow.sections.back();
+      const PackedAxis columns = {sums, config.is_paired ? 64 : sums.width, kSlabChannels};
+      if (config.is_paired) first = pitch - 64 * kLineElements;
+      jobs.push_back(matrix_job(flow.parts.chain->weight, first, chunks, columns));
+    }
+    section_start += flow.sections[s].width / chunk * pitch;
   }
   return packer.pack(fusion, config.weight_bytes, jobs);
 }

@@ -7,7 +7,8 @@
 namespace fuseline::cuda {
 
 // By section, chunk and matmul: panels of 64 values of k, a swizzled line for each column. Rows
-// and columns are permuted to match the channels that the lanes hold.
+// and columns are permuted to match the channels that the lanes hold. A chunk of hidden
+// columns is followed by the panel of the chain's weight that has them as its k.
 Location pack_matrices(const Node& fusion, const ProjectionDataflow& flow,
                        const ProjectionConfig& config, WeightPacker& packer);
 

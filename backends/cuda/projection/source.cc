@@ -26,9 +26,9 @@ std::string config_source(const ProjectionConfig& config) {
       {"kStreams", config.streams},
       {"kHasLiveWeights", config.has_live_weights},
       {"kSlots", config.slots},
-      {"kSlotBytes", config.streams ? kSlotBytes : config.weight_bytes},
+      {"kSlotBytes", config.slot_bytes},
       {"kTakesTurns", config.takes_turns},
-      {"kWeightBytes", config.weight_bytes},
+      {"kIsPaired", config.is_paired},
       {"kPlaneChannels", config.plane_channels},
       {"kParkedChannels", config.parked_channels},
       {"kStagingBuffers", config.staging_buffers},
@@ -89,8 +89,8 @@ class ProjectionWriter {
     const std::string fetch = fetch_source();
     std::string signature = Substitute(
         "const char* weights, const float* channels, unsigned* tickets, int tiles,\n"
-        "    const __grid_constant__ RowSpace<$0, $1> space",
-        flow_.parts.rows.size(), flow_.parts.has_planes);
+        "    const __grid_constant__ Cuts<$2> cuts, const __grid_constant__ RowSpace<$0, $1> space",
+        flow_.parts.rows.size(), flow_.parts.has_planes, config_.cuts.size());
     for (int index = 0; const Value* value : parameters_) {
       absl::StrAppend(&signature, ",\n    ", parameter_type(value), " p", index++);
     }
@@ -105,7 +105,9 @@ extern "C" __global__ __launch_bounds__($1, 1) void fused_projection(
     $2) {
   const auto fetch = [&](const Consumer<Config>& consumer, int tile) {
 $3  };
-  run<Config>({weights, channels, tickets, tiles}, fetch, [&](Consumer<Config>& consumer) {
+  const Work work = {weights, channels, tickets, tiles, cuts.cuts[blockIdx.y],
+                     cuts.cuts[blockIdx.y + 1]};
+  run<Config>(work, fetch, [&](Consumer<Config>& consumer) {
 $4  });
 }
 
@@ -169,6 +171,10 @@ $4  });
     const bool multiplies = is_pointwise(value, kMul) && value->element() == ElementType::kFloat32;
     for (Value* operand : value->producer()->operands()) {
       operands.push_back(multiplies && scalar_of(operand) ? parameter(operand) : use(operand, row));
+    }
+    if (const Value* logit = binary_logit(value);
+        logit != nullptr && precision_ == Precision::kFast) {
+      return Substitute("cuda::approximate::binary_sigmoid($0)", use(logit, row));
     }
     for (const PointwiseKind kind : {kSigmoid, kSilu, kTanh}) {
       if (precision_ == Precision::kFast && !is_per_row(value) && is_pointwise(value, kind)) {
@@ -256,10 +262,10 @@ $4  });
 
   // Each chunk prefetches its share of the next tile: a whole tile ahead for every consumer of the
   // card would crowd L2.
-  void write_prefetch(int first_chunk, int chunk) {
+  void write_prefetch(int depth, const std::string& part) {
     for (Value* input : flow_.streamed_inputs) {
-      line(1, "Rows(space, consumer.next_tile()).prefetch<$0>($1 + column / $2, $3, $4);",
-           config_.prefetch_parts, first_chunk, chunk, parameter(input),
+      line(depth, "Rows(space, consumer.next_tile()).prefetch<$0>($1, $2, $3);",
+           config_.prefetch_parts, part, parameter(input),
            width_of(input) * size_of(input->element()));
     }
   }
@@ -296,8 +302,7 @@ $4  });
       return function;
     }
     write_slabs(1, function + "_wide", stored->source(0));
-    line(1, "const auto $0 = [&](int s) { return $1_scaler.scale($0_wide(s), s); };", function,
-         name(output));
+    line(1, "const auto $0 = $1_scaler.scale($0_wide);", function, name(output));
     return function;
   }
 
@@ -340,7 +345,79 @@ $4  });
     line(0, "}();");
   }
 
-  void write_section(std::size_t index, int first_chunk) {
+  void write_accumulators(int depth, std::size_t section) {
+    const auto& matmuls = flow_.parts.sections[section].matmuls;
+    if (config_.is_paired && section == 0) {
+      line(depth, "Accumulator<2> pair;");
+      for (const int s : {0, 1}) {
+        line(depth, "const Computed $0{[&](int) { return pair.slab($1); }};",
+             name(matmuls[s].result), s);
+      }
+      return;
+    }
+    for (const ProjectionBody::Matmul& matmul : matmuls) {
+      line(depth, "Accumulator<$0> $1;", config_.chunk[section] / kSlabChannels,
+           name(matmul.result));
+    }
+  }
+
+  // One turn at the tensor cores. `adds_hidden` is the condition under which a chain's sums take in
+  // the hidden values first, and `part` is the turn's number within the tile.
+  void write_matmuls(int depth, std::size_t section, const char* adds_hidden,
+                     const std::string& part) {
+    line(depth, "consumer.weights.take_turn();");
+    std::vector<std::string> results;
+    if (flow_.parts.chain) {
+      line(depth, "if ($0) consumer.weights.accumulate(sums, hidden);", adds_hidden);
+      results.emplace_back("sums");
+    }
+    for (const ProjectionBody::Matmul& matmul : flow_.parts.sections[section].matmuls) {
+      line(depth, "consumer.weights.multiply($0, operand$1);",
+           results.emplace_back(config_.is_paired ? "pair" : name(matmul.result)), matmul.branch);
+      if (config_.is_paired) break;
+    }
+    line(depth, "consumer.weights.pass_turn();");
+    if (config_.prefetch_parts > (flow_.parts.chain && depth > 0 ? 1 : 0))
+      write_prefetch(depth, part);
+    line(depth, "consumer.weights.finish($0);", absl::StrJoin(results, ", "));
+  }
+
+  void write_unscaling(std::size_t section) {
+    for (const ProjectionBody::Matmul& matmul : flow_.parts.sections[section].matmuls) {
+      if (matmul.result->defined_by<Unscale>() == nullptr) continue;
+      line(1, "unscale$0.apply_to($1.sums);", matmul.branch, name(matmul.result));
+    }
+  }
+
+  // A chunk of hidden values is added to the sums in the turn that starts the next chunk, and the
+  // last in the first turn of the next section.
+  void write_hidden_section(const ProjectionBody::Chain& chain) {
+    const Traffic& traffic = flow_.sections.front();
+    const int chunk = config_.chunk.front();
+    const int slabs = chunk / kSlabChannels;
+    const auto* scaling = chain.hidden->defined_by<ScaleToHalf>();
+    write_per_row_values(computed_value(chain.hidden));
+    line(0, "Accumulator<$0> sums = {};", flow_.sections.back().slabs());
+    line(0, "Operand<$0, $1, $1> hidden;", storage_type_name(chain.hidden->element()), slabs);
+    if (scaling != nullptr) line(0, "RunningScale<$0> hidden_scale;", scaling->least);
+    write_accumulators(0, 0);
+    write_matmuls(0, 0, "false", "0");
+    line(0, "#pragma unroll 1");
+    line(0, "for (int column = 0;; column += $0) {", chunk);
+    write_sources(traffic, "column", slabs);
+    write_unscaling(0);
+    write_slabs(1, "slabs", before_rounding(computed_value(chain.hidden)));
+    if (scaling != nullptr) {
+      line(1, "hidden_scale.fill(hidden, slabs, sums.sums);");
+    } else {
+      line(1, "hidden.fill(slabs);");
+    }
+    line(1, "if (column == $0) break;", traffic.width - chunk);
+    write_matmuls(1, 0, "true", Substitute("1 + column / $0", chunk));
+    line(0, "}");
+  }
+
+  void write_section(std::size_t index, int first_column, int first_chunk) {
     const Traffic& traffic = flow_.sections[index];
     const int chunk = config_.chunk[index];
     const int slabs = chunk / kSlabChannels;
@@ -352,25 +429,29 @@ $4  });
           scaled_outputs.push_back(output);
       }
     }
-    line(0, "#pragma unroll 1");
-    line(0, "for (int column = 0; column < $0; column += $1) {", traffic.width, chunk);
-    write_sources(traffic, "column", slabs);
-    if (config_.prefetch_parts > 0) write_prefetch(first_chunk, chunk);
-    line(1, "consumer.weights.take_turn();");
-    std::vector<std::string> matmuls;
-    for (const ProjectionBody::Matmul& matmul : flow_.parts.sections[index].matmuls) {
-      line(1, "Accumulator<$0> $1;", slabs, matmuls.emplace_back(name(matmul.result)));
-      line(1, "consumer.weights.multiply($0, operand$1);", matmuls.back(), matmul.branch);
-    }
-    line(1, "consumer.weights.finish($0);", absl::StrJoin(matmuls, ", "));
-    for (const ProjectionBody::Matmul& matmul : flow_.parts.sections[index].matmuls) {
-      if (matmul.result->defined_by<Unscale>() == nullptr) continue;
-      line(1, "unscale$0.apply_to($1.sums);", matmul.branch, name(matmul.result));
-    }
     for (Value* output : scaled_outputs) {
-      line(1, "BlockScaler<$0, $1, $2> $3_scaler;",
+      line(0, "BlockScaler<$0, $1, $2> $3_scaler;",
            row_major_value(output)->defined_by<ScaleToHalf>()->least, traffic.slabs(), slabs,
            name(output));
+    }
+    if (flow_.parts.chain) {
+      line(0, "#pragma unroll");  // Its sums are in registers, which only constants can index.
+      line(0, "for (int column = 0; column < $0; column += $1) {", traffic.width, chunk);
+    } else {
+      line(0, "#pragma unroll 1");
+      line(0, "for (int column = consumer.first_column($0); column < consumer.end_column($0, $1);",
+           first_column, traffic.width);
+      line(0, "     column += $0) {", chunk);
+    }
+    write_sources(traffic, "column", slabs);
+    write_accumulators(1, index);
+    write_matmuls(1, index, "column == 0", Substitute("$0 + column / $1", first_chunk, chunk));
+    write_unscaling(index);
+    if (const auto& chain = flow_.parts.chain) {
+      line(1,
+           "const Computed $0{[&](int s) { return $1(sums.slab(column / kSlabChannels + s)); }};",
+           name(chain->result),
+           chain->result->defined_by<Unscale>() != nullptr ? "hidden_scale.down().times" : "");
     }
     for (Value* output : traffic.row_major_outputs) {
       const std::string function = write_output_slabs(output);
@@ -399,6 +480,7 @@ $4  });
     };
     inputs.erase(std::ranges::remove_if(inputs, is_read_elsewhere).begin(), inputs.end());
     for (Value* input : inputs) write_per_row(input);
+    line(0, "consumer.take_ticket();");
     // Branches on planes go first, so that the next tile's planes have the longest time to arrive.
     for (const bool on_planes : {true, false}) {
       for (std::size_t index = 0; index < flow_.branches.size(); ++index) {
@@ -406,17 +488,22 @@ $4  });
       }
       if (on_planes && !flow_.plane_inputs.empty()) line(0, "consumer.refill_planes(fetch);");
     }
-    line(0, "consumer.weights.rewind(consumer.is_on_last_tile());");
-
+    line(0, "consumer.end_prologues();");
+    int columns = 0;
+    int chunks = 0;
+    for (std::size_t index = 0; index < flow_.sections.size(); ++index) {
+      if (flow_.parts.chain && index == 0) {
+        write_hidden_section(*flow_.parts.chain);
+      } else {
+        write_section(index, columns, chunks);
+      }
+      columns += flow_.sections[index].width;
+      chunks += flow_.sections[index].width / config_.chunk[index];
+    }
     for (Value* input : inputs) {
       if (config_.prefetch_parts == 0 || !is_per_row(input)) continue;
       line(0, "Rows(space, consumer.next_tile()).prefetch_values<$0>($1);", flow_.axes_of(input),
            parameter(input));
-    }
-    int chunks = 0;
-    for (std::size_t index = 0; index < flow_.sections.size(); ++index) {
-      write_section(index, chunks);
-      chunks += flow_.sections[index].width / config_.chunk[index];
     }
   }
 

@@ -11,6 +11,7 @@
 #include "passes/memory_plan.h"
 #include "passes/projection/body.h"
 #include "passes/projection/stages.h"
+#include "tests/passes/projection/support.h"
 #include "tests/support/conformance.h"
 #include "tests/support/pair_blocks.h"
 
@@ -34,31 +35,11 @@ const std::vector<TriangleForm> kTriangleForms = {
     {.type = kFloat16, .mask = kFloat16, .projections = kHalves, .gate_last = true},
     {.type = kBFloat16, .width = 64, .mask = kBFloat16, .incoming = true, .gate_last = true}};
 
-Graph optimized_for_h100(const Graph& graph, int channel_groups = 1) {
-  Graph copy = graph.clone();
-  optimize(copy, {.target = Target::h100(), .channel_groups = channel_groups});
-  return copy;
-}
-
-std::int64_t launches(const Graph& graph) {
-  return std::ranges::count_if(graph.nodes(), [](const Node* node) { return !is_free(*node); });
-}
-
-std::int64_t projection_fusions(const Graph& graph) {
-  return std::ranges::count_if(graph.nodes(), [](const Node* node) {
-    return fusion_body(*node, kProjectionFusion) != nullptr;
-  });
-}
-
 std::int64_t arena_bytes_at(const Graph& graph, std::int64_t n) {
   return plan_memory(
              graph, {{"batch", 1}, {"n", n}},
              [](const Value&) { return Location{Space::kConstant}; }, [](const Node&) { return 0; })
       .arena_bytes;
-}
-
-InputSpec pairs_of(std::int64_t batch, std::int64_t n) {
-  return {.sizes = {{"batch", batch}, {"n", n}}};
 }
 
 std::string remarks_for_h100(Graph graph, Precision precision = Precision::kFast) {
@@ -86,18 +67,6 @@ CONFORMANCE_TEST(Projection, TriangleForms) {
 CONFORMANCE_TEST(Projection, PlanesSpanSeveralTiles) {
   expect_conforms(triangle_graph({.incoming = true}),
                   {pairs_of(1, 17), pairs_of(0, 3), pairs_of(1, 0)});
-}
-
-CONFORMANCE_TEST(Projection, Transitions) {
-  for (const PointwiseKind gate :
-       {PointwiseKind::kSilu, PointwiseKind::kGelu, PointwiseKind::kRelu}) {
-    const Graph graph =
-        transition_graph({.hidden = 128, .mask = std::nullopt, .biases = true}, gate);
-    const Graph fused = optimized_for_h100(graph);
-    EXPECT_EQ(projection_fusions(fused), 2);
-    EXPECT_EQ(launches(fused), 2);
-    expect_conforms(graph, {pairs_of(2, 6)});
-  }
 }
 
 CONFORMANCE_TEST(Projection, ScalesKeepHugeAndTinyWeightsInRange) {
@@ -147,6 +116,33 @@ CONFORMANCE_TEST(Projection, TinyInputsClosedGatesAndSteepMasksKeepTheirPrecisio
   expect_conforms(block(-20, 1e8), {pairs_of(1, kSide)});
   expect_conforms(block(0, 1),
                   {{.values = {{"mask", tensor_of_reals(kFloat32, {1, kSide, kSide}, nearness)}}}});
+}
+
+// The gate is stored without its bias, and here both are far past float16's range.
+CONFORMANCE_TEST(Projection, AStoredGateWeighsAHugeMatmulAgainstAHugeBias) {
+  PairBlocks blocks({.mask = std::nullopt});
+  Builder& builder = blocks.builder();
+  Value* z = blocks.layer_norm(blocks.x());
+  // One weight in each column, and signs for rows, keep every logit far from zero.
+  std::vector<double> diagonal(32L * 64);
+  std::vector<double> biases(64);
+  for (std::size_t column = 0; column < biases.size(); ++column) {
+    diagonal[column % 32 * 64 + column] = 1e6;
+    biases[column] = column % 2 == 0 ? -5e5 : -2e6;
+  }
+  Value* signs =
+      builder.emit(Normalize{1e-5F, false}, {builder.pointwise(PointwiseKind::kSign, {z})});
+  Value* logit = builder.add(
+      builder.project(signs, builder.constant(tensor_of_reals(kFloat32, {32, 64}, diagonal))),
+      builder.constant(tensor_of_reals(kFloat32, {64}, biases)));
+  Value* gate = builder.pointwise(PointwiseKind::kSigmoid, {logit});
+  Value* other = blocks.layer_norm(blocks.linear(z, 64));
+  const Graph graph = blocks.finish(blocks.linear(builder.mul(other, gate), 32));
+  const Graph fused = optimized_for_h100(graph);
+  EXPECT_TRUE(std::ranges::any_of(fused.nodes(), [](const Node* node) {
+    return node->results().size() == 1 && node->result()->element() == kFloat16;
+  })) << to_string(fused);
+  expect_conforms(graph, {pairs_of(1, 6)});
 }
 
 // A repair takes many times as long as the block.

@@ -12,6 +12,10 @@ FUSELINE_INLINE unsigned upper_halves(const float (&pair)[2]) {
   return __byte_perm(__float_as_uint(pair[0]), __float_as_uint(pair[1]), 0x7632);
 }
 
+FUSELINE_INLINE int2 unpack_exponents(unsigned both) {
+  return {static_cast<int>(both & 0xFF), static_cast<int>(both >> 16)};
+}
+
 // The largest magnitudes that a lane has met in its two rows.
 struct Peaks {
   float of_row[2] = {};
@@ -22,13 +26,14 @@ struct Peaks {
     for (int i = 0; i < 16; ++i) of_row[row_of(i)] = fmaxf(of_row[row_of(i)], fabsf(slab[i]));
   }
 
-  // The biased exponents of the peaks over the four lanes of these rows.
-  FUSELINE_INLINE int2 exponents() const {
+  // The biased exponents of the peaks over the four lanes of these rows, one in each half.
+  FUSELINE_INLINE unsigned packed_exponents() const {
     unsigned both = upper_halves(of_row);
     both = __vmaxu2(both, __shfl_xor_sync(~0U, both, 1));
     both = __vmaxu2(both, __shfl_xor_sync(~0U, both, 2));
-    return {static_cast<int>(both >> 7 & 0xFF), static_cast<int>(both >> 23)};
+    return both >> 7 & 0x00FF00FF;
   }
+  FUSELINE_INLINE int2 exponents() const { return unpack_exponents(packed_exponents()); }
 };
 
 // A power of two for each of a lane's rows.
@@ -71,37 +76,58 @@ class HeldFactors {
   unsigned both_;
 };
 
-// Scales the one or two slabs of a chunk of an output, which has `kBlocks` slabs in all, and
-// gathers their exponents.
+// Scales the chunks of an output, which has `kBlocks` slabs in all, and gathers their exponents.
 template <int kLeast, int kBlocks, int kChunkSlabs>
 class BlockScaler {
  public:
-  template <class AnySlab>
-  FUSELINE_INLINE Slab scale(const AnySlab& slab, int s) {
-    Peaks peaks;
-    peaks.meet(slab);
-    const int2 exponents = peaks.exponents();
-    of_rows_ |= (exponents.x | exponents.y << 16) << 8 * s;
-    return RowFactors::of<kLeast>(exponents, 1).times(slab);
+  // Returns a function like `slabs`.
+  template <class Slabs>
+  FUSELINE_INLINE auto scale(Slabs slabs) {
+    Slab chunk[kChunkSlabs];
+    unsigned peaks[kChunkSlabs];
+    unsigned all = 0;
+#pragma unroll
+    for (int s = 0; s < kChunkSlabs; ++s) {
+      const auto wide = slabs(s);
+      chunk[s] = make_slab([&](int i) { return wide[i]; });
+      Peaks own;
+      own.meet(wide);
+      peaks[s] = own.packed_exponents();
+      all |= peaks[s] << s % 2 * 8;
+      own_ = __byte_perm(own_, peaks[s], lane() % 2 == 0 ? 0x4321 : 0x6321);
+    }
+    // Planes leave a wide range unscaled, and nearly every chunk of theirs is within it.
+    if (kLeast == scaling::kTopExponent || kChunkSlabs > 2 ||
+        __any_sync(~0U, scaling::outliers<kLeast, scaling::kTopExponent>(all) != 0)) {
+#pragma unroll
+      for (int s = 0; s < kChunkSlabs; ++s) {
+        chunk[s] = RowFactors::of<kLeast>(unpack_exponents(peaks[s]), 1).times(chunk[s]);
+      }
+    }
+    return [=](int s) { return chunk[s]; };
   }
 
-  // Comes after the chunk's own store, whose fence would otherwise wait for this one.
+  // Comes after the chunk's own store, whose fence would otherwise wait for this one. Where it can,
+  // it waits for a whole word, since L2 is slow to take parts of a sector.
   FUSELINE_INLINE void store(uint8_t* exponents, uint2 rows, const bool (&exists)[2],
                              int first_block) const {
+    constexpr int kAtOnce = kBlocks % 4 == 0 ? 4 : kChunkSlabs;
+    const int end = first_block + kChunkSlabs;
     const unsigned thread = thread_anew();
     const bool is_second = thread % 2 == 1;
-    if (thread % 4 >= 2 || !(is_second ? exists[1] : exists[0])) return;
-    uint8_t* to = exponents + uint64_t{is_second ? rows.y : rows.x} * kBlocks + first_block;
-    const unsigned own = is_second ? of_rows_ >> 16 : of_rows_;
-    if constexpr (kChunkSlabs == 2) {
-      *reinterpret_cast<uint16_t*>(to) = own;
+    if (end % kAtOnce != 0 || thread % 4 >= 2 || !(is_second ? exists[1] : exists[0])) return;
+    uint8_t* to = exponents + uint64_t{is_second ? rows.y : rows.x} * kBlocks + end - kAtOnce;
+    if constexpr (kAtOnce == 4) {
+      *reinterpret_cast<unsigned*>(to) = own_;
     } else {
-      *to = own;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) to[i] = own_ >> 8 * (4 - kAtOnce + i);
     }
   }
 
  private:
-  unsigned of_rows_ = 0;  // A byte for each slab, in one half for each of the lane's rows.
+  // The last four exponents of one row: the first in even lanes, and the second in odd ones.
+  unsigned own_ = 0;
 };
 
 // A source of slabs that were stored that way, at their true size.
@@ -164,6 +190,50 @@ FUSELINE_INLINE StoredSlab<Half> scale_slab(const Unscaled<kLeast, kSlabs, Sourc
   }
   return slab;
 }
+
+// One scale for each row of a chain's hidden values, which come a chunk at a time. A chunk that
+// would overflow lowers it, so that its own peak has the exponent `kLeast`, and the sums follow.
+template <int kLeast>
+class RunningScale {
+ public:
+  template <template <class, int, int> class Operand, int kSlabs, class Slabs, int kCount>
+  FUSELINE_INLINE void fill(Operand<Half, kSlabs, kSlabs>& hidden, Slabs slabs,
+                            float (&sums)[kCount]) {
+    const auto chunk = hold<kSlabs>(Computed{slabs});
+    Peaks peaks;
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) peaks.meet(chunk.slab(s));
+    const float highest = fmaxf(peaks.of_row[0] * up_.of_row[0], peaks.of_row[1] * up_.of_row[1]);
+    if (__any_sync(~0U, highest >= 2 << scaling::kTopExponent)) {
+      const int2 exponents = peaks.exponents();
+      const float ratios[] = {lower(0, exponents.x), lower(1, exponents.y)};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] *= ratios[row_of(i)];
+    }
+    hidden.fill([&](int s) { return up_.times(chunk.slab(s)); });
+  }
+
+  FUSELINE_INLINE RowFactors down() const {
+    return {{scaling::power_of_two(-shift(0)), scaling::power_of_two(-shift(1))}};
+  }
+
+ private:
+  FUSELINE_INLINE int shift(int row) const {
+    return (__float_as_int(up_.of_row[row]) >> 23) - scaling::kBias;
+  }
+
+  // Returns the new scale over the old.
+  FUSELINE_INLINE float lower(int row, int exponent) {
+    const int old = shift(row);
+    if (exponent + old <= scaling::kBias + scaling::kTopExponent) return 1;
+    const int wanted = exponent == scaling::kInfinite ? 0 : scaling::kBias + kLeast - exponent;
+    up_.of_row[row] = scaling::power_of_two(min(wanted, old));
+    return scaling::power_of_two(max(shift(row) - old, -scaling::kBias));
+  }
+
+  RowFactors up_ = {
+      {scaling::power_of_two(scaling::kMostShift), scaling::power_of_two(scaling::kMostShift)}};
+};
 
 // Scales the rows of a LayerNorm, and returns what undoes that. A row's root mean square stands in
 // for its peak, which is at most 32 times as much and so still fits.

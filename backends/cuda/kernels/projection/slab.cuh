@@ -192,7 +192,7 @@ class Normalized {
   template <class Term>
   FUSELINE_INLINE void row_means(float (&means)[2], Term term) const {
     float sums[4] = {};  // Two for each row, to shorten the chain of additions.
-#pragma unroll(kIsHeld <Source> ? kSlabs : 8)
+#pragma unroll(kIsHeld<Source> ? kSlabs : 8)
     for (int s = 0; s < kSlabs; ++s) {
       const auto x = source_.slab(s);
 #pragma unroll

@@ -37,17 +37,16 @@ struct SharedMemory {
   FUSELINE_INLINE ptx::SharedAddress planes_full(int consumer) const {
     return full(Config::kSlots + consumer);
   }
-  FUSELINE_INLINE ptx::SharedAddress ticket(int consumer, int parity) const {
-    return planes_full(Config::kConsumers + consumer) + 4 * parity;
+  FUSELINE_INLINE ptx::SharedAddress ticket(int consumer) const {
+    return planes_full(Config::kConsumers + consumer);
   }
-  // Counts the warps that are done with a slot.
-  FUSELINE_INLINE ptx::SharedAddress departures(int index) const {
-    return ticket(Config::kConsumers, 0) + 4 * index;
+  FUSELINE_INLINE ptx::SharedAddress empty(int index) const {
+    return ticket(Config::kConsumers + index);
   }
 
-  FUSELINE_INLINE void fill(int index, const char* weights) const {
-    ptx::arrive_expecting(full(index), Config::kSlotBytes);
-    ptx::bulk_load(slot(index), weights, Config::kSlotBytes, full(index));
+  FUSELINE_INLINE void fill(int index, const char* weights, int bytes = Config::kSlotBytes) const {
+    ptx::arrive_expecting(full(index), bytes);
+    ptx::bulk_load(slot(index), weights, bytes, full(index));
   }
 };
 
@@ -89,6 +88,15 @@ struct Operand {
     }
   }
 
+  // Sets every slab, for an operand that parks none.
+  template <class Slabs>
+  FUSELINE_INLINE void fill(Slabs slabs) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) set(s, StoredSlab<T>::of(slabs(s)));
+#pragma unroll
+    for (unsigned& word : words) word = ptx::opaque(word);  // Rounded before the next turn.
+  }
+
   // Starts one step of a matmul, with the step's weights.
   template <int kSums>
   FUSELINE_INLINE void multiply(float (&sums)[kSums], int step, uint64_t weights) const {
@@ -116,20 +124,15 @@ struct Accumulator {
 template <class Config>
 class Weights {
  public:
-  FUSELINE_INLINE Weights(SharedMemory<Config> shared, int consumer, const char* packed)
-      : shared_(shared), consumer_(consumer), packed_(packed) {
+  FUSELINE_INLINE Weights(SharedMemory<Config> shared, int consumer)
+      : shared_(shared), consumer_(consumer) {
     if (consumer == Config::kConsumers - 1) pass_turn();
   }
 
   // Comes before a tile's first matmul.
-  FUSELINE_INLINE void rewind(bool is_last_tile) {
-    if constexpr (Config::kStreams) {
-      next_ = Config::kSlots * Config::kSlotBytes;
-      is_last_tile_ = is_last_tile;
-    } else {
-      ptx::wait_phase(shared_.full(0), 0);
-      next_ = 0;
-    }
+  FUSELINE_INLINE void rewind() {
+    if constexpr (!Config::kStreams) ptx::wait_phase(shared_.full(0), 0);
+    next_ = 0;
   }
 
   // Comes before a chunk's first matmul.
@@ -152,56 +155,76 @@ class Weights {
       for (int step = 0; step < kBatch && first + step < kSteps; ++step) {
         operand.multiply(matmul.sums, first + step, panels + step_offset(step, kPanelBytes));
       }
-      ptx::commit_mma();
-      if constexpr (Config::kStreams) {
-        if (in_use_ >= 0) release_after<1>();
-        in_use_ = ring_.slot;
-        ring_.advance();
-      }
+      commit();
     }
   }
 
-  // Waits for all matmuls in flight.
-  template <class... Accumulators>
-  FUSELINE_INLINE void finish(Accumulators&... matmuls) {
-    pass_turn();
-    release_after<0>();
-    (pin(matmuls), ...);
+  // Starts `matmul` += `operand` x the next panel of weights, which has all of its columns.
+  // After paired matmuls, k fills half of a line, and columns from 64 on have the other half.
+  template <int kColumnSlabs, class T, int kDepthSlabs>
+  FUSELINE_INLINE void accumulate(Accumulator<kColumnSlabs>& matmul,
+                                  const Operand<T, kDepthSlabs, kDepthSlabs>& operand) {
+    constexpr int kLines = Config::kIsPaired ? 64 : kColumnSlabs * kSlabChannels;
+    constexpr int kPanelBytes = kLines * kLineBytes;
+    static_assert(kDepthSlabs <= (Config::kIsPaired ? 1 : 2) && kPanelBytes <= Config::kSlotBytes);
+    constexpr int kSlabsAtOnce = kColumnSlabs % 2 == 0 ? 2 : 1;
+    const uint64_t panel = ptx::swizzled_operand(acquire(kPanelBytes));
+    ptx::begin_mma();
+#pragma unroll
+    for (int step = 0; step < 2 * kDepthSlabs; ++step) {
+#pragma unroll
+      for (int s = 0; s < kColumnSlabs; s += kSlabsAtOnce) {
+        const int column = s * kSlabChannels;
+        ptx::warpgroup_mma<kIsSame<T, BFloat16>>(
+            reinterpret_cast<float (&)[16 * kSlabsAtOnce]>(matmul.sums[16 * s]),
+            operand.words + 4 * step,
+            panel + step_offset(step + column / kLines * 2, 0) + column % kLines * kLineBytes / 16,
+            true);
+      }
+    }
+    commit();
   }
 
- private:
-  static constexpr int kFirstTurn = 8;  // A barrier's number.
-
+  // Comes after a chunk's last matmul has started.
   FUSELINE_INLINE void pass_turn() const {
     if constexpr (Config::kTakesTurns) {
       ptx::signal_threads(kFirstTurn + (consumer_ + 1) % Config::kConsumers, 2 * kGroupThreads);
     }
   }
 
-  FUSELINE_INLINE ptx::SharedAddress acquire(int resident_bytes) {
-    if constexpr (Config::kStreams) {
-      ptx::wait_phase(shared_.full(ring_.slot), ring_.parity);
-      return shared_.slot(ring_.slot);
-    } else {
-      next_ += resident_bytes;
-      return shared_.slot(0) + next_ - resident_bytes;
-    }
+  // Waits for all matmuls in flight.
+  template <class... Accumulators>
+  FUSELINE_INLINE void finish(Accumulators&... matmuls) {
+    leave_after<0>();
+    (pin(matmuls), ...);
+  }
+
+ private:
+  static constexpr int kFirstTurn = 8;  // A barrier's number.
+
+  // The next so many bytes of weights. In a stream they fill a slot, unless the matmuls are paired.
+  FUSELINE_INLINE ptx::SharedAddress acquire(int bytes) {
+    if (Config::kStreams && next_ == 0) ptx::wait_phase(shared_.full(ring_.slot), ring_.parity);
+    const ptx::SharedAddress start = shared_.slot(Config::kStreams ? ring_.slot : 0) + next_;
+    next_ += Config::kStreams && !Config::kIsPaired ? Config::kSlotBytes : bytes;
+    return start;
+  }
+
+  // Ends the matmuls on the weights last acquired. If they end a slot, leaves the one before it.
+  FUSELINE_INLINE void commit() {
+    ptx::commit_mma();
+    if (!Config::kStreams || next_ < Config::kSlotBytes) return;
+    if (in_use_ >= 0) leave_after<1>();
+    in_use_ = ring_.slot;
+    ring_.advance();
+    next_ = 0;
   }
 
   template <int kPending>
-  FUSELINE_INLINE void release_after() {
+  FUSELINE_INLINE void leave_after() {
     ptx::wait_for_mma<kPending>();
-    if constexpr (Config::kStreams) {
-      constexpr unsigned kLastWarp = 4 * Config::kConsumers - 1;
-      const bool is_for_next_tile = next_ >= Config::kWeightBytes;
-      if (lane() == 0 && ptx::count_shared(shared_.departures(in_use_), kLastWarp) == kLastWarp &&
-          !(is_for_next_tile && is_last_tile_)) {
-        shared_.fill(in_use_, packed_ + next_ - (is_for_next_tile ? Config::kWeightBytes : 0));
-      }
-      __syncwarp();
-      next_ += Config::kSlotBytes;
-      in_use_ = -1;
-    }
+    if (Config::kStreams && in_use_ >= 0 && lane() == 0) ptx::arrive(shared_.empty(in_use_));
+    in_use_ = -1;
   }
 
   template <int kSlabs>
@@ -212,11 +235,25 @@ class Weights {
 
   SharedMemory<Config> shared_;
   int consumer_;
-  const char* packed_;
-  unsigned next_;  // The offset of the resident weights to use next, or of those to stream next.
-  bool is_last_tile_;
+  unsigned next_;  // The offset of the weights to use next, in their slot.
   RingPosition<Config::kSlots> ring_;
-  int in_use_ = -1;  // The slot that matmuls in flight are reading.
+  int in_use_ = -1;  // A slot behind `ring_` that matmuls in flight are reading.
 };
+
+// The producer's one thread: passes so many bytes of weights through the ring, `rounds` times.
+template <class Config>
+FUSELINE_INLINE void stream_weights(SharedMemory<Config> shared, const char* packed, int bytes,
+                                    int rounds) {
+  RingPosition<Config::kSlots> ring;
+#pragma unroll 1
+  for (; rounds > 0; --rounds) {
+#pragma unroll 1
+    for (int offset = 0; offset < bytes; offset += Config::kSlotBytes) {
+      ptx::wait_phase(shared.empty(ring.slot), ring.parity ^ 1);
+      shared.fill(ring.slot, packed + offset);
+      ring.advance();
+    }
+  }
+}
 
 }  // namespace fuseline::cuda::projection

@@ -13,6 +13,7 @@ struct KernelCase {
   const char* name;
   TriangleForm form;
   bool is_transition = false;
+  int projections = 2;
 
   [[nodiscard]] Graph graph() const {
     return is_transition ? transition_graph(form, PointwiseKind::kSilu) : triangle_graph(form);
@@ -35,7 +36,7 @@ TEST_P(ProjectionKernel, CompilesWithoutSpillsOrSerializedProducts) {
     EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log;
     compiled += kernel->entry == "fused_projection" ? 1 : 0;
   }
-  EXPECT_EQ(compiled, 2);
+  EXPECT_EQ(compiled, GetParam().projections);
 }
 
 // The kernel's tiles have 64 rows, and it would wait for ever for planes in smaller boxes.
@@ -48,9 +49,23 @@ TEST_P(ProjectionKernel, LaunchesABlockForEachTileOfASmallProblem) {
   EXPECT_EQ(std::ranges::count_if(plan.steps,
                                   [](const PlanSummary::Step& step) {
                                     return step.action == "fused_projection" &&
-                                           step.detail.starts_with("grid=16x1x1");
+                                           step.detail.starts_with("grid=16x");
                                   }),
-            2);
+            GetParam().projections);
+}
+
+TEST(ProjectionGrid, FewTilesShareOutTheirColumnsAndManyDoNot) {
+  PairBlocks blocks({.type = ElementType::kBFloat16, .width = 384, .mask = std::nullopt});
+  const auto graph =
+      std::make_shared<Graph>(blocks.finish(blocks.linear(blocks.layer_norm(blocks.x()), 1536)));
+  const BackendOptions options = {.passes = {.target = Target::h100()}};
+  optimize(*graph, options.passes);
+  const auto executable = cuda::make_executable(graph, options);
+  for (const auto& [n, grid] : {std::pair(8, "grid=1x24x1"), std::pair(32, "grid=16x8x1"),
+                                std::pair(128, "grid=132x1x1")}) {
+    const std::string detail = executable->describe({{"batch", 1}, {"n", n}}).steps.back().detail;
+    EXPECT_TRUE(detail.starts_with(grid)) << detail;
+  }
 }
 
 TEST_P(ProjectionKernel, ConformsOnGpu) {
@@ -92,10 +107,17 @@ INSTANTIATE_TEST_SUITE_P(
         KernelCase{
             "BFloat16",
             {.type = kBFloat16, .width = 128, .hidden = 128, .mask = kBFloat16, .gate_last = true}},
-        KernelCase{"Float32Transition", {.width = 128, .hidden = 512, .mask = std::nullopt}, true},
+        KernelCase{
+            "Float32Transition", {.width = 128, .hidden = 512, .mask = std::nullopt}, true, 1},
+        KernelCase{"StoredHidden", {.width = 256, .hidden = 512, .mask = std::nullopt}, true},
+        KernelCase{"ResidentTransition",
+                   {.type = kBFloat16, .width = 64, .hidden = 256, .mask = std::nullopt},
+                   true,
+                   1},
         KernelCase{"Transition",
                    {.type = kBFloat16, .width = 128, .hidden = 512, .mask = std::nullopt},
-                   true}),
+                   true,
+                   1}),
     testing::PrintToStringParamName());
 
 }  // namespace
