@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from fuseline._session import Precision
 from fuseline.torch import _layouts as layouts
 from fuseline.torch._conversion import REFUSALS, Conversion, Trace, is_host_scalar, tensors_of
+from fuseline.torch._head_sizes import fix_head_sizes
 from fuseline.torch._notices import Fallback
 from fuseline.torch._origins import line_of, module_of, op_of
 from fuseline.torch._parts import Part, scope
@@ -33,6 +34,7 @@ class Assembly:
 
     def __init__(self, trace: Trace, precision: Precision, roots: Mapping[str, str]) -> None:
         """`roots` is as for `module_of`."""
+        fix_head_sizes(trace)
         prepare(trace)
         self._trace = trace
         self.device = trace.device

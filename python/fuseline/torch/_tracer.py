@@ -32,6 +32,7 @@ from fuseline.torch._chunk_loops import IS_A_CHUNK_LOOP, chunk_loops_in_python
 from fuseline.torch._errors import UnsupportedModuleError
 from fuseline.torch._head_start import UncoveredError, call_unchecked
 from fuseline.torch._notices import Fallback, describe, progress, users_line
+from fuseline.torch._package_probes import package_probes_answered
 from fuseline.torch._regions import SKIP_WITH_CALLEES
 from fuseline.torch._replay import replaying_frames
 from fuseline.torch._transformer_paths import encoders_as_if_nested
@@ -239,6 +240,7 @@ def _configured(settings: Settings) -> Iterator[None]:
         contextlib.nullcontext() if settings.fullgraph else chunk_loops_in_python(),
         encoders_as_if_nested(),
         replaying_frames(),
+        package_probes_answered(),
         whole_ops(),
         # This guard runs Python in each call, for a backward pass that our graphs do not have.
         mock.patch.object(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", lambda *_: None),

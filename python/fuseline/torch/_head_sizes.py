@@ -1,0 +1,65 @@
+"""Fixes the sizes that an attention is fused for, where a module's arguments left them open."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import fx
+
+from fuseline.torch._conversion import Trace
+
+_SOFTMAXES = {"aten::_softmax", "aten::_safe_softmax"}
+_MATMULS = {"fuseline::matmul", "fuseline::einsum", "aten::mm", "aten::bmm", "aten::baddbmm"}
+_ATTENTION = "fuseline::attention"
+_FURTHEST_MATMUL = 12  # In ops from the softmax.
+_WIDEST_HEAD = 256  # A longer axis is more likely a length, which would be traced anew each time.
+
+
+def fix_head_sizes(trace: Trace) -> None:
+    for node in trace.graph.nodes:
+        if _name(node) == _ATTENTION:
+            query, key, value = (x.meta["val"].shape for x in node.args[:3])
+            _fix([query[-1], value[-1]])
+            if min(len(query), len(key)) > 2 and _hint(query[-3]) != _hint(key[-3]):
+                _fix([query[-3], key[-3]])
+        elif _name(node) in _SOFTMAXES:
+            before = [*_matmuls(node, lambda x: x.all_input_nodes, _FURTHEST_MATMUL)]
+            after = [*_matmuls(node, lambda x: x.users, _FURTHEST_MATMUL)]
+            if before and after:
+                _fix(size for matmul in before + after for size in _channels(matmul, node))
+
+
+def _name(node: fx.Node) -> str:
+    return str(node.target._schema.name) if isinstance(node.target, torch._ops.OpOverload) else ""
+
+
+def _hint(size: int | torch.SymInt) -> int | None:
+    return size if isinstance(size, int) else size.node.hint
+
+
+def _fix(sizes: Iterable[int | torch.SymInt]) -> None:
+    for size in sizes:
+        if (hint := _hint(size)) is not None and hint <= _WIDEST_HEAD:
+            int(size)  # This guards the trace on its value.
+
+
+def _matmuls(
+    node: fx.Node, neighbours: Callable[[fx.Node], Iterable[fx.Node]], steps: int
+) -> Iterator[fx.Node]:
+    """The first matmuls on each way from `node`."""
+    seen = frontier = {node}
+    for _ in range(steps):
+        frontier = {other for x in frontier for other in neighbours(x)} - seen
+        seen = seen | frontier
+        found = {x for x in frontier if _name(x) in _MATMULS}
+        yield from found
+        frontier -= found
+
+
+def _channels(matmul: fx.Node, softmax: fx.Node) -> Iterator[torch.SymInt]:
+    """The open sizes of its operands that the scores do not have."""
+    scores = softmax.meta["val"].shape
+    of_scores = {s for x in scores if isinstance(x, torch.SymInt) for s in x.node.expr.free_symbols}
+    for operand in matmul.all_input_nodes:
+        for size in getattr(operand.meta["val"], "shape", ()):
+            if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols & of_scores:
+                yield size
