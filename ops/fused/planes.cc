@@ -34,9 +34,11 @@ Shape planes_shape(const Shape& shape) {
   return planes;
 }
 
-Types ToPlanes::infer(const Types& operands) {
+Types ToPlanes::infer(const Types& operands) const {
   require_operand_count(operands, 1);
-  return {{operands[0].element, planes_shape(operands[0].shape)}};
+  Shape shape = planes_shape(operands[0].shape);
+  shape[0] = shape[0] - dropped;
+  return {{operands[0].element, shape}};
 }
 
 void ToPlanes::evaluate(const Evaluation& evaluation) {
@@ -45,13 +47,15 @@ void ToPlanes::evaluate(const Evaluation& evaluation) {
   std::memset(planes.data(), 0, planes.size_bytes());
   std::int64_t next = 0;
   for (const std::int64_t offset : offsets_in_planes(rows, planes)) {
-    copy_element(rows, next++, planes, offset);
+    if (offset < planes.size()) copy_element(rows, next, planes, offset);
+    ++next;
   }
 }
 
-Values ToPlanes::expand(Builder& builder, const Values& operands) {
+Values ToPlanes::expand(Builder& builder, const Values& operands) const {
   const Shape padded = planes_shape(operands[0]->shape());
   Value* planes = builder.transpose(operands[0], channels_first(operands[0]->rank()));
+  planes = builder.slice(planes, 0, 0, padded[0] - dropped);
   for (const int axis : {planes->rank() - 2, planes->rank() - 1}) {
     Shape padding = planes->shape();
     padding[axis] = padded[axis] - padding[axis];

@@ -12,10 +12,15 @@ constexpr std::int64_t kPlanePadding = 16;
 
 // [..., R, S, C] -> [C, ..., padded R, padded S]. The padding is zero.
 struct ToPlanes {
+  std::int64_t dropped = 0;  // The last channels, which only filled a kernel's tile.
+
   static std::string name() { return "ToPlanes"; }
-  static Types infer(const Types& operands);
+  [[nodiscard]] std::string attributes() const {
+    return dropped == 0 ? "" : absl::StrCat("dropped=", dropped);
+  }
+  [[nodiscard]] Types infer(const Types& operands) const;
   static void evaluate(const Evaluation& evaluation);
-  static Values expand(Builder& builder, const Values& operands);
+  Values expand(Builder& builder, const Values& operands) const;
 };
 
 // The inverse: [C, ..., padded R, padded S] -> `shape`, which is [..., R, S, C].

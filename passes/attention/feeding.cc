@@ -150,10 +150,10 @@ void write_as_planes(AttentionTerm& bias, const AttentionSpelling& attention, Bu
     builder.graph().release_if_unused(wide->producer());
     return;
   }
-  bias.value = builder.emit(ToPlanes{}, {wide});
+  bias.value = builder.emit(ToPlanes{(wide->shape().back() - shape.back()).constant()}, {wide});
   std::ranges::rotate(shape, shape.end() - 1);
   std::ranges::rotate(bias.labels, bias.labels.end() - 1);
-  for (const int axis : {0, rank - 2, rank - 1}) {
+  for (const int axis : {rank - 2, rank - 1}) {
     if (bias.value->shape()[axis] == shape[axis]) continue;
     bias.value = builder.emit(Slice{axis, 0, shape[axis]}, {bias.value});
   }

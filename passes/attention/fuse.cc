@@ -17,6 +17,14 @@ namespace {
 
 constexpr double kHiddenScore = -std::numeric_limits<double>::infinity();
 
+// Whether `term` is Select(And(a, b), 0, minus infinity).
+bool hides_unless_both(const AttentionTerm& term) {
+  const std::vector<AttentionTerm>& operands = term.operands;
+  return is_pointwise(term.value, PointwiseKind::kSelect) && !operands[0].operands.empty() &&
+         is_pointwise(operands[0].value, PointwiseKind::kAnd) &&
+         scalar_of(operands[1].value) == 0 && scalar_of(operands[2].value) == kHiddenScore;
+}
+
 class AttentionWriter {
  public:
   AttentionWriter(const AttentionSpelling& found, Builder& builder, std::string name)
@@ -169,6 +177,13 @@ class AttentionWriter {
       } else if (is_pointwise(term.value, kAdd)) {
         return add_terms(add_terms(sum, term.operands[0], keeps_hidden), term.operands[1],
                          keeps_hidden);
+      } else if (hides_unless_both(term)) {
+        for (const AttentionTerm& condition : term.operands[0].operands) {
+          const AttentionTerm part = {
+              term.value, condition.labels, {condition, term.operands[1], term.operands[2]}};
+          sum = add_terms(sum, part, keeps_hidden);
+        }
+        return sum;
       } else if (term.value->defined_by<Cast>() != nullptr &&
                  is_real(term.operands[0].value->element())) {
         return add_terms(sum, term.operands[0], keeps_hidden);

@@ -115,7 +115,7 @@ class ProjectionLowering final : public Lowering {
         static_cast<int>(std::ranges::find(body_.outputs(), value) - body_.outputs().begin()));
     for (std::size_t s = 0; s < flow_.sections.size(); ++s) {
       if (std::ranges::count(flow_.sections[s].plane_outputs, value) > 0) {
-        return planes(result, flow_.sections[s].width, config_.chunk[s]);
+        return planes(result, static_cast<int>(value->shape()[0].constant()), config_.chunk[s]);
       }
     }
     return result;

@@ -43,6 +43,15 @@ AttentionBody only_attention(const Graph& graph) {
   throw std::logic_error("no attention was fused");
 }
 
+// An attention of [n, 8] on [m, 8], with `weigh` in place of its Softmax.
+template <class Weigh>
+void sketch_attention(Sketch& graph, Weigh weigh) {
+  Value* query = graph.input(kFloat32, {graph.n, 8});
+  Value* key = graph.input(kFloat32, {graph.m, 8});
+  Value* weights = weigh(graph.emit(Contract{"qd", "kd", "qk"}, {query, key}));
+  graph.output(graph.emit(Contract{"qk", "kd", "qd"}, {weights, key}));
+}
+
 TEST(FuseAttention, TakesTheScaleFromAnyOfItsThreePlaces) {
   using enum AttentionForm::Scale;
   for (const auto scale : {kOnScores, kOnQueries, kOnKeys}) {
@@ -78,6 +87,22 @@ TEST(FuseAttention, KnowsACausalMaskByWhatItComputes) {
   EXPECT_EQ(offset({.mask = AttentionForm::Mask::kAdded, .causal = kAddedLowest}), std::nullopt);
 }
 
+TEST(FuseAttention, TakesTheCausalPartOutOfACombinedMask) {
+  using enum PointwiseKind;
+  Sketch graph;
+  Value* sees = graph.pointwise(
+      kLessOrEqual,
+      {graph.emit(Iota{graph.m}, {}), graph.reshape(graph.emit(Iota{graph.n}, {}), {graph.n, 1})});
+  sees = graph.pointwise(kAnd, {sees, graph.input(kBool, {graph.m})});
+  Value* mask = graph.pointwise(
+      kSelect, {sees, graph.scalar(kFloat32, 0), graph.scalar(kFloat32, -INFINITY)});
+  sketch_attention(graph,
+                   [&](Value* scores) { return graph.emit(Softmax{}, {graph.add(scores, mask)}); });
+  graph.allow_nan = true;
+  graph.check({{9, 7}});
+  EXPECT_EQ(only_attention(graph.optimized({})).causal_offset, Dim(0));
+}
+
 TEST(FuseAttention, TriangleAttentionIsThreeKernelsRoundEitherNode) {
   for (const bool incoming : {false, true}) {
     const TriangleForm form = {
@@ -89,15 +114,6 @@ TEST(FuseAttention, TriangleAttentionIsThreeKernelsRoundEitherNode) {
           << to_string(graph);
     }
   }
-}
-
-// An attention of [n, 8] on [m, 8], with `weigh` in place of its Softmax.
-template <class Weigh>
-void sketch_attention(Sketch& graph, Weigh weigh) {
-  Value* query = graph.input(kFloat32, {graph.n, 8});
-  Value* key = graph.input(kFloat32, {graph.m, 8});
-  Value* weights = weigh(graph.emit(Contract{"qd", "kd", "qk"}, {query, key}));
-  graph.output(graph.emit(Contract{"qk", "kd", "qd"}, {weights, key}));
 }
 
 template <class Weigh>
