@@ -27,7 +27,8 @@ class Consumer {
       int left = tiles;
 #pragma unroll 1
       do {
-        attend_tile(left == tiles, left == 1);
+        attend_tile(state_ & kIsFirstTile, left == 1);
+        state_ &= ~kIsFirstTile;
       } while (--left > 0);
       finish_item();
     }
@@ -38,12 +39,13 @@ class Consumer {
   static constexpr int kUnits = kLayout.units;
   // Three consumers gain from starting the product with the values before they unpack the bias.
   static constexpr bool kValuesFirst = kLayout.consumers == 3;
+  static constexpr unsigned kIsFirstTile = 1U << 31;
   static constexpr int kDepthSteps = (kLayout.width + 15) / 16;
   // The last four are sums of weights.
   static constexpr int kOutputs = kLayout.panels * kLayout.line_bytes / 4 + 4;
 
   FUSELINE_INLINE void advance() {
-    if (++slot_ < kSlots) return;
+    if (++slot_ < kLayout.slots) return;
     slot_ = 0;
     parity_ ^= 1;
   }
@@ -77,11 +79,10 @@ class Consumer {
       ptx::load_matrices(queries_[i / kDepthSteps][i % kDepthSteps],
                          fragment_of(i / kDepthSteps, i % kDepthSteps));
     }
-    __syncwarp();
-    release(slot_);
     advance();
 #pragma unroll
     for (int i = 0; i < kUnits * kOutputs; ++i) outputs_[i / kOutputs][i % kOutputs] = 0;
+    state_ = kIsFirstTile;
     ptx::pin(outputs_);
     acquire();
     load_bias();
@@ -102,6 +103,8 @@ class Consumer {
       if (unit == 0) {
         ptx::wait_for_stores<0>();
         if (spent_slot_ >= 0) release(spent_slot_);
+        // Any sooner, the copy engine could overtake the loads of the queries.
+        if (is_first) release((slot == 0 ? kLayout.slots : slot) - 1);
         spent_slot_ = slot;
       }
 
@@ -130,9 +133,7 @@ class Consumer {
 
   FUSELINE_INLINE void weigh(int unit, bool is_first, bool is_masked, ptx::SharedAddress notes) {
     Softmax& softmax = softmax_[unit];
-    const auto note_peaks = [&] {
-      unsettled_ = unsettled_ & ~(1 << unit) | !softmax.is_settled() << unit;
-    };
+    const auto note_peaks = [&] { state_ = state_ & ~(1 << unit) | !softmax.is_settled() << unit; };
     float scale = kScales ? work_.scale : 1;
     if (__builtin_expect(is_first || is_masked, 0)) {
       if (is_masked) {
@@ -144,11 +145,12 @@ class Consumer {
         note_peaks();
       }
     }
-    if (__builtin_expect(unsettled_ >> unit & 1 || !softmax.quick_step(weights_, scores_, scale),
-                         0)) {
-      softmax.careful_step(weights_, scores_, scale, outputs_[unit]);
-      note_peaks();
+    if (__builtin_expect(state_ >> unit & 1, 0) ? softmax.exact_step(weights_, scores_, scale)
+                                                : softmax.quick_step(weights_, scores_, scale)) {
+      return;
     }
+    softmax.careful_step(weights_, scores_, scale, outputs_[unit]);
+    note_peaks();
   }
 
   FUSELINE_INLINE void wait_for_mma() {
@@ -294,15 +296,15 @@ class Consumer {
   float inverse_scale_ = 1 / work_.scale;
   int slot_ = 0;
   unsigned parity_ = 0;
-  int spent_slot_ = -1;     // To be released once the products or stores in flight have read it.
-  unsigned unsettled_ = 0;  // A bit for each unit whose next step must be careful.
+  int spent_slot_ = -1;  // To be released once the products or stores in flight have read it.
+  unsigned state_;       // kIsFirstTile, and a bit for each unit whose peaks are not settled.
 
   Softmax softmax_[kUnits];
   float outputs_[kUnits][kOutputs];
   unsigned queries_[kUnits][kDepthSteps][4];
   unsigned bias_[kTile / 16][4];
-  float scores_[kSums] = {};
-  unsigned weights_[kWords] = {};
+  Sums scores_ = {};
+  Weights weights_ = {};
 };
 
 }  // namespace fuseline::cuda::hopper_attention

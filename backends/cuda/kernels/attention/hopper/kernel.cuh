@@ -8,7 +8,7 @@
 //            starting its product with the values, and the next step's scores. The bias starts
 //            their accumulator, and a block of ones beside the values sums the weights.
 // Warps.     Blocks are persistent. Each of 2 to 4 consumer warpgroups has an equal share of an
-//            item's units. In a further warpgroup, each warp fills one slot of a ring.
+//            item's units. The warps of a further warpgroup take turns to fill a ring of slots.
 // Memory.    An item's stages pass through that ring: its queries, which go on to registers; a
 //            stage of keys, values and bias for each tile; and its gates, which the outputs
 //            replace. Beside each slot lie notes: the masks, or the item's coordinates.
@@ -30,7 +30,7 @@ template <class Mask>
 FUSELINE_INLINE void run(const Work& work, Mask mask) {
   extern __shared__ __align__(1024) char memory[];
   const SharedMemory shared = {ptx::shared_address(memory)};
-  if (threadIdx.x < kSlots) {
+  if (threadIdx.x < kLayout.slots) {
     ptx::init_barrier(shared.full(threadIdx.x), 2);
     ptx::init_barrier(shared.empty(threadIdx.x), 4 * kLayout.consumers);
     ptx::publish_barriers();

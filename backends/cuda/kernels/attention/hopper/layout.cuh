@@ -7,8 +7,9 @@ namespace fuseline::cuda::hopper_attention {
 constexpr int kTile = 64;  // Queries of a unit, and keys of a stage.
 constexpr int kWarpQueries = 16;
 constexpr int kGroupThreads = 128;
-// A consumer may hold two slots while it waits for a third. Each has one warp of the producer.
-constexpr int kSlots = 4;
+constexpr int kProducerWarps = 4;
+constexpr int kRingBytes = 216 << 10;
+constexpr int kMostSlots = 6;
 
 // The axis of the bias whose stride is 1.
 enum class Bias { kNone, kAlongKeys, kAlongQueries };
@@ -38,6 +39,8 @@ struct Layout {
   int bias_tile_bytes = bias == Bias::kNone ? 0 : kTile * kTile * 2;
   int key_stage_bytes = bias_offset + query_tiles * bias_tile_bytes;
   int slot_bytes = key_stage_bytes > item_bytes ? key_stage_bytes : item_bytes;
+  // At least kProducerWarps, for every shape in use.
+  int slots = kRingBytes / slot_bytes < kMostSlots ? kRingBytes / slot_bytes : kMostSlots;
 
   // A slot's notes. Each row has a float for each key, and then a bit for each key whose score that
   // float replaces. After the rows comes a bit for each of them whose mask changes anything.
@@ -46,11 +49,11 @@ struct Layout {
   int flags_offset = rows * row_notes_bytes;
   int notes_bytes = flags_offset + 8;
 
-  int ones_offset = kSlots * slot_bytes;
+  int ones_offset = slots * slot_bytes;
   int ones_bytes = 16 * line_bytes;
   int notes_offset = ones_offset + ones_bytes;
-  int barriers_offset = notes_offset + kSlots * notes_bytes;
-  int shared_bytes = barriers_offset + 2 * 8 * kSlots;
+  int barriers_offset = notes_offset + slots * notes_bytes;
+  int shared_bytes = barriers_offset + 2 * 8 * slots;
 };
 
 }  // namespace fuseline::cuda::hopper_attention

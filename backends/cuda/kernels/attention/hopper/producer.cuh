@@ -1,4 +1,5 @@
-// A warp of the Hopper attention kernel's producer, which fills one slot of the ring.
+// A warp of the Hopper attention kernel's producer, which fills every fourth stage. It may wait for
+// a slot's phase by parity alone, because consumers release the slots in order.
 #pragma once
 
 #include "backends/cuda/kernels/attention/hopper/work.cuh"
@@ -7,37 +8,57 @@ namespace fuseline::cuda::hopper_attention {
 
 class Producer {
  public:
-  FUSELINE_INLINE Producer(SharedMemory shared, int slot, const Work& work)
-      : shared_(shared), slot_(slot), work_(work) {}
+  FUSELINE_INLINE Producer(SharedMemory shared, int warp, const Work& work)
+      : shared_(shared), slot_(warp), work_(work) {}
 
   template <class Mask>
   FUSELINE_INLINE void run(Mask mask) {
     const int tiles = tiles_of(work_.keys, kTile);
     int stage = slot_ - 1;  // The queries are stage -1, and the gates come after the tiles.
-    unsigned parity = 1;
     for (unsigned i = blockIdx.x; i < Item::count(work_); i += gridDim.x) {
       const Item item = Item::at(work_, i);
-      for (; stage <= tiles; stage += kSlots, parity ^= 1) {
-        ptx::wait_phase(shared_.empty(slot_), parity);
+      for (; stage <= tiles; stage += kProducerWarps) {
         if (stage < 0) {
+          wait_for_slot();
           load_item(work_.query, item);
         } else if (stage < tiles) {
           const int key = (tiles - 1 - stage) * kTile;
+          const TileMask tile_mask = read_mask(mask, item, key);
+          wait_for_slot();
           load_keys(item, key);
-          note_mask(mask, item, key);
+          note_mask(tile_mask);
         } else {
+          wait_for_slot();
           if constexpr (kHasGate) load_item(work_.gate, item);
           if (!kHasGate && ptx::is_elected()) ptx::arrive(shared_.full(slot_));
           note_item(item);
         }
-        __syncwarp();
-        if (ptx::is_elected()) ptx::arrive(shared_.full(slot_));
+        pass_on_slot();
       }
       stage -= tiles + 2;
     }
   }
 
  private:
+  // Of a lane's two keys in each row.
+  struct TileMask {
+    float added[2 * kLayout.rows];
+    bool replaces[2 * kLayout.rows];
+  };
+
+  FUSELINE_INLINE void wait_for_slot() const { ptx::wait_phase(shared_.empty(slot_), parity_); }
+
+  FUSELINE_INLINE void pass_on_slot() {
+    __syncwarp();
+    if (ptx::is_elected()) ptx::arrive(shared_.full(slot_));
+    if constexpr (kLayout.slots > kProducerWarps) {
+      slot_ += kProducerWarps;
+      if (slot_ < kLayout.slots) return;
+      slot_ -= kLayout.slots;
+    }
+    parity_ ^= 1;
+  }
+
   FUSELINE_INLINE void load(ptx::SharedAddress to, int panel_bytes, const ptx::TensorMap& map,
                             Item item, int position) const {
 #pragma unroll
@@ -75,29 +96,32 @@ class Producer {
 
   // A mask adds to a key's scores or replaces them, so what it makes of 0 and of NaN says all.
   template <class Mask>
-  FUSELINE_INLINE void note_mask(Mask mask, Item item, int first_key) const {
-    float added[kLayout.rows][2];
-    bool replaces[kLayout.rows][2];
+  FUSELINE_INLINE TileMask read_mask(Mask mask, Item item, int first_key) const {
+    const int first_row = ptx::opaque(item.row);  // Each row's addresses would wait in registers.
+    TileMask tile;
 #pragma unroll
     for (int i = 0; i < 2 * kLayout.rows; ++i) {
-      Item line = item;
-      line.row = min(item.row + i / 2, work_.rows - 1);
+      item.row = min(first_row + i / 2, work_.rows - 1);
       const int key = first_key + i % 2 * 32 + lane();
       const bool exists = key < work_.keys;
-      added[i / 2][i % 2] = exists ? mask(line, key, 0.0F) : -infinity();
-      replaces[i / 2][i % 2] = kMaskReplaces && exists && !isnan(mask(line, key, nanf("")));
+      tile.added[i] = exists ? mask(item, key, 0.0F) : -infinity();
+      tile.replaces[i] = kMaskReplaces && exists && !isnan(mask(item, key, nanf("")));
     }
+    return tile;
+  }
+
+  FUSELINE_INLINE void note_mask(const TileMask& tile) const {
     unsigned flags = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kLayout.rows; ++i) {
       const int row = i / 2, half = i % 2;
       const ptx::SharedAddress notes = shared_.notes(slot_) + row * kLayout.row_notes_bytes;
-      ptx::store_shared(notes + (32 * half + lane()) * 4, __float_as_uint(added[row][half]));
+      ptx::store_shared(notes + (32 * half + lane()) * 4, __float_as_uint(tile.added[i]));
       if constexpr (kMaskReplaces) {
-        const unsigned bits = __ballot_sync(~0U, replaces[row][half]);
+        const unsigned bits = __ballot_sync(~0U, tile.replaces[i]);
         if (ptx::is_elected()) ptx::store_shared(notes + kLayout.replaced_offset + 4 * half, bits);
       }
-      if (__any_sync(~0U, added[row][half] != 0 || replaces[row][half])) flags |= 1 << row;
+      if (__any_sync(~0U, tile.added[i] != 0 || tile.replaces[i])) flags |= 1 << row;
     }
     if (ptx::is_elected()) ptx::store_shared(shared_.notes(slot_) + kLayout.flags_offset, flags);
   }
@@ -111,6 +135,7 @@ class Producer {
 
   SharedMemory shared_;
   int slot_;
+  unsigned parity_ = 1;
   const Work& work_;
 };
 

@@ -4,9 +4,9 @@
 // of query w % 2, and become word w of the weights. A score is `scale` times its sum.
 //
 // A weight is e^(score - peak) * 2^kPeakExponent, where the peak is some score of the query, and
-// need not be its largest. A quick step does not look for a maximum: it computes the weights and
-// then asks whether one is too large, which costs a quarter of an instruction for each score. If
-// so, a careful step raises the peak and computes them again.
+// need not be its largest. A step does not look for a maximum: it computes the weights and then
+// asks whether one is too large, which costs a quarter of an instruction for each score. If so, a
+// careful step raises the peak and computes them again.
 #pragma once
 
 #include "backends/cuda/kernels/approximate.cuh"
@@ -17,6 +17,8 @@ namespace fuseline::cuda::hopper_attention {
 constexpr bool kBFloat16 = kIsSame<Element, BFloat16>;
 constexpr int kSums = kTile / 2;
 constexpr int kWords = kTile / 4;
+using Sums = float[kSums];
+using Weights = unsigned[kWords];
 
 FUSELINE_INLINE unsigned pack(float low, float high) {
   return kBFloat16 ? ptx::pack_bfloat16(low, high) : ptx::pack_half(low, high);
@@ -28,7 +30,7 @@ FUSELINE_INLINE float2 unpack(unsigned word) {
 }
 
 // Turns the sums into scores, as float32 arithmetic would, under the mask that a row's notes give.
-FUSELINE_INLINE void apply_mask(float (&sums)[kSums], float scale, ptx::SharedAddress notes) {
+FUSELINE_INLINE void apply_mask(Sums& sums, float scale, ptx::SharedAddress notes) {
   const int first_key = lane() % 4 * 2;
 #pragma unroll
   for (int i = 0; i < kSums; i += 4) {
@@ -49,10 +51,10 @@ FUSELINE_INLINE void apply_mask(float (&sums)[kSums], float scale, ptx::SharedAd
 class Softmax {
  public:
   // Takes the peaks from an item's first tile. In bfloat16 its first 8 keys are sample enough.
-  FUSELINE_INLINE void start(const float (&sums)[kSums], float scale) {
+  FUSELINE_INLINE void start(const Sums& sums, float scale) {
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
-      peak_[query] = largest < kBFloat16 ? 4 : kSums > (sums, query) * scale;
+      peak_[query] = __fmul_rn(largest<kSampledSums>(sums, query), scale);
     }
   }
 
@@ -61,62 +63,66 @@ class Softmax {
     return __all_sync(~0U, fabsf(peak_[0]) < 4096.0F && fabsf(peak_[1]) < 4096.0F);
   }
 
-  // Returns false, in the whole warp, if a weight is too large or NaN.
-  FUSELINE_INLINE bool quick_step(unsigned (&weights)[kWords], const float (&sums)[kSums],
-                                  float scale) const {
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      const float offset = fmaf(peak_[w % 2], -kLog2E, kPeakExponent);
-      const auto weight = [&](float sum) {
-        return ptx::approximate_power_of_two(fmaf(sum, scale * kLog2E, offset));
-      };
-      weights[w] = pack(weight(sums[2 * w]), weight(sums[2 * w + 1]));
-    }
-    unsigned merged = weights[0];
-#pragma unroll
-    for (int w = 1; w < kWords; w += 2) {
-      const unsigned next = weights[w + 1 < kWords ? w + 1 : w];
-      merged = kBFloat16 ? merged | weights[w] | next : __vimax3_u16x2(merged, weights[w], next);
-    }
-    return !__any_sync(~0U, kBFloat16
-                                ? merged & 0x40004000                            // 2 or more.
-                                : (merged + 0x04000400 | merged) & 0x80008000);  // Not finite.
+  // These two return false, in the whole warp, if a weight is too large or NaN.
+  FUSELINE_INLINE bool quick_step(Weights& weights, const Sums& sums, float scale) const {
+    return weigh(weights, sums, [&](float sum, int query) {
+      return fmaf(sum, scale * kLog2E, fmaf(peak_[query], -kLog2E, kPeakExponent));
+    });
+  }
+  FUSELINE_INLINE bool exact_step(Weights& weights, const Sums& sums, float scale) const {
+    return weigh_from(peak_, weights, sums, scale);
   }
 
-  // Rescales the `output` for the new peaks, and destroys the `sums`.
+  // Rescales the `output` for the new peaks.
   template <int kOutputs>
-  FUSELINE_INLINE void careful_step(unsigned (&weights)[kWords], float (&sums)[kSums], float scale,
+  FUSELINE_INLINE void careful_step(Weights& weights, const Sums& sums, float scale,
                                     float (&output)[kOutputs]) {
-#pragma unroll
-    for (float& sum : sums) sum = __fmul_rn(sum, scale);
     float origin[2], factor[2];
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
       const float before = fmaxf(peak_[query], -infinity());  // Without any NaN.
-      peak_[query] = fmaxf(before, largest<kSums>(sums, query));
+      peak_[query] = fmaxf(before, __fmul_rn(largest<kSums>(sums, query), scale));
       origin[query] = peak_[query] == -infinity() ? 0 : peak_[query];
       factor[query] = ptx::approximate_power_of_two((before - origin[query]) * kLog2E);
     }
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) {
-      const auto weight = [&](float score) {
-        return ptx::approximate_power_of_two(fmaf(score - origin[w % 2], kLog2E, kPeakExponent));
-      };
-      weights[w] = pack(weight(sums[2 * w]), weight(sums[2 * w + 1]));
-    }
+    weigh_from(origin, weights, sums, scale);
 #pragma unroll
     for (int i = 0; i < kOutputs; ++i) output[i] *= factor[i / 2 % 2];
   }
 
  private:
   static constexpr float kLog2E = approximate::kLog2E;
-  // In bfloat16, weights stay under 2, so scores may pass the peak by 28. In float16 they stay
+  // In bfloat16, weights stay under 2^41, so scores may pass the peak by 50. In float16 they stay
   // finite, so by 6.9; they are normal down to 14 below it.
-  static constexpr float kPeakExponent = kBFloat16 ? -40 : 6;
+  static constexpr float kPeakExponent = kBFloat16 ? -32 : 6;
+  static constexpr int kSampledSums = kBFloat16 ? 4 : kSums;
+  static constexpr unsigned kTooLargeBits = kBFloat16 ? (127 + 41) << 7 : 0x7C00;
+
+  template <class Exponent>
+  FUSELINE_INLINE static bool weigh(Weights& weights, const Sums& sums, Exponent exponent) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      weights[w] = pack(ptx::approximate_power_of_two(exponent(sums[2 * w], w % 2)),
+                        ptx::approximate_power_of_two(exponent(sums[2 * w + 1], w % 2)));
+    }
+    unsigned most = weights[0];
+#pragma unroll
+    for (int w = 1; w < kWords; w += 2) {
+      most = __vimax3_u16x2(most, weights[w], weights[w + 1 < kWords ? w + 1 : w]);
+    }
+    return !__any_sync(~0U, (most + (0x8000 - kTooLargeBits) * 0x10001 | most) & 0x80008000);
+  }
+
+  FUSELINE_INLINE static bool weigh_from(const float (&origin)[2], Weights& weights,
+                                         const Sums& sums, float scale) {
+    return weigh(weights, sums, [&](float sum, int query) {
+      return fmaf(__fmul_rn(sum, scale) - origin[query], kLog2E, kPeakExponent);
+    });
+  }
 
   // Among the first `kCount` sums of each lane.
   template <int kCount>
-  FUSELINE_INLINE static float largest(const float (&sums)[kSums], int query) {
+  FUSELINE_INLINE static float largest(const Sums& sums, int query) {
     float chains[2] = {sums[2 * query], sums[2 * query + 1]};
 #pragma unroll
     for (int i = 4 + 2 * query; i < kCount; i += 4) {

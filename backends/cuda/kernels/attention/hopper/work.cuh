@@ -73,7 +73,7 @@ struct SharedMemory {
   FUSELINE_INLINE ptx::SharedAddress full(int index) const {
     return base + kLayout.barriers_offset + 8 * index;
   }
-  FUSELINE_INLINE ptx::SharedAddress empty(int index) const { return full(kSlots + index); }
+  FUSELINE_INLINE ptx::SharedAddress empty(int index) const { return full(kLayout.slots + index); }
 };
 
 }  // namespace fuseline::cuda::hopper_attention
