@@ -10,7 +10,7 @@ import argparse
 import copy
 import importlib.util
 import math
-import runpy
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -137,7 +137,8 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--kernels", action="store_true", help="also print each kernel's time")
     arguments = parser.parse_args(argv)
-    parts = parts_of(runpy.run_path(str(arguments.modules)))
+    sys.path.append(str(arguments.modules.parent))
+    parts = parts_of(vars(importlib.import_module(arguments.modules.stem)))
     print(torch.cuda.get_device_name())
     with torch.no_grad():
         common.print_table(
