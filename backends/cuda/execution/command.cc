@@ -115,10 +115,6 @@ void launch_kernel(const KernelLaunch& launch, CUfunction function, bool is_depe
                                  .attrs = attributes.data(),
                                  .numAttrs = count};
   PackedArguments arguments(launch.arguments, queue.addresses);
-  if (queue.recorder != nullptr) {
-    queue.recorder->add_kernel(config, function, arguments.pointers());
-    return;
-  }
   const CUresult result =
       driver().cuLaunchKernelEx(&config, function, arguments.pointers(), nullptr);
   if (result != CUDA_SUCCESS) check(result, ("launching " + launch.kernel->entry).c_str());
@@ -135,13 +131,14 @@ Command prepare(const KernelLaunch& launch, const Preparation& preparation) {
 
 Command prepare(const MemoryFill& fill, const Preparation& /*preparation*/) {
   return [&fill](const Queue& queue) {
-    queue.fill(queue.addresses.of(fill.to), fill.value, fill.bytes);
+    enqueue_fill(queue.addresses.of(fill.to), fill.value, fill.bytes, queue.stream);
   };
 }
 
 Command prepare(const MemoryCopy& copy, const Preparation& /*preparation*/) {
   return [&copy](const Queue& queue) {
-    queue.copy(queue.addresses.of(copy.from), queue.addresses.of(copy.to), copy.bytes);
+    enqueue_copy(queue.addresses.of(copy.from), queue.addresses.of(copy.to), copy.bytes,
+                 queue.stream);
   };
 }
 

@@ -133,6 +133,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
     std::vector<std::shared_ptr<const Kernel>> kernels = program_.kernels();
     kernels.push_back(poison_kernel());
     auto loaded = std::make_shared<const Modules>(std::move(kernels));
+    open_capture_stream();
     libraries.wait();  // A library that is missing is reported by the plan that calls it.
     return loaded;
   }

@@ -124,9 +124,9 @@ void Invocation::enqueue_plan() {
   const CUdeviceptr pinned = address_of(pinned_tensors());
   const CUdeviceptr mirror = workspace().pinned_mirror();
   const auto enqueue_with_transfers = [&](const Queue& into) {
-    into.copy(pinned, mirror, inputs_end);
+    enqueue_copy(pinned, mirror, inputs_end, into.stream);
     routine.enqueue(into);
-    into.copy(mirror + inputs_end, pinned + inputs_end, outputs_end - inputs_end);
+    enqueue_copy(mirror + inputs_end, pinned + inputs_end, outputs_end - inputs_end, into.stream);
   };
   if (is_direct || !routine.is_recordable()) {
     enqueue_with_transfers(queue);

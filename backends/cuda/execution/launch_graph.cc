@@ -1,9 +1,9 @@
 #include "backends/cuda/execution/launch_graph.h"
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "graph/error.h"
 
 namespace fuseline::cuda {
@@ -19,7 +19,79 @@ std::uint64_t allocation_id(CUdeviceptr address) {
   return result == CUDA_SUCCESS ? id : 0;
 }
 
+// Its context has all of the GPU's processors, and takes a millisecond and 4 MiB to make.
+CUstream create_green_stream() {
+  CUdevResource processors = {};
+  check(driver().cuDeviceGetDevResource(gpu().device, &processors, CU_DEV_RESOURCE_TYPE_SM),
+        kBuildingGraph);
+  CUdevResourceDesc description = nullptr;
+  check(driver().cuDevResourceGenerateDesc(&description, &processors, 1), kBuildingGraph);
+  CUgreenCtx context = nullptr;
+  check(driver().cuGreenCtxCreate(&context, description, gpu().device, CU_GREEN_CTX_DEFAULT_STREAM),
+        kBuildingGraph);
+  CUstream stream = nullptr;
+  check(driver().cuGreenCtxStreamCreate(&stream, context, CU_STREAM_NON_BLOCKING, 0),
+        kBuildingGraph);
+  return stream;
+}
+
+struct CaptureStream {
+  CUstream handle = create_green_stream();
+  std::mutex mutex;
+};
+
+CaptureStream& capture_stream() {
+  return per_gpu(gpu().device, [] { return CaptureStream(); });
+}
+
+Owned<CUgraph> capture_graph(LaunchGraph::Record record) {
+  const std::scoped_lock lock(capture_stream().mutex);
+  CUstream handle = capture_stream().handle;
+  check(driver().cuStreamBeginCapture(handle, CU_STREAM_CAPTURE_MODE_RELAXED), kBuildingGraph);
+  CUgraph graph = nullptr;
+  absl::Cleanup abandon = [&] {
+    if (driver().cuStreamEndCapture(handle, &graph) == CUDA_SUCCESS) Release()(graph);
+  };
+  record(handle);
+  std::move(abandon).Cancel();
+  check(driver().cuStreamEndCapture(handle, &graph), kBuildingGraph);
+  return Owned<CUgraph>(graph);
+}
+
+std::vector<CUgraphNode> nodes_of(CUgraph graph) {
+  std::size_t count = 0;
+  check(driver().cuGraphGetNodes(graph, nullptr, &count), kBuildingGraph);
+  std::vector<CUgraphNode> nodes(count);
+  if (count > 0) check(driver().cuGraphGetNodes(graph, nodes.data(), &count), kBuildingGraph);
+  return nodes;
+}
+
 }  // namespace
+
+// Without one, building a graph fails too, and the work is launched directly.
+void open_capture_stream() {
+  try {
+    capture_stream();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+CopiedMemory::CopiedMemory(CUgraph graph) {
+  for (CUgraphNode node : nodes_of(graph)) {
+    CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
+    check(driver().cuGraphNodeGetType(node, &type), kBuildingGraph);
+    if (type == CU_GRAPH_NODE_TYPE_MEMSET) {
+      CUDA_MEMSET_NODE_PARAMS fill = {};
+      check(driver().cuGraphMemsetNodeGetParams(node, &fill), kBuildingGraph);
+      add(fill.dst);
+    } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY) {
+      CUDA_MEMCPY3D copy = {};  // NOLINT(*-invalid-enum-default-initialization): it is filled in.
+      check(driver().cuGraphMemcpyNodeGetParams(node, &copy), kBuildingGraph);
+      add(copy.srcMemoryType == CU_MEMORYTYPE_HOST ? address_of(copy.srcHost) : copy.srcDevice);
+      add(copy.dstMemoryType == CU_MEMORYTYPE_HOST ? address_of(copy.dstHost) : copy.dstDevice);
+    }
+  }
+}
 
 void CopiedMemory::add(CUdeviceptr address) {
   const std::uint64_t id = allocation_id(address);
@@ -37,88 +109,6 @@ bool CopiedMemory::refresh() {
   return has_changed;
 }
 
-GraphRecorder::GraphRecorder() {
-  CUgraph graph = nullptr;
-  check(driver().cuGraphCreate(&graph, 0), kBuildingGraph);
-  graph_.reset(graph);
-}
-
-void GraphRecorder::add_kernel(const CUlaunchConfig& config, CUfunction function,
-                               void** arguments) {
-  const CUDA_KERNEL_NODE_PARAMS kernel = {.func = function,
-                                          .gridDimX = config.gridDimX,
-                                          .gridDimY = config.gridDimY,
-                                          .gridDimZ = config.gridDimZ,
-                                          .blockDimX = config.blockDimX,
-                                          .blockDimY = config.blockDimY,
-                                          .blockDimZ = config.blockDimZ,
-                                          .sharedMemBytes = config.sharedMemBytes,
-                                          .kernelParams = arguments};
-  CUgraphNode node = nullptr;
-  check(driver().cuGraphAddKernelNode(&node, graph_.get(), nullptr, 0, &kernel), kBuildingGraph);
-  bool is_dependent_launch = false;
-  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
-      is_dependent_launch = true;  // In a graph this belongs to the edge.
-    } else {
-      check(driver().cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value),
-            kBuildingGraph);
-    }
-  }
-  append(node, true, is_dependent_launch);
-}
-
-void GraphRecorder::add_copy(CUdeviceptr from, CUdeviceptr to, std::int64_t bytes) {
-  if (bytes == 0) return;
-  const CUDA_MEMCPY3D copy = {.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
-                              .srcDevice = from,
-                              .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
-                              .dstDevice = to,
-                              .WidthInBytes = static_cast<std::size_t>(bytes),
-                              .Height = 1,
-                              .Depth = 1};
-  CUgraphNode node = nullptr;
-  check(driver().cuGraphAddMemcpyNode(&node, graph_.get(), nullptr, 0, &copy, gpu().context),
-        kBuildingGraph);
-  append(node, false);
-  copied_.add(from);
-  copied_.add(to);
-}
-
-void GraphRecorder::add_fill(CUdeviceptr to, std::uint8_t value, std::int64_t bytes) {
-  if (bytes == 0) return;
-  const CUDA_MEMSET_NODE_PARAMS fill = {.dst = to,
-                                        .value = value,
-                                        .elementSize = 1,
-                                        .width = static_cast<std::size_t>(bytes),
-                                        .height = 1};
-  CUgraphNode node = nullptr;
-  check(driver().cuGraphAddMemsetNode(&node, graph_.get(), nullptr, 0, &fill, gpu().context),
-        kBuildingGraph);
-  append(node, false);
-  copied_.add(to);
-}
-
-void GraphRecorder::append(CUgraphNode node, bool is_kernel, bool is_dependent_launch) {
-  CUgraphEdgeData edge = {};
-  if (is_dependent_launch && is_last_a_kernel_) {
-    edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
-    edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
-  }
-  if (last_ != nullptr) {
-    check(driver().cuGraphAddDependencies_v2(graph_.get(), &last_, &node, &edge, 1),
-          kBuildingGraph);
-  }
-  last_ = node;
-  is_last_a_kernel_ = is_kernel;
-}
-
-Owned<CUgraphExec> GraphRecorder::instantiate() const {
-  CUgraphExec executable = nullptr;
-  check(driver().cuGraphInstantiateWithFlags(&executable, graph_.get(), 0), kBuildingGraph);
-  return Owned<CUgraphExec>(executable);
-}
-
 bool LaunchGraph::launch(CUstream stream, Record record) {
   const std::scoped_lock lock(mutex_);
   if (copied_.refresh()) {
@@ -134,10 +124,11 @@ bool LaunchGraph::launch(CUstream stream, Record record) {
 // A graph only saves time, and the direct launch that follows reports any fault of the work itself.
 void LaunchGraph::build(Record record) {
   try {
-    GraphRecorder recorder;
-    record(recorder);
-    graph_ = recorder.instantiate();
-    copied_ = recorder.copied();
+    const Owned<CUgraph> graph = capture_graph(record);
+    copied_ = CopiedMemory(graph.get());
+    CUgraphExec executable = nullptr;
+    check(driver().cuGraphInstantiateWithFlags(&executable, graph.get(), 0), kBuildingGraph);
+    graph_.reset(executable);
   } catch (const Error&) {
     launches_before_build_ = kWorthABuild * kWorthABuild;
   }

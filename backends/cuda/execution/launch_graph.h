@@ -1,5 +1,5 @@
-// CUDA graphs, built node by node. A stream capture would be simpler, and would take in the
-// libraries' calls, but while it lasts any thread's cudaDeviceSynchronize fails.
+// CUDA graphs, captured from a stream of a green context. While a stream of the primary context is
+// being captured, any thread's cudaDeviceSynchronize fails.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,9 @@ namespace fuseline::cuda {
 // if a new allocation has the same address.
 class CopiedMemory {
  public:
-  void add(CUdeviceptr address);
+  CopiedMemory() = default;
+  explicit CopiedMemory(CUgraph graph);
+
   // Notes which allocations have those addresses now, and returns whether any is another.
   bool refresh();
 
@@ -26,34 +28,19 @@ class CopiedMemory {
     std::uint64_t id;
   };
 
+  void add(CUdeviceptr address);
+
   std::vector<Allocation> allocations_;
 };
 
-// Chains work into a graph, in the order that a stream would give it.
-class GraphRecorder {
- public:
-  GraphRecorder();
-
-  void add_kernel(const CUlaunchConfig& config, CUfunction function, void** arguments);
-  void add_copy(CUdeviceptr from, CUdeviceptr to, std::int64_t bytes);
-  void add_fill(CUdeviceptr to, std::uint8_t value, std::int64_t bytes);
-
-  [[nodiscard]] Owned<CUgraphExec> instantiate() const;
-  [[nodiscard]] const CopiedMemory& copied() const { return copied_; }
-
- private:
-  void append(CUgraphNode node, bool is_kernel, bool is_dependent_launch = false);
-
-  Owned<CUgraph> graph_;
-  CUgraphNode last_ = nullptr;
-  bool is_last_a_kernel_ = false;
-  CopiedMemory copied_;
-};
+// Comes before the GPU's first graph. It may wait for the device, which building a graph must not.
+void open_capture_stream();
 
 // One piece of work on fixed addresses, built by its first launch. Thread-safe.
 class LaunchGraph {
  public:
-  using Record = absl::FunctionRef<void(GraphRecorder&)>;
+  // Enqueues the work on the given stream, and on no other.
+  using Record = absl::FunctionRef<void(CUstream)>;
 
   // The launches that pay for building a graph, roughly.
   static constexpr int kWorthABuild = 16;

@@ -90,7 +90,8 @@ std::int64_t new_work_id() {
 Routine::Routine(std::span<const Step> steps, const Modules& modules) {
   bool follows_kernel = false;
   for (const Step& step : steps) {
-    const bool is_recordable = is_any_of<KernelLaunch, MemoryFill, MemoryCopy>(step.action);
+    // cuDNN may draw streams of the primary context into a capture.
+    const bool is_recordable = is_any_of<KernelLaunch, Matmul, MemoryFill, MemoryCopy>(step.action);
     if (segments_.empty() || is_recordable != segments_.back().is_recordable) {
       segments_.push_back({.is_recordable = is_recordable});
     }
@@ -129,7 +130,7 @@ void Routine::Segment::enqueue(const Queue& queue) const {
   Queue unobserved = queue;  // A branch or a loop is one step.
   unobserved.observer = nullptr;
   for (const Task& task : tasks) {
-    if (queue.recorder == nullptr) poll_interrupt();  // A graph is built under a lock.
+    if (!queue.builds_graph) poll_interrupt();  // A graph is built under a lock.
     const NvtxRange range(task.label.c_str());
     if (queue.observer != nullptr) queue.observer->begin(task.node);
     const absl::Cleanup end = [&] {

@@ -12,7 +12,8 @@ namespace fuseline::cuda {
 // A number that names one piece of work for the life of the process, as graph keys need.
 std::int64_t new_work_id();
 
-// Steps as commands. A run of kernels, copies and fills is replayed as one graph. Thread-safe.
+// Steps as commands. A run of kernels, matmuls, copies and fills is replayed as one graph.
+// Thread-safe.
 class Routine {
  public:
   // The steps and the modules outlive the routine.
@@ -20,7 +21,7 @@ class Routine {
 
   // If so, a caller cannot capture it.
   [[nodiscard]] bool waits_on_host() const { return waits_on_host_; }
-  // Whether all of it can go to a GraphRecorder.
+  // Whether all of it can be part of a LaunchGraph.
   [[nodiscard]] bool is_recordable() const;
 
   void enqueue(const Queue& queue) const;

@@ -51,18 +51,16 @@ struct CallersDriver {
   SharedLibrary library{"libcuda.so.1"};
   FUSELINE_IMPORT(cuCtxSynchronize);
   FUSELINE_IMPORT(cuLaunchHostFunc);
-  FUSELINE_IMPORT(cuStreamBeginCapture);
-  FUSELINE_IMPORT(cuStreamEndCapture);
 };
 
 // Captures in the mode that forbids other threads the most, which is PyTorch's default.
 template <class Work>
 Owned<CUgraphExec> capture(CUstream stream, const Work& work) {
-  const CallersDriver api;
-  check(api.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), "beginning a capture");
+  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL),
+        "beginning a capture");
   work();
   CUgraph graph = nullptr;
-  check(api.cuStreamEndCapture(stream, &graph), "ending a capture");
+  check(driver().cuStreamEndCapture(stream, &graph), "ending a capture");
   CUgraphExec replay = nullptr;
   check(driver().cuGraphInstantiateWithFlags(&replay, Owned<CUgraph>(graph).get(), 0), "testing");
   return Owned<CUgraphExec>(replay);

@@ -74,12 +74,12 @@ TEST(GpuLaunchGraph, DoesNotOutliveTheMemoryThatItCopiesOrFills) {
       int builds = 0;
       int declined = 0;
       for (int call = 0; call < 2 * LaunchGraph::kWorthABuild; ++call) {
-        const bool is_launched = graph.launch(stream.get(), [&](GraphRecorder& recorder) {
+        const bool is_launched = graph.launch(stream.get(), [&](CUstream captured) {
           ++builds;
           if (fills) {
-            recorder.add_fill(to, 7, buffer.size());
+            enqueue_fill(to, 7, buffer.size(), captured);
           } else {
-            recorder.add_copy(address_of(sevens.data()), to, buffer.size());
+            enqueue_copy(address_of(sevens.data()), to, buffer.size(), captured);
           }
         });
         declined += is_launched ? 0 : 1;

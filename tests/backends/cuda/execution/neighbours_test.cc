@@ -81,6 +81,20 @@ TEST(GpuNeighbours, KeepTheirCaptures) {
   }
 }
 
+// In a process of its own, that call makes all that Fuseline keeps for the GPU.
+TEST(GpuNeighbours, KeepACaptureThatSpansTheFirstCall) {
+  REQUIRE_GPU();
+  const GpuScope scope;
+  const Tensor y = on_gpu(random_rows(300));
+  const Owned<CUstream> stream = create_stream();
+  const Owned<CUgraphExec> replay = capture(stream.get(), [&] {
+    enqueue_fill(address_of(y.data()), 0, y.size_bytes(), stream.get());
+    std::async(std::launch::async, live_a_session, 1).get();
+  });
+  launch_and_wait(replay, stream.get());
+  EXPECT_THAT(reals_of(copy_of(y, Device::kCpu)), testing::Each(0));
+}
+
 TEST(GpuFork, TheChildGetsAnErrorAndMayDropItsSession) {
   REQUIRE_GPU();
   const Tensor x = random_rows(300);
