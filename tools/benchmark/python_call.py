@@ -77,9 +77,15 @@ def cases() -> Iterator[tuple[str, nn.Module, dict[str, Tensor]]]:
 
 
 def main(argv: list[str]) -> None:
-    program = common.make_parser(__doc__).parse_args(argv).fuseline
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--only", default="", help="the cases whose names contain this")
+    flags = parser.parse_args(argv)
     print(torch.cuda.get_device_name())
     common.print_table(
         ["us", "C++", "Session.run", "accelerate", "PyTorch alone"],
-        ([name, *measure(program, module, inputs)] for name, module, inputs in cases()),
+        (
+            [name, *measure(flags.fuseline, module, inputs)]
+            for name, module, inputs in cases()
+            if flags.only in name
+        ),
     )
