@@ -37,11 +37,11 @@ class ContractLowering {
     return matmul && matmul->is_efficient;
   }
 
-  // Gives no step if the tensors must be copied at these sizes.
+  // Gives no step if the tensors must be copied at these sizes, or there is nothing to sum.
   Step plan(const Sizes& sizes, int available) {
     const StridedContract contract = call_.contract->at(sizes);
     const std::optional<BatchedMatmul> matmul = contract.as_matmul();
-    if (!matmul || !matmul->is_efficient) return {};
+    if (!matmul || !matmul->is_efficient || matmul->depth.extent == 0) return {};
     Gemm gemm = {.factor = static_cast<float>(contract.op.factor(sizes)),
                  .operands = call_.operands};
     for (const ContractAxis& axis : matmul->batch)

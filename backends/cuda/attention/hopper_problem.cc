@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
+#include "backends/cuda/codegen/emitter.h"
 #include "backends/cuda/codegen/expression.h"
 #include "ops/pointwise.h"
 #include "ops/source.h"
@@ -51,7 +52,7 @@ class ScoreSteps {
     for (int i = 0; i < std::ssize(scores); ++i) {
       operands.push_back(scores[i] ? *scores[i] : side_text(node->operand(i)));
     }
-    return elementwise_expression(*node, operands);
+    return emit_op(*node, operands, Precision::kStrict);
   }
 
   bool take_bias(Value* term) {
@@ -71,7 +72,7 @@ class ScoreSteps {
     if (const Node* node = value->producer(); node != nullptr && is_elementwise(*node)) {
       std::vector<std::string> operands;
       for (Value* operand : node->operands()) operands.push_back(side_text(operand));
-      return elementwise_expression(*node, operands);
+      return emit_op(*node, operands, Precision::kStrict);
     }
     const Value* base = view_for_reading(value).base;
     if (const auto* size = base->defined_by<SizeValue>()) {

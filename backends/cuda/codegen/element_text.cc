@@ -166,10 +166,6 @@ std::string ElementWriter::value(int id) const {
   return at(id).is_shared ? StrCat("row.v", id, row_lane()) : StrCat("v", id);
 }
 
-std::string ElementWriter::unrounded(int id) const {
-  return value(only_rounds(at(id).node) && !at(id).operands.empty() ? at(id).operands[0] : id);
-}
-
 int ElementWriter::accumulator_of(int id) const {
   const auto variance = std::ranges::find_if(nest_.instructions, [&](const Instruction& other) {
     return other.kind == Instruction::Kind::kAccumulator &&
@@ -185,12 +181,6 @@ std::string ElementWriter::accumulator_result(int id) const {
   const char* member = kind == ReduceKind::kVariance ? "variance(count)" : "value";
   return Substitute("accumulators.v$0[lane].$1", accumulator_of(id),
                     kind == ReduceKind::kMean ? "mean(count)" : member);
-}
-
-std::string ElementWriter::compute(const Instruction& instruction) const {
-  std::vector<std::string> operands;
-  for (const int operand : instruction.operands) operands.push_back(value(operand));
-  return emit_op(*instruction.node, operands, precision_);
 }
 
 std::string ElementWriter::choose(const Instruction& choice) {
@@ -216,8 +206,11 @@ std::string ElementWriter::expression(int id) {
     }
     case Instruction::Kind::kLoad:
       return StrCat(pack_of(id), stride != 0 ? "[lane]" : StrCat("[", instruction.pick, "]"));
-    case Instruction::Kind::kCompute:
-      return compute(instruction);
+    case Instruction::Kind::kCompute: {
+      std::vector<std::string> operands;
+      for (const int operand : instruction.operands) operands.push_back(value(operand));
+      return emit_op(*instruction.node, operands, precision_);
+    }
     case Instruction::Kind::kChoose:
       return choose(instruction);
     case Instruction::Kind::kAccumulator:
@@ -243,7 +236,7 @@ std::string ElementWriter::with_stores(int lanes, std::string statements,
     StrAppend(&before, "    ", pack_type(type, width), " s", id, " = {};\n");
     for (int field = 0; const int stored : store.values) {
       SubstituteAndAppend(&statements, "      s$0.set(lane + $1, $2);\n", id, field++,
-                          unrounded(stored));
+                          value(only_rounds(at(stored).node) ? at(stored).operands[0] : stored));
     }
     SubstituteAndAppend(&after, "    store_pack($0, s$1);\n", store_address(id), id);
   }

@@ -59,9 +59,7 @@ class ElementWriter {
   [[nodiscard]] Dim lane_stride(const Affine& index) const;
   [[nodiscard]] int load_width(int id) const;
   std::string pack_of(int id);
-  [[nodiscard]] std::string unrounded(int id) const;
   [[nodiscard]] std::string accumulator_result(int id) const;
-  [[nodiscard]] std::string compute(const Instruction& instruction) const;
   std::string choose(const Instruction& choice);
 
   const LoopNest& nest_;

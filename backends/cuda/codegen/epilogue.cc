@@ -3,8 +3,6 @@
 #include "absl/strings/substitute.h"
 #include "backends/cuda/codegen/emitter.h"
 #include "backends/cuda/codegen/expression.h"
-#include "ops/builder.h"
-#include "ops/fused/fusion.h"
 #include "ops/fused/loop_body.h"
 
 namespace fuseline::cuda {
@@ -21,13 +19,13 @@ void add_sums_and_bias(Graph& graph, ElementType type) {
   graph.add_input("bias", {type, {channels, 1}});
 }
 
-std::unique_ptr<const Graph> epilogue_loop(ElementType type, EpiloguePass::Parts parts) {
+std::unique_ptr<const Graph> epilogue_loop(ElementType type, bool adds_bias, bool relu) {
   auto body = std::make_shared<Graph>();
   add_sums_and_bias(*body, type);
   Builder builder(*body);
   Value* result = body->inputs()[0];
-  if (parts.bias) result = builder.add(result, body->inputs()[1]);
-  if (parts.relu) result = builder.pointwise(PointwiseKind::kRelu, {result});
+  if (adds_bias) result = builder.add(result, body->inputs()[1]);
+  if (relu) result = builder.pointwise(PointwiseKind::kRelu, {result});
   body->add_output("out", result);
 
   auto graph = std::make_unique<Graph>();
@@ -49,8 +47,9 @@ std::string declare_epilogue(const LibraryCall& call, Precision precision) {
       storage_type_name(call.result->element()), emit_function(call.result, leaves, precision));
 }
 
-EpiloguePass::EpiloguePass(ElementType type, Parts parts, const LoweringContext& context)
-    : graph_(epilogue_loop(type, parts)), program_(*graph_, context) {}
+EpiloguePass::EpiloguePass(const LibraryCall& call, bool adds_bias, const LoweringContext& context)
+    : graph_(epilogue_loop(call.result->element(), adds_bias, call.relu)),
+      program_(*graph_, context) {}
 
 KernelLaunch EpiloguePass::launch(Location sums, const Extents& shape, Location bias) const {
   const Sizes sizes = {{kSamplesSymbol, shape.at(0)},

@@ -1,16 +1,12 @@
 // The epilogue of a LibraryCall where the library does not run it.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "backends/cuda/plan/program.h"
 #include "ops/fused/library_call.h"
 
 namespace fuseline::cuda {
 
-// Declares `finish_sum(sum, bias, channel)`, which a plain kernel calls before it rounds and
-// stores.
+// Declares `finish_sum(sum, bias, channel)`, which a plain kernel calls before it stores.
 std::string declare_epilogue(const LibraryCall& call, Precision precision);
 
 // Such a kernel takes a pointer even if there is no bias.
@@ -22,12 +18,7 @@ inline Location bias_argument(const LibraryCall& call, const NodePlanner& planne
 // open, so that all results of one type share their kernels.
 class EpiloguePass {
  public:
-  struct Parts {
-    bool bias = false;
-    bool relu = false;
-  };
-
-  EpiloguePass(ElementType type, Parts parts, const LoweringContext& context);
+  EpiloguePass(const LibraryCall& call, bool adds_bias, const LoweringContext& context);
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const {
     return program_.kernels();

@@ -68,6 +68,12 @@ class NestLowering : public Lowering {
   std::set<std::pair<int, int>> conflicts_;  // Operands, and results that may not overwrite them.
 };
 
+// For a reduction whose layout has `staging`.
+KernelFrame short_rows_frame(const RowStaging& staging, const Dim& length);
+KernelLaunch short_rows_launch(const NestKernel& kernel, const RowStaging& staging,
+                               const NodePlanner& planner, std::int64_t rows, std::int64_t length,
+                               int processors);
+
 std::unique_ptr<Lowering> lower_loop(const LoopNest& nest, const LoweringContext& context);
 std::unique_ptr<Lowering> lower_reduction(const LoopNest& nest, const LoweringContext& context);
 

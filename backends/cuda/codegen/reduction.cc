@@ -1,9 +1,8 @@
-// Launches of kernels/codegen/reduce.cuh, or for short rows those of short_rows.h.
+// Launches of kernels/codegen/reduce.cuh, or for short rows those of short_rows.cc.
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
 #include "backends/cuda/codegen/nest_kernel.h"
-#include "backends/cuda/codegen/short_rows.h"
 
 namespace fuseline::cuda {
 namespace {

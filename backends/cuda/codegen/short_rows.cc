@@ -1,8 +1,8 @@
-#include "backends/cuda/codegen/short_rows.h"
-
+// Launches of kernels/codegen/short_rows.cuh.
 #include <algorithm>
 
 #include "absl/strings/substitute.h"
+#include "backends/cuda/codegen/nest_kernel.h"
 
 namespace fuseline::cuda {
 namespace {

@@ -98,7 +98,7 @@ class ContractLowering final : public Lowering {
                                                        declare_axis_capacity(capacity_) +
                                                        declare_epilogue(call_, precision_))) {
     if (is_always_direct_) return;
-    if (call_.relu) rectifier_.emplace(result_type(), EpiloguePass::Parts{.relu = true}, context);
+    if (call_.relu) rectifier_.emplace(call_, /*adds_bias=*/false, context);
     if (!library_form(contract_)) with_copies_ = lower_as(spelled_for_library(node), context);
   }
 
@@ -126,7 +126,7 @@ class ContractLowering final : public Lowering {
       return planner.add(direct_launch(contract, planner));
     }
     auto& [matmul, each, is_swapped] = *calls;
-    if (call_.bias) matmul.epilogue.bias = planner.operand(*call_.bias);
+    if (call_.bias) matmul.bias = planner.operand(*call_.bias);
     matmul.workspace = planner.scratch();
     if (rectifier_) {
       matmul.rectifier =
@@ -208,7 +208,7 @@ class ContractLowering final : public Lowering {
                 .rhs = library_matrices(*form, 1),
                 .result = library_matrices(*form, 2),
                 .factor = contract.op.factor(sizes),
-                .epilogue = {.relu = call_.relu}};
+                .relu = call_.relu};
 
     constexpr double kLeastMatrixWork = 512;
     const double matrix_work = static_cast<double>(p.rows * p.columns) * p.depth;

@@ -83,9 +83,9 @@ cublasLtMatrixLayoutOpaque_t cublas_layout(const Matrices& matrices, ElementType
   return layout;
 }
 
-cublasLtEpilogue_t cublas_epilogue(const Epilogue& epilogue) {
-  if (epilogue.bias) return epilogue.relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS;
-  return epilogue.relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT;
+cublasLtEpilogue_t cublas_epilogue(const Matmul& matmul) {
+  if (matmul.bias) return matmul.relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS;
+  return matmul.relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT;
 }
 
 // A matmul as cuBLASLt's descriptors, which are plain values.
@@ -104,9 +104,9 @@ class CublasMatmul {
                   p.rhs.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set_attribute(operation_, CUBLASLT_MATMUL_DESC_TRANSB,
                   p.lhs.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set_attribute(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, cublas_epilogue(p.epilogue));
+    set_attribute(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, cublas_epilogue(p));
     // The heuristic looks only at the bias's alignment.
-    if (p.epilogue.bias) set_bias(pointer_to(kValueAlignment));
+    if (p.bias) set_bias(pointer_to(kValueAlignment));
   }
 
   cublasLtMatmulAlgo_t choose_algorithm() {
@@ -136,7 +136,7 @@ class CublasMatmul {
 
   void enqueue(const cublasLtMatmulAlgo_t& algorithm, const Queue& queue) {
     const Addresses& at = queue.addresses;
-    if (matmul_.epilogue.bias) set_bias(at.pointer(*matmul_.epilogue.bias));
+    if (matmul_.bias) set_bias(at.pointer(*matmul_.bias));
     const auto single_factor = static_cast<float>(matmul_.factor);
     const void* alpha = is_double() ? static_cast<const void*>(&matmul_.factor) : &single_factor;
     const double beta = 0;  // Its first four bytes are a float's zero too.
@@ -198,11 +198,11 @@ void load_cublas(ElementType type) {
 // The descriptors hold the bias's address, so each call makes its own.
 Command prepare(const Matmul& matmul, const Preparation& preparation) {
   const cublasLtMatmulAlgo_t best = CublasMatmul(matmul).choose_algorithm();
-  if (!matmul.epilogue.relu || relu_passes_nan(identity_of(best))) {
+  if (!matmul.relu || relu_passes_nan(identity_of(best))) {
     return [&matmul, best](const Queue& queue) { CublasMatmul(matmul).enqueue(best, queue); };
   }
   Matmul sums = matmul;
-  sums.epilogue.relu = false;
+  sums.relu = false;
   return [sums, algorithm = CublasMatmul(sums).choose_algorithm(),
           rectify =
               prepare(matmul.rectifier.value(), {preparation.modules, true})](const Queue& queue) {

@@ -85,13 +85,7 @@ struct Matrices {
   std::int64_t batch_stride = 0;
 };
 
-// What a matmul or a convolution does to its sums before it stores them.
-struct Epilogue {
-  std::optional<Location> bias;  // One for each column or channel, in the result's type.
-  bool relu = false;
-};
-
-// result = epilogue(factor * lhs x rhs), on cuBLASLt.
+// result = relu(factor * lhs x rhs + bias), on cuBLASLt.
 struct Matmul {
   ElementType operand_type;
   ElementType result_type;
@@ -104,8 +98,9 @@ struct Matmul {
   Matrices result;  // Never transposed.
   double factor = 1;
   bool tf32 = false;
-  Epilogue epilogue;
-  // The epilogue's ReLU as a launch of its own, for an algorithm that would turn NaN into zero.
+  std::optional<Location> bias;  // One for each column, in the result's type.
+  bool relu = false;
+  // The ReLU as a launch of its own, for an algorithm that would turn NaN into zero.
   std::optional<KernelLaunch> rectifier;
   Location workspace;
   std::int64_t workspace_bytes = 0;

@@ -25,7 +25,7 @@ struct LocationWalk {
   void operator()(const MemoryCopy& copy) const { (*this)(Locations{copy.from, copy.to}); }
   void operator()(const Matmul& p) const {
     (*this)(Locations{p.lhs.data, p.rhs.data, p.result.data, p.workspace});
-    if (p.epilogue.bias) visit(*p.epilogue.bias);
+    if (p.bias) visit(*p.bias);
   }
   void operator()(const LibraryConvolution& c) const {
     (*this)(Locations{c.input, c.weights, c.result, c.workspace});

@@ -14,10 +14,6 @@ StepSummary transfer_summary(std::string action, std::int64_t bytes) {
   return {nullptr, std::move(action), absl::StrCat(bytes, " bytes"), Device::kCuda, false};
 }
 
-std::string epilogue_text(const Epilogue& epilogue) {
-  return absl::StrCat(epilogue.bias ? " +bias" : "", epilogue.relu ? " +relu" : "");
-}
-
 StepSummary summary_of(const KernelLaunch& launch) {
   std::string detail =
       absl::StrCat("grid=", absl::StrJoin(launch.grid, "x"), " threads=", launch.threads);
@@ -36,7 +32,7 @@ StepSummary summary_of(const Matmul& matmul) {
       absl::StrCat(matmul.tf32 ? "tf32" : name_of(matmul.operand_type), " batch=", matmul.batch,
                    " m=", matmul.rows, " n=", matmul.columns, " k=", matmul.depth, " ",
                    matmul.lhs.transposed ? "T" : "N", matmul.rhs.transposed ? "T" : "N",
-                   epilogue_text(matmul.epilogue)));
+                   matmul.bias ? " +bias" : "", matmul.relu ? " +relu" : ""));
 }
 
 StepSummary summary_of(const LibraryConvolution& convolution) {

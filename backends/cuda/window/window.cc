@@ -87,9 +87,7 @@ class ConvolutionLowering final : public Lowering {
                                       declare_epilogue(call, precision_) +
                                       declare_flag("kTransposed", op_.transposed))) {
     if (!may_use_cudnn()) return;
-    if (call.bias || call.relu) {
-      epilogue_.emplace(type(), EpiloguePass::Parts{call.bias.has_value(), call.relu}, context);
-    }
+    if (call.bias || call.relu) epilogue_.emplace(call, call.bias.has_value(), context);
     const auto is_uneven = [](const Window& w) { return w.pad_before != w.pad_after; };
     if (!op_.transposed && std::ranges::any_of(op_.windows, is_uneven)) {
       padding_ = padding_kernel(node_, op_.windows);

@@ -229,11 +229,10 @@ TEST(GpuMatmul, LayoutsThatTheLibraryTakesForOneSequence) {
 }
 
 TEST(GpuMatmul, LargeHeads) {
-  for (const Contract& op :
-       std::vector<Contract>{{"bihk", "bjhk", "bhij"}, {"bhik", "bkhj", "bjhi"}}) {
-    expect_conforms(contraction_graph(op),
-                    {{.sizes = {{"b", 8200}, {"h", 2}, {"i", 16}, {"j", 20}, {"k", 16}}}});
-  }
+  const Graph graph = contraction_graph({"bhik", "bkhj", "bjhi"}, kFloat64);
+  const Sizes sizes = {{"b", 13200}, {"h", 2}, {"i", 8}, {"j", 10}, {"k", 12}};
+  ASSERT_THAT(planned_steps(graph, sizes), testing::Each(StartsWith("cublasLtMatmul")));
+  expect_conforms(graph, {{.sizes = sizes}});
 }
 
 TEST(GpuMatmul, TypesAndScales) {
@@ -274,6 +273,17 @@ CONFORMANCE_TEST(MatmulViews, Slices) {
     expect_conforms(packed_scores_graph(kFloat32, width),
                     {{.sizes = {{"n", 2}, {"m", 1}}}, {.sizes = {{"n", 3}, {"m", 100}}}});
   }
+}
+
+CONFORMANCE_TEST(MatmulViews, SliceOfOpenLength) {
+  Graph graph;
+  Builder builder(graph);
+  const Dim depth = Dim::symbol("k");
+  Value* x = builder.slice(graph.add_input("x", {kFloat32, {90, 104}}), 1, 4, depth);
+  Value* y = builder.slice(graph.add_input("y", {kFloat32, {80, 128}}), 1, 0, depth);
+  graph.add_input("sized", {kFloat32, {depth}});
+  graph.add_output("z", builder.emit(Contract{"ik", "jk", "ij"}, {x, y}));
+  expect_conforms(graph, {{.sizes = {{"k", 0}}}, {.sizes = {{"k", 99}}}, {.sizes = {{"k", 100}}}});
 }
 
 CONFORMANCE_TEST(MatmulViews, ResultWithItsChannelsFirst) {
