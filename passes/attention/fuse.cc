@@ -116,8 +116,7 @@ class AttentionWriter {
   // An Iota along `axis` of the scores, or a SizeValue.
   Value* source(Op op, const AxisRun& axis) {
     AxisLabels labels = score_frame_;
-    std::ranges::replace_if(
-        labels, [&](const AxisRun& run) { return run != axis; }, AxisRun());
+    std::ranges::replace_if(labels, [&](const AxisRun& run) { return run != axis; }, AxisRun());
     return emit(Reshape{found_.axes.shape_of(labels)}, {emit(std::move(op), {})});
   }
 

@@ -105,9 +105,8 @@ class AttentionFinder {
     found_.value = stored(found_.value);
     follow_result();
     found_.batch = axes_.leaves(score_axes_);
-    std::erase_if(found_.batch, [&](int axis) {
-      return axes_.has({found_.queries, found_.keys}, {axis});
-    });
+    std::erase_if(found_.batch,
+                  [&](int axis) { return axes_.has({found_.queries, found_.keys}, {axis}); });
     return std::move(found_);
   }
 

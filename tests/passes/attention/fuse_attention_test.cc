@@ -132,11 +132,11 @@ TEST(FuseAttention, ANearMissLeavesARemark) {
                 return weights;
               }),
               HasSubstr("needed elsewhere"));
-  EXPECT_THAT(
-      remark_on_attention([](Sketch& graph, Value* scores) {
-        return graph.transpose(graph.emit(Softmax{}, {graph.transpose(scores, {1, 0})}), {1, 0});
-      }),
-      HasSubstr("does not sum along the axis of the Softmax"));
+  EXPECT_THAT(remark_on_attention([](Sketch& graph, Value* scores) {
+                return graph.transpose(graph.emit(Softmax{}, {graph.transpose(scores, {1, 0})}),
+                                       {1, 0});
+              }),
+              HasSubstr("does not sum along the axis of the Softmax"));
   EXPECT_THAT(remark_on_attention([](Sketch& graph, Value* scores) {
                 return graph.apply(PointwiseKind::kSqrt, graph.emit(Softmax{}, {scores}));
               }),

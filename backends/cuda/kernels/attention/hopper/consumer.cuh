@@ -247,7 +247,7 @@ class Consumer {
     release(spent_slot_);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const float(&sums)[kOutputs] = outputs_[unit];
+      const float (&sums)[kOutputs] = outputs_[unit];
       const float factor[] = {normalizer(sums[kOutputs - 4]), normalizer(sums[kOutputs - 2])};
 #pragma unroll
       for (int k = 0; k < kDepthSteps; ++k) {
