@@ -10,11 +10,12 @@ namespace {
 // What a thread needs beside its slabs: addresses, per-row values and the slab being computed.
 constexpr int kOverheadRegisters = 32;
 constexpr int kStagingRegisters = 8;      // The part of that which only a store of planes needs.
-constexpr int kChannelRegisters = 8;      // For more per-channel weights than a LayerNorm has.
+constexpr int kChannelRegisters = 8;      // For each per-channel weight beyond a LayerNorm's two.
 constexpr int kScaledInputRegisters = 8;  // The exponents, and the factors in hand.
-// Beside a stream's producer, which keeps a few, for each of two consumers and each of three.
+// Beside a stream's producer, each of two consumers has 240. Each of three has 160, and spills
+// unless the estimate leaves some over.
 constexpr int kMostRegisters = 240;
-constexpr int kMostRegistersOfThree = 160;
+constexpr int kMostRegistersOfThree = 144;
 // Operands wider than the first, together, keep only the second in registers.
 constexpr int kMostUnparkedWidth = 512;
 constexpr int kKeptWidth = 256;
@@ -55,9 +56,10 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   for (std::size_t b = 0; b < flow.branches.size(); ++b) {
     const Traffic& branch = flow.branches[b];
     const int floats = sweeps_rows(flow.parts.branches[b]) ? branch.width / 2 : branch.width / 4;
-    const int inputs = branch.input_registers(branch.width) +
-                       kScaledInputRegisters * static_cast<int>(branch.scaled_inputs.size()) +
-                       (branch.channel_weights.size() > 2 ? kChannelRegisters : 0);
+    const int inputs =
+        branch.input_registers(branch.width) +
+        kScaledInputRegisters * static_cast<int>(branch.scaled_inputs.size()) +
+        kChannelRegisters * std::max(static_cast<int>(branch.channel_weights.size()) - 2, 0);
     // A lone input turns into the row in place.
     const int held = operands + (branch.row_major_inputs.size() + branch.plane_inputs.size() > 1
                                      ? floats + inputs
