@@ -6,8 +6,9 @@
 #include <functional>
 #include <limits>
 #include <optional>
+#include <vector>
 
-#include "graph/graph.h"
+#include "ops/fused/fusion.h"
 
 namespace fuseline {
 
@@ -40,6 +41,7 @@ struct Capabilities {
   // Whether a node that has an expansion runs better as it is.
   std::function<bool(const Node&)> has_kernel = [](const Node& /*node*/) { return false; };
   std::optional<ProjectionLimits> projection;
+  std::vector<FusionKind> half_operand_fusions;  // Their kernels multiply only 16-bit operands.
   std::int64_t most_attention_width = kNoLimit;  // Of a head's keys, and of its values.
   // Whether recurrent layers of this hidden size may be stacked, and given a head.
   std::function<bool(std::int64_t hidden, ElementType element)> stacks_recurrent_layers;

@@ -26,6 +26,31 @@ void fuse_recurrent(Graph& graph, PassContext& context);
 // simplified graph, before the projections around an attention are fused.
 void fuse_attention(Graph& graph, PassContext& context);
 
+// Runs each pairwise contraction of projected values on channel-major planes, in as many groups of
+// channels as the context asks.
+void contract_in_planes(Graph& graph, PassContext& context);
+
+// For `fast`: holds what passes between fused stages in float16: the planes of a
+// pairwise contraction, and what one projection computes for the operand of another. The scales
+// come from the data and are ops of ops/fused/scaled.h, so the reference back end can check the
+// result.
+void narrow_stored_values(Graph& graph, PassContext& context);
+
+// Makes kProjectionFusion nodes; passes/projection/body.h describes their bodies.
+void fuse_projections(Graph& graph, PassContext& context);
+
+// Gives the float32 matmuls with weights, in the capabilities' `half_operand_fusions`, float16
+// operands that are scaled in the same way.
+void narrow_operands(Graph& graph, PassContext& context);
+
+// Merges factors that the kernel would apply to each element of a projection fusion into the scales
+// and biases of their channels.
+void fold_factors(Graph& graph, PassContext& context);
+
+// Moves what one projection fusion computes only for another into that other, so that it is never
+// stored, as far as the kernel can take a tile of rows through their matmuls in turn.
+void chain_projections(Graph& graph, PassContext& context);
+
 // Fuses a matmul with a matrix, or a convolution, with the bias and the ReLU that follow it; see
 // ops/fused/library_call.h. A chain that goes on into other elementwise ops is left whole for a
 // loop fusion, which then costs no more launches.

@@ -1,7 +1,6 @@
 #include "backends/cpu/backend.h"
 #include "backends/cpu/window/convolution.h"
 #include "passes/passes.h"
-#include "passes/projection/projection.h"
 
 namespace fuseline::cpu {
 

@@ -3,7 +3,7 @@
 #include "backends/cuda/recurrent/limits.h"
 #include "ops/fused/scaled.h"
 #include "passes/passes.h"
-#include "passes/projection/projection.h"
+#include "passes/projection/body.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -25,7 +25,9 @@ constexpr ProjectionLimits kWarpgroupProjection = {
     .computes_sizes = true};
 
 Capabilities capabilities_of(const PassOptions& options) {
-  Capabilities capabilities = {.most_attention_width = 256, .packs_live_weights = true};
+  Capabilities capabilities = {.half_operand_fusions = {kProjectionFusion},
+                               .most_attention_width = 256,
+                               .packs_live_weights = true};
   capabilities.has_kernel = [](const Node& node) { return node.as<ScaledContract>() != nullptr; };
   if (options.target.has_warpgroup_mma) capabilities.projection = kWarpgroupProjection;
   capabilities.stacks_recurrent_layers = [options](std::int64_t hidden, ElementType element) {

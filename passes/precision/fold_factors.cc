@@ -5,8 +5,8 @@
 #include "ops/fused/scaled.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
+#include "passes/passes.h"
 #include "passes/projection/body.h"
-#include "passes/projection/projection.h"
 
 namespace fuseline {
 namespace {

@@ -1,13 +1,10 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
-#include "ops/fused/fusion.h"
 #include "ops/fused/scaled.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
-#include "passes/projection/body.h"
-#include "passes/projection/projection.h"
-#include "passes/projection/stages.h"
+#include "passes/passes.h"
 
 namespace fuseline {
 namespace {
@@ -54,7 +51,7 @@ Value* scaled_matmul(Builder& builder, const Node& matmul, const ScaledRows& row
 }
 
 bool is_wide_matmul(const Node* node) {
-  return node->as<Contract>() != nullptr && !is_weight(node->result()) &&
+  return is_row_matmul(*node) && !is_weight(node->result()) &&
          node->operand(0)->element() == ElementType::kFloat32;
 }
 
@@ -75,11 +72,14 @@ Graph with_narrow_operands(const Graph& original) {
 
 }  // namespace
 
-void narrow_operands(Graph& graph, PassContext& /*context*/) {
+void narrow_operands(Graph& graph, PassContext& context) {
+  const std::vector<FusionKind>& kinds = context.capabilities.half_operand_fusions;
   for (const Node* node : std::vector(graph.nodes())) {
-    const Graph* body = fusion_body(*node, kProjectionFusion);
-    if (body == nullptr || std::ranges::none_of(body->nodes(), is_wide_matmul)) continue;
-    replace_body(graph, *node, with_narrow_operands(*body));
+    const auto* fusion = node->as<Fusion>();
+    if (fusion != nullptr && std::ranges::count(kinds, fusion->kind) > 0 &&
+        std::ranges::any_of(fusion->body->nodes(), is_wide_matmul)) {
+      replace_body(graph, *node, with_narrow_operands(*fusion->body));
+    }
   }
 }
 

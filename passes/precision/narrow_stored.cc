@@ -6,7 +6,7 @@
 #include "ops/movement.h"
 #include "ops/range.h"
 #include "ops/weights.h"
-#include "passes/projection/projection.h"
+#include "passes/passes.h"
 #include "passes/projection/stages.h"
 
 namespace fuseline {

@@ -11,9 +11,9 @@
 #include "ops/source.h"
 #include "ops/weights.h"
 #include "passes/outline.h"
+#include "passes/passes.h"
 #include "passes/projection/body.h"
 #include "passes/projection/groups.h"
-#include "passes/projection/projection.h"
 
 namespace fuseline {
 namespace {

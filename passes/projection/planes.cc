@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "passes/projection/projection.h"
+#include "passes/passes.h"
 #include "passes/projection/stages.h"
 #include "passes/simplify/simplify.h"
 
