@@ -1,21 +1,35 @@
 #include "backends/cuda/codegen/emitter.h"
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_join.h"
 #include "backends/cuda/codegen/expression.h"
 #include "ops/pointwise.h"
 #include "ops/source.h"
+#include "passes/projection/body.h"
 
 namespace fuseline::cuda {
+namespace {
+
+bool may_approximate(const Value* value, Precision precision) {
+  return precision == Precision::kFast && value->element() != ElementType::kFloat64;
+}
+
+}  // namespace
 
 std::string emit_op(const Node& node, std::span<const std::string> operands, Precision precision) {
   using enum PointwiseKind;
-  const auto* op = node.as<Pointwise>();
-  if (op != nullptr && precision == Precision::kFast &&
-      node.result()->element() != ElementType::kFloat64 &&
-      (op->kind == kExp || op->kind == kSigmoid || op->kind == kSilu)) {
-    return absl::StrCat("approximate::", scalar_function_name(op->kind), "(", operands[0], ")");
+  const std::string arguments = absl::StrJoin(operands, ", ");
+  if (const auto* cast = node.as<Cast>()) {
+    return absl::StrCat("cast<", storage_type_name(cast->to), ">(", arguments, ")");
   }
-  return elementwise_expression(node, operands);
+  const auto* op = node.as<Pointwise>();
+  if (op == nullptr) internal_error(node.op().name(), " is not an elementwise op");
+  if (may_approximate(node.result(), precision) &&
+      (op->kind == kExp || op->kind == kSigmoid || op->kind == kSilu)) {
+    return absl::StrCat("approximate::", scalar_function_name(op->kind), "(", arguments, ")");
+  }
+  return absl::StrCat("scalar::", scalar_function_name(op->kind), "<",
+                      compute_type_name(node.operands().back()->element()), ">(", arguments, ")");
 }
 
 bool only_rounds(const Node* node) {
@@ -30,6 +44,10 @@ std::string emit_function(const Value* result, const Leaves& leaves, Precision p
     if (const auto known = names.find(value); known != names.end()) return known->second;
     if (std::optional<std::string> leaf = leaves(value)) return *std::move(leaf);
     if (scalar_of(value)) return literal(*constant_of(value));
+    if (const Value* logit = binary_logit(value);
+        logit != nullptr && may_approximate(value, precision)) {
+      return absl::StrCat("approximate::binary_sigmoid(", emit(logit), ")");
+    }
     std::vector<std::string> operands;
     for (const Value* operand : value->producer()->operands()) operands.push_back(emit(operand));
     std::string name = absl::StrCat("t", names.size());

@@ -4,9 +4,7 @@
 #include <bit>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "graph/host_tensor.h"
-#include "ops/pointwise.h"
 
 namespace fuseline::cuda {
 
@@ -31,17 +29,6 @@ std::string literal(const Tensor& tensor, std::int64_t index) {
   if (std::isfinite(value)) return absl::StrFormat("%s(%a)", type, value);
   return absl::StrFormat("%s(__uint_as_float(%#xU))", type,
                          std::bit_cast<std::uint32_t>(static_cast<float>(value)));
-}
-
-std::string elementwise_expression(const Node& node, std::span<const std::string> operands) {
-  const std::string arguments = absl::StrJoin(operands, ", ");
-  if (const auto* cast = node.as<Cast>()) {
-    return absl::StrCat("cast<", storage_type_name(cast->to), ">(", arguments, ")");
-  }
-  const auto* pointwise = node.as<Pointwise>();
-  if (pointwise == nullptr) internal_error(node.op().name(), " is not an elementwise op");
-  return absl::StrCat("scalar::", scalar_function_name(pointwise->kind), "<",
-                      compute_type_name(node.operands().back()->element()), ">(", arguments, ")");
 }
 
 }  // namespace fuseline::cuda

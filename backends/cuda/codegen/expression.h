@@ -1,9 +1,7 @@
-// Elements and elementwise nodes as CUDA text. The text belongs inside namespace fuseline::cuda,
-// after "backends/cuda/kernels/element.cuh" and "ops/scalar_functions.h".
+// Element types and constants as CUDA text, which needs kernels/element.cuh.
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 
 #include "graph/graph.h"
@@ -17,9 +15,5 @@ const char* compute_type_name(ElementType type);
 
 // An element of a host tensor, exactly, in its compute type.
 std::string literal(const Tensor& tensor, std::int64_t index = 0);
-
-// The result of a Pointwise or Cast node. It and the operands have their compute types, so a 16-bit
-// real is rounded only by a Cast.
-std::string elementwise_expression(const Node& node, std::span<const std::string> operands);
 
 }  // namespace fuseline::cuda

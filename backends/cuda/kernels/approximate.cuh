@@ -31,9 +31,7 @@ __device__ __forceinline__ float binary_sigmoid_by_newton(float a) {
   return fmaf(better, error * error, better);
 }
 
-__device__ __forceinline__ float sigmoid(float a) {
-  return __fdividef(1.0F, 1.0F + exponential(-a));
-}
+__device__ __forceinline__ float sigmoid(float a) { return binary_sigmoid(kLog2E * a); }
 __device__ __forceinline__ float silu(float a) { return a * sigmoid(a); }
 
 }  // namespace fuseline::cuda::approximate

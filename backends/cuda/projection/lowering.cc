@@ -128,7 +128,7 @@ class ProjectionLowering final : public Lowering {
   Location weights_;
   Location channels_;
   std::shared_ptr<const Kernel> kernel_;
-  Values parameters_;
+  std::vector<const Value*> parameters_;
   std::unordered_map<const Value*, Location> kept_;  // The weights among the parameters.
 };
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
+#include "backends/cuda/codegen/emitter.h"
 #include "backends/cuda/codegen/expression.h"
 #include "graph/host_tensor.h"
 #include "ops/fused/planes.h"
@@ -46,12 +47,17 @@ std::string config_source(const ProjectionConfig& config) {
   return text + "};\n";
 }
 
-// Storing or packing `value` rounds it, so a Cast that only does that rounding is left out.
+// Storing or packing `value` rounds it, so a Cast that only does that is left out.
 Value* before_rounding(Value* value) {
-  return is_tile_arithmetic(value) && value->defined_by<Cast>() != nullptr &&
-                 value->source()->element() == ElementType::kFloat32
-             ? value->source()
-             : value;
+  return is_tile_arithmetic(value) && only_rounds(value->producer()) ? value->source() : value;
+}
+
+// Whether `value` is a float32 constant that only multiplies.
+bool is_factor(const Value* value) {
+  return scalar_of(value) && value->element() == ElementType::kFloat32 &&
+         std::ranges::all_of(value->users(), [](const Node* user) {
+           return is_pointwise(user->result(), PointwiseKind::kMul);
+         });
 }
 
 // Whether `value` is `base` times a constant.
@@ -128,7 +134,7 @@ $4  });
     return absl::StrCat("v", numbers_.at(value));
   }
 
-  std::string parameter(Value* value) {
+  std::string parameter(const Value* value) {
     const auto found = scalar_of(value) ? parameters_.end() : std::ranges::find(parameters_, value);
     const auto index = found - parameters_.begin();
     if (found == parameters_.end()) parameters_.push_back(value);
@@ -158,38 +164,24 @@ $4  });
     return text;
   }
 
-  // `value` as an operand, for a row if it is per row, and else for element i of the slab.
-  [[nodiscard]] std::string use(const Value* value, const std::string& row) const {
-    if (scalar_of(value)) return literal(*constant_of(value));
-    if (is_per_row(value)) return Substitute("$0[$1]", name(value), row);
-    return is_tile_arithmetic(value) ? name(value) : name(value) + "_slab[i]";
-  }
-
-  std::string expression(const Value* value, const std::string& row) {
-    using enum PointwiseKind;
-    std::vector<std::string> operands;
-    const bool multiplies = is_pointwise(value, kMul) && value->element() == ElementType::kFloat32;
-    for (Value* operand : value->producer()->operands()) {
-      operands.push_back(multiplies && scalar_of(operand) ? parameter(operand) : use(operand, row));
-    }
-    if (const Value* logit = binary_logit(value);
-        logit != nullptr && precision_ == Precision::kFast) {
-      return Substitute("cuda::approximate::binary_sigmoid($0)", use(logit, row));
-    }
-    for (const PointwiseKind kind : {kSigmoid, kSilu, kTanh}) {
-      if (precision_ == Precision::kFast && !is_per_row(value) && is_pointwise(value, kind)) {
-        return Substitute("approximate::$0($1)", scalar_function_name(kind), operands[0]);
-      }
-    }
-    return elementwise_expression(*value->producer(), operands);
+  // The body of a function that computes `root`: for `row` if it is per row, and otherwise for
+  // element i of a slab.
+  std::string function_of(const Value* root, const char* row) {
+    const auto leaves = [&](const Value* value) -> std::optional<std::string> {
+      if (is_factor(value)) return parameter(value);
+      if (scalar_of(value) || value == root) return std::nullopt;
+      if (is_per_row(value)) return Substitute("$0[$1]", name(value), row);
+      return is_tile_arithmetic(value) ? std::nullopt : std::optional(name(value) + "_slab[i]");
+    };
+    return emit_function(root, leaves, precision_);
   }
 
   void write_per_row(Value* value) {
     if (!is_per_row(value) || scalar_of(value) || !written_.insert(value).second) return;
     const char* type = compute_type_name(value->element());
     if (is_tile_arithmetic(value)) {
-      line(0, "const $0 $1[] = {$2, $3};", type, name(value), expression(value, "0"),
-           expression(value, "1"));
+      line(0, "const auto $0_of = [&](int row) {\n$1};", name(value), function_of(value, "row"));
+      line(0, "const $0 $1[] = {$1_of(0), $1_of(1)};", type, name(value));
     } else if (value->producer() != nullptr && !is_weight(value)) {
       line(0, "const $0 $1[] = {$2, $2};", type, name(value), parameter(value->source()));
     } else {
@@ -213,21 +205,13 @@ $4  });
       line(depth, "const auto $0 = [&](int s) { return $1.slab(s); };", function, name(root));
       return;
     }
-    Values cone = elementwise_cone({root});
-    cone.erase(std::ranges::remove_if(cone, is_per_row).begin(), cone.end());
     line(depth, "const auto $0 = [&](int s) {", function);
-    for (const Value* leaf : cone) {
-      if (!is_tile_arithmetic(leaf))
-        line(depth + 1, "const auto $0_slab = $0.slab(s);", name(leaf));
+    for (const Value* leaf : elementwise_cone({root})) {
+      if (is_tile_arithmetic(leaf) || is_per_row(leaf)) continue;
+      line(depth + 1, "const auto $0_slab = $0.slab(s);", name(leaf));
     }
-    line(depth + 1, "return make_slab([&](int i) {");
-    for (const Value* value : cone) {
-      if (is_tile_arithmetic(value)) {
-        line(depth + 2, "const float $0 = $1;", name(value), expression(value, "row_of(i)"));
-      }
-    }
-    line(depth + 2, "return $0;", use(root, "row_of(i)"));
-    line(depth + 1, "});");
+    line(depth + 1, "return make_slab([&](int i) -> float {\n$0});",
+         function_of(root, "row_of(i)"));
     line(depth, "};");
   }
 
@@ -515,7 +499,7 @@ $4  });
   int channel_count_ = 0;
   std::int64_t parked_lines_ = 0;
   std::unordered_set<const Value*> written_;  // Per-row values.
-  Values parameters_;
+  std::vector<const Value*> parameters_;
   std::string tile_;
 };
 

@@ -16,7 +16,7 @@ namespace fuseline::cuda {
 //   - a pointer for any other input, weight or output of the body.
 struct ProjectionSource {
   Kernel kernel;
-  Values parameters;
+  std::vector<const Value*> parameters;
 };
 
 ProjectionSource write_projection(const Graph& body, const ProjectionDataflow& flow,

@@ -218,14 +218,4 @@ FUSELINE_INLINE auto normalize(const Source& source, float epsilon, float factor
   return Normalized<kSlabs, kCentered, Source>(source, epsilon, factor);
 }
 
-// What `fast` precision puts in place of the exact functions. Their errors are relative.
-namespace approximate {
-
-FUSELINE_INLINE float hyp_tangent(float x) { return ptx::approximate_tanh(x); }
-FUSELINE_INLINE float sigmoid(float x) {
-  return cuda::approximate::binary_sigmoid(cuda::approximate::kLog2E * x);
-}
-FUSELINE_INLINE float silu(float x) { return x * sigmoid(x); }
-
-}  // namespace approximate
 }  // namespace fuseline::cuda::projection
