@@ -26,6 +26,9 @@ std::vector<Remark> optimize(Graph& graph, const PassOptions& options);
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options);
 
+// Runs any graph on the host, each op by its plain definition, whatever it was optimised for.
+std::unique_ptr<Executable> make_reference_executable(std::shared_ptr<const Graph> graph);
+
 // Uninitialised. Throws if the memory cannot be had.
 Tensor allocate_tensor(ElementType type, Extents shape, DeviceId device);
 // Host memory that `device` transfers at full speed.

@@ -9,7 +9,6 @@
 
 #include "absl/strings/str_join.h"
 #include "backends/device.h"
-#include "backends/reference/backend.h"
 #include "ops/source.h"
 #include "runtime/large_weights.h"
 
@@ -210,7 +209,7 @@ std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
   }
   return std::make_shared<const Variant>(Variant{
       facts, graph, std::move(weights), std::move(remarks),
-      options_.reference ? reference::make_executable(graph) : make_executable(graph, backend)});
+      options_.reference ? make_reference_executable(graph) : make_executable(graph, backend)});
 }
 
 std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,

@@ -1,11 +1,11 @@
-#include "backends/reference/backend.h"
-
+// The back end that the others are tested against: each op by its plain definition.
 #include <utility>
 
+#include "backends/device.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
 
-namespace fuseline::reference {
+namespace fuseline {
 namespace {
 
 class ReferenceExecutable final : public Executable {
@@ -39,8 +39,8 @@ class ReferenceExecutable final : public Executable {
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph) {
+std::unique_ptr<Executable> make_reference_executable(std::shared_ptr<const Graph> graph) {
   return std::make_unique<ReferenceExecutable>(std::move(graph));
 }
 
-}  // namespace fuseline::reference
+}  // namespace fuseline

@@ -6,7 +6,6 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/execution/callers_graphs.h"
 #include "backends/cuda/execution/invocation.h"
-#include "backends/cuda/execution/residence.h"
 #include "backends/cuda/plan/poison.h"
 #include "backends/cuda/plan/program.h"
 #include "backends/cuda/plan/queries.h"

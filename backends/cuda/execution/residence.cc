@@ -1,6 +1,6 @@
-#include "backends/cuda/execution/residence.h"
-
 #include <array>
+
+#include "backends/cuda/execution/invocation.h"
 
 namespace fuseline::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <future>
 
 #include "backends/cuda/driver/driver.h"
-#include "backends/cuda/execution/residence.h"
+#include "backends/cuda/execution/invocation.h"
 #include "backends/cuda/execution/staging.h"
 #include "backends/cuda/plan/program.h"
 #include "backends/device.h"
