@@ -104,7 +104,7 @@ StreamingAttention::Problem StreamingAttention::problem_at(const Sizes& sizes) c
   problem.causal_offset = std::clamp(body_.causal_offset.value_or(body_.keys).evaluate(sizes),
                                      -problem.queries.extent, problem.keys.extent);
   take_heads_as_queries(problem);
-  put_shared_axes_first(problem);
+  put_shared_axis_first(problem);
   problem.split_keys = problem.keys.extent;
   return problem;
 }
@@ -127,14 +127,16 @@ void StreamingAttention::take_heads_as_queries(Problem& problem) const {
 }
 
 // Blocks that read the same tiles of a bias then run together, and find them in L2.
-void StreamingAttention::put_shared_axes_first(Problem& problem) const {
+void StreamingAttention::put_shared_axis_first(Problem& problem) const {
   std::ranges::reverse(problem.batch);
-  std::ranges::stable_partition(problem.batch, [&](const ScoreAxis& axis) {
+  const auto is_shared = [&](const ScoreAxis& axis) {
     for (std::size_t side = kFirstSideOperand; side < in_order_.size(); ++side) {
       if (in_order_[side].is_dense() && axis.strides[side] != 0) return false;
     }
-    return true;
-  });
+    return axis.extent > 1;
+  };
+  const auto shared = std::ranges::find_if(problem.batch, is_shared);
+  if (shared != problem.batch.end()) std::rotate(problem.batch.begin(), shared, shared + 1);
 }
 
 std::int64_t StreamingAttention::block_count(const Problem& problem) const {

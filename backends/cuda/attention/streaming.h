@@ -24,7 +24,7 @@ class StreamingAttention final : public Lowering {
 
   [[nodiscard]] Problem problem_at(const Sizes& sizes) const;
   void take_heads_as_queries(Problem& problem) const;
-  void put_shared_axes_first(Problem& problem) const;
+  void put_shared_axis_first(Problem& problem) const;
   [[nodiscard]] std::int64_t block_count(const Problem& problem) const;
   [[nodiscard]] Problem split_problem_at(const Sizes& sizes) const;
   [[nodiscard]] KernelLaunch launch_of(const Problem& problem, const NodePlanner& planner) const;

@@ -210,6 +210,19 @@ TEST(StreamingSoftmax, InfiniteAndHugeValuesOnGpu) {
                            {.allow_nan = true}));
 }
 
+TEST(StreamingSoftmax, GivesTheSameBitsOnEveryRunOnGpu) {
+  REQUIRE_GPU();
+  const GraphSource source = source_of(attention_with(kFloat32, with_a_dense_bias));
+  Engine engine(source, general_path().options);
+  const Tensors inputs = make_inputs(source, attention_sizes(3, 1, 133, 1001));
+  const std::vector<double> first = reals_of(engine.run(inputs).at("y0"));
+  for (std::uint64_t seed = 1; seed < 4; ++seed) {
+    // Leaves other values in shared memory and in the workspace.
+    engine.run(make_inputs(source, attention_sizes(3, 1, 256, 1024), seed));
+    EXPECT_EQ(reals_of(engine.run(inputs).at("y0")), first);
+  }
+}
+
 TEST(StreamingPlan, SplitsTheKeysOnlyOfFewQueries) {
   const Graph graph = attention_graph({.type = kFloat16, .group = 4});
   EXPECT_THAT(planned_steps(graph, attention_sizes(1, 1, 1, 4096).sizes),
