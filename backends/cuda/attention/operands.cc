@@ -82,6 +82,12 @@ Location AttentionOperand::start(const NodePlanner& planner) const {
          offset.evaluate(planner.sizes) * size_of(value->element());
 }
 
+Location AttentionOperand::end(const NodePlanner& planner) const {
+  const int index = input.value_or(0);
+  return planner.operand(index) +
+         planner.node.operand(index)->type().bytes().evaluate(planner.sizes);
+}
+
 AttentionOperands::AttentionOperands(const AttentionBody& body)
     : query(attention_input(body.query, LastAxes::kQueryRows)),
       key(attention_input(body.key, LastAxes::kKeyRows)),

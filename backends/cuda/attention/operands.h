@@ -26,6 +26,8 @@ struct AttentionOperand {
   [[nodiscard]] bool is_dense() const { return input && query_stride != 0 && key_stride != 0; }
   // Where element 0 lies, for an operand with an `input`.
   [[nodiscard]] Location start(const NodePlanner& planner) const;
+  // Where the tensor that holds it ends. Without an `input`, any location.
+  [[nodiscard]] Location end(const NodePlanner& planner) const;
 };
 
 struct AttentionOperands {

@@ -11,7 +11,6 @@ namespace {
 // Places among the kernel's operands.
 constexpr int kKeyOperand = 1;
 constexpr int kValueOperand = 2;
-constexpr int kResultOperand = 4;
 constexpr int kFirstSideOperand = 5;
 
 }  // namespace
@@ -174,7 +173,9 @@ KernelLaunch StreamingAttention::launch_of(const Problem& problem,
   for (const AttentionOperand& operand : in_order_) {
     buffers.push_back(operand.input ? planner.operand(*operand.input) : planner.result(0));
   }
-  buffers.push_back(problem.splits > 1 ? planner.scratch() : buffers[kResultOperand]);
+  buffers.push_back(problem.splits > 1 ? planner.scratch() : planner.result(0));
+  for (const AttentionOperand& side : operands_.sides) buffers.push_back(side.end(planner));
+  buffers.push_back(planner.result(0));
   return {.kernel = kernels_.attention,
           .grid = {static_cast<int>(blocks), 1, 1},
           .threads = StreamingConfig::kThreads,

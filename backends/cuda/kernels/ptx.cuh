@@ -130,9 +130,14 @@ FUSELINE_PTX void start_copy(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// The same, but it reads only the first `bytes` of them, and writes zeros for the rest.
-FUSELINE_PTX void start_copy(SharedAddress to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+// The same through L1, for chunks whose sector or line a later copy shares.
+FUSELINE_PTX void start_cached_copy(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// It keeps only the first `bytes`, and writes zeros for the rest. With none, it reads nothing.
+FUSELINE_PTX void start_cached_copy(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
 }
 

@@ -9,6 +9,14 @@ FUSELINE_INLINE int skew_of(const void* line) {
   return reinterpret_cast<uint64_t>(line) % kChunkBytes;
 }
 
+// Copies the first `bytes` of a chunk, and zeros after them. Its tensor may end inside it.
+FUSELINE_INLINE void start_bounded_copy(ptx::SharedAddress to, const char* chunk, int bytes,
+                                        const void* end) {
+  if (bytes == 0 || chunk + kChunkBytes <= end) return ptx::start_cached_copy(to, chunk, bytes);
+#pragma unroll 1
+  for (int i = 0; i < kChunkBytes; ++i) in_shared<char>(to)[i] = i < bytes ? chunk[i] : 0;
+}
+
 // Copies tiles of kLines lines of kLength elements. A line may start anywhere,
 // so it is copied from the 16-byte boundary before, and is read at that distance, its skew.
 template <class S, int kLines, int kLength, int kPitch>
@@ -22,7 +30,7 @@ class LineCopier {
   // If kIsInner, the tile is full and 16 bytes past each line may be read. Otherwise zeros fill it.
   template <bool kIsInner>
   FUSELINE_INLINE void start_next(ptx::SharedAddress stage, int lines, int length,
-                                  int64_t line_stride, int64_t tile_stride) {
+                                  int64_t line_stride, int64_t tile_stride, const void* end) {
     const int skew = skew_of(next_);
     const char* from = next_ - skew;
     next_ += tile_stride * kBytes;
@@ -33,10 +41,10 @@ class LineCopier {
       const ptx::SharedAddress to = stage + to_ + line * kPitch + byte;
       const char* chunk = from + line * kBytes * line_stride + byte;
       if constexpr (kIsInner) {
-        ptx::start_copy(to, chunk);
+        ptx::start_cached_copy(to, chunk);
       } else {
         const bool exists = own_line() + line < lines;
-        ptx::start_copy(to, chunk, exists ? min(max(bytes - byte, 0), kChunkBytes) : 0);
+        start_bounded_copy(to, chunk, exists ? min(max(bytes - byte, 0), kChunkBytes) : 0, end);
       }
     };
 #pragma unroll(kIsInner ? kPasses : 1)
@@ -75,6 +83,7 @@ class SideAlongKeys : public SideBase<kOperand> {
   FUSELINE_INLINE SideAlongKeys(const Problem& problem, const Buffers& buffers, const Tile& tile) {
     const S* first = row_of<const S>(kOperand, problem, buffers, tile.batch, tile.first_query);
     const int64_t stride = problem.strides[kOperand].query;
+    end_ = buffers.side_ends[kOperand - kFirstSide];
     copier_ = {kOffset, first + tile.first_key, stride};
 #pragma unroll
     for (int i = 0; i < kSkews; ++i) {
@@ -87,7 +96,7 @@ class SideAlongKeys : public SideBase<kOperand> {
   FUSELINE_INLINE void start_next(ptx::SharedAddress stage, int keys, const Problem& problem,
                                   const Tile& tile) {
     copier_.template start_next<kIsInner>(stage, tile.query_count, keys,
-                                          problem.strides[kOperand].query, kTileKeys);
+                                          problem.strides[kOperand].query, kTileKeys, end_);
   }
 
   FUSELINE_INLINE bool is_aligned() const {
@@ -136,6 +145,7 @@ class SideAlongKeys : public SideBase<kOperand> {
   }
 
   LineCopier<S, kTileQueries, kTileKeys, kPitch> copier_;
+  const void* end_;
   int read_[kSkews];
   Compute<S> values_[kThreadQueries][kThreadKeys];
 };
@@ -148,6 +158,7 @@ class SideAlongQueries : public SideBase<kOperand> {
                                    const Tile& tile) {
     const S* first = row_of<const S>(kOperand, problem, buffers, tile.batch, tile.first_query);
     const int64_t stride = problem.strides[kOperand].key;
+    end_ = buffers.side_ends[kOperand - kFirstSide];
     copier_ = {kOffset, first + tile.first_key * stride, stride};
 #pragma unroll
     for (int i = 0; i < kSkews; ++i) {
@@ -160,8 +171,8 @@ class SideAlongQueries : public SideBase<kOperand> {
   FUSELINE_INLINE void start_next(ptx::SharedAddress stage, int keys, const Problem& problem,
                                   const Tile& tile) {
     const int64_t stride = problem.strides[kOperand].key;
-    copier_.template start_next<kIsInner>(stage, keys, tile.query_count, stride,
-                                          kTileKeys * stride);
+    copier_.template start_next<kIsInner>(stage, keys, tile.query_count, stride, kTileKeys * stride,
+                                          end_);
   }
 
   FUSELINE_INLINE bool is_aligned() const {
@@ -205,6 +216,7 @@ class SideAlongQueries : public SideBase<kOperand> {
   }
 
   LineCopier<S, kTileKeys, kTileQueries, kPitch> copier_;
+  const void* end_;
   int read_[kSkews];
   Compute<S> values_[kThreadQueries][kThreadKeys];
 };

@@ -53,7 +53,8 @@ struct Problem {
 
 struct Buffers {
   void* operands[kOperands];
-  float* partials;  // [batch, queries, splits, kPartialWidth]
+  float* partials;                        // [batch, queries, splits, kPartialWidth]
+  const void* side_ends[kSideCount + 1];  // Of their tensors. The last is spare.
 };
 
 // What a split leaves of a query: its weighted values, and then these two.

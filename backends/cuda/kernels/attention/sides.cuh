@@ -37,14 +37,14 @@ class SidePerKey : public SideBase<kOperand> {
 
  public:
   FUSELINE_INLINE SidePerKey(const Problem& problem, const Buffers& buffers, const Tile& tile)
-      : next_(row_of<const S>(kOperand, problem, buffers, tile.batch) +
-              (tile.first_key + own_key()) * problem.strides[kOperand].key) {}
+      : data_(row_of<const S>(kOperand, problem, buffers, tile.batch)) {}
 
   template <bool kIsInner>
   FUSELINE_INLINE void start_next(ptx::SharedAddress /*stage*/, int keys, const Problem& problem,
-                                  const Tile& /*tile*/) {
-    if (threadIdx.x < kTileKeys && (kIsInner || own_key() < keys)) fetched_ = *next_;
-    next_ += kTileKeys * problem.strides[kOperand].key;
+                                  const Tile& tile) {
+    if (threadIdx.x < kTileKeys && (kIsInner || own_key() < keys)) {
+      fetched_ = data_[(tile.key_end - keys + own_key()) * problem.strides[kOperand].key];
+    }
   }
 
   FUSELINE_INLINE void finish_next(ptx::SharedAddress stage) const {
@@ -74,7 +74,7 @@ class SidePerKey : public SideBase<kOperand> {
            thread_key(place % kThreadKeys);
   }
 
-  const S* next_;
+  const S* data_;
   S fetched_ = {};
   Values values_;
 };

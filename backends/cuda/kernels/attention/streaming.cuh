@@ -11,8 +11,8 @@
 // Left open: what StreamingConfig describes, and Score, which is a ScoreFunction.
 #pragma once
 
+#include "backends/cuda/kernels/attention/dense_sides.cuh"
 #include "backends/cuda/kernels/attention/results.cuh"
-#include "backends/cuda/kernels/attention/sides.cuh"
 
 namespace fuseline::cuda {
 

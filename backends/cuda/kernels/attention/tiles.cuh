@@ -131,7 +131,8 @@ class TileCopier {
     const Element* from = next_;
     next_ += kTileKeys * stride_;
     if (kPassRows > kTileKeys && own_row() >= kTileKeys) return;
-#pragma unroll(kIsInner&& kRowsAreAligned ? kTileKeys : 1)
+    constexpr int kUnrolled = kIsInner && kRowsAreAligned ? kTileKeys : 1;
+#pragma unroll kUnrolled
     for (int row = 0; row < kTileKeys; row += kPassRows, from += kPassRows * stride_) {
 #pragma unroll
       for (int column = 0; column < kWidth; column += kRowThreads * kUnit) {
