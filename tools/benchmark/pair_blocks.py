@@ -23,7 +23,7 @@ def floor_us(module: nn.Module, n: int, ceilings: common.Ceilings) -> float:
     """The sum over the fused stages, each at the larger of its bytes and its operations."""
     d, h = WIDTH, HIDDEN
     if isinstance(module, models.Transition):
-        stages = [(10 * d, 16 * d * d), (12 * d, 8 * d * d)]
+        stages = [(4 * d, 24 * d * d)]
     else:
         stages = [(2 * d + 4 * h, 8 * d * h), (6 * h, 2 * n * h), (2 * h + 4 * d, 2 * d * (d + h))]
     return sum(ceilings.floor_us(n * n * moved, n * n * flops) for moved, flops in stages)
