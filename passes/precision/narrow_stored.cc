@@ -8,6 +8,7 @@
 #include "ops/weights.h"
 #include "passes/passes.h"
 #include "passes/projection/stages.h"
+#include "passes/simplify/simplify.h"
 
 namespace fuseline {
 namespace {
