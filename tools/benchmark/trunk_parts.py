@@ -107,9 +107,10 @@ def kernel_times(call: Callable[[], object]) -> str:
 def measure(name: str, part: Part, arguments: argparse.Namespace) -> Iterator[list[object]]:
     module = with_random_weights(part.make(), arguments.gain)
     fast = fuseline.torch.accelerate(module)
-    peer = None
+    peer: Callable[..., object] | None = None
     if part.has_peer and importlib.util.find_spec("cuequivariance_torch"):
-        peer = torch.compile(with_random_weights(part.make(spelling="cuequivariance"), 1))
+        peer = with_random_weights(part.make(spelling="cuequivariance"), arguments.gain)
+        peer = torch.compile(peer, dynamic=False)
     for n in arguments.sizes:
         inputs = [make_input(input_name, n) for input_name in part.inputs]
 
