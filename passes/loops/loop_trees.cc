@@ -140,12 +140,14 @@ class TreeGrower {
         const auto source = forest_.tree_of.find(operand->producer());
         if (source != forest_.tree_of.end() && source->second == tree->second) continue;
         LoopTree& reader = forest_.trees[tree->second];
-        for (const Route& route : std::exchange(routes_to_[{tree->second, operand}], {})) {
+        Routes& routes = routes_to_[{tree->second, operand}];
+        for (const Route& route : routes) {
           const bool is_aligned =
               *route.map == reader.space.identity() &&
               element_count(operand->shape()) == element_count(reader.space.domain());
           reader.reads.push_back({operand, route.map, is_aligned});
         }
+        routes.clear();  // Another node of the tree may read it too.
       }
     }
   }
