@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <random>
 
 #include "graph/host_tensor.h"
+#include "ops/contract.h"
 #include "runtime/engine.h"
 #include "tests/support/attention_graphs.h"
 #include "tests/support/conformance.h"
@@ -96,6 +98,24 @@ bool is_well_conditioned(Engine& exact, const Tensors& inputs) {
   return true;
 }
 
+// `graph` with the operands of its matmuls rounded to TF32, by Veltkamp's splitting. Each `dither`
+// gives other rounding errors of the same size.
+Graph with_tf32_operands(const Graph& graph, double dither) {
+  Graph copy = graph.clone();
+  Builder builder(copy);
+  const auto number = [&](double value) { return builder.scalar(ElementType::kFloat32, value); };
+  for (Node* node : std::vector(copy.nodes())) {
+    for (int i = 0; node->as<Contract>() != nullptr && i < 2; ++i) {
+      Value* x = builder.mul(node->operand(i), number(dither));
+      Value* spread = builder.mul(x, number(0x1p13 + 1));
+      Value* rounded = builder.sub(spread, builder.sub(spread, x));
+      copy.set_operand(node, i, builder.div(rounded, number(dither)));
+    }
+  }
+  copy.tidy();
+  return copy;
+}
+
 // `graph` with what its LayerNorms read as its only outputs.
 Graph norm_operands_of(const Graph& graph) {
   Graph copy = graph.clone();
@@ -120,11 +140,24 @@ void expect_right_at_all_scales(const Graph& graph, const std::function<Tensors(
   const GraphSource source = source_of(graph);
   Engine exact(source, CheckOptions().baseline);
   Engine norm_operands(source_of(norm_operands_of(graph)), CheckOptions().baseline);
+  // Errors in the inputs miss some faults of the model: what all keys have in common cancels in a
+  // softmax, but their rounding does not. Whether that tips a near tie is chance, so it is
+  // repeated.
+  std::deque<Engine> in_tf32;
+  for (int trial = 0; trial < 8; ++trial) {
+    in_tf32.emplace_back(source_of(with_tf32_operands(graph, 1 + 0.037 * trial)),
+                         CheckOptions().baseline);
+  }
   std::vector<DataSet> data_sets;
   for (int seed = 0; seed < as_time_allows(kDraws, 4); ++seed) {
     Tensors inputs = draw(seed);
     if (!squares_fit_float32(norm_operands.run(inputs)) || !is_well_conditioned(exact, inputs))
       continue;
+    const Tensors expected = exact.run(inputs);
+    const auto errs = [&](Engine& one) {
+      return compare(one.run(inputs), expected, {}).error > 5e-3;
+    };
+    if (std::ranges::any_of(in_tf32, errs)) continue;
     data_sets.push_back({absl::StrCat("seed ", seed), std::move(inputs), {}});
   }
   EXPECT_GE(std::ssize(data_sets), as_time_allows(kDraws / 2, 1));
