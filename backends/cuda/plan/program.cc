@@ -140,7 +140,7 @@ Plan Program::plan_in(MemoryPlan memory, const Sizes& sizes) const {
   for (const Node* node : graph_.nodes()) {
     if (has_work(*node, sizes)) lowerings_.at(node)->plan({*node, sizes, plan});
   }
-  for (const MemoryCopy& copy : plan.memory.final_copies) plan.steps.push_back({nullptr, copy});
+  for (const MemoryCopy& copy : plan.memory.final_copies) plan.steps.emplace_back(nullptr, copy);
   packer_.take_over_first_fill(plan);
   return plan;
 }
