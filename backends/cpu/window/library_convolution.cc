@@ -224,8 +224,10 @@ class LibraryConvolution {
 
   [[nodiscard]] std::int64_t scratch_bytes() const { return cut_.threads() * thread_bytes_; }
   [[nodiscard]] std::int64_t held_bytes() const {
-    constexpr std::int64_t kKernelBytes = 128 << 10;  // The code of up to four primitives.
-    return kKernelBytes * std::ssize(kernels_);
+    // The code of up to four primitives, which takes far more for AVX-512.
+    const bool is_wide =
+        kernels_.begin()->second.kernel.implementation().find("avx512") != std::string::npos;
+    return (is_wide ? 768 << 10 : 128 << 10) * std::ssize(kernels_);
   }
   [[nodiscard]] std::string detail() const {
     return absl::StrCat(kernels_.begin()->second.kernel.implementation(), " pieces=", cut_.pieces(),
