@@ -51,6 +51,7 @@ class Consumer {
   }
   FUSELINE_INLINE void acquire() const { ptx::wait_phase(shared_.full(slot_), parity_); }
   FUSELINE_INLINE void release(int slot) const {
+    __syncwarp();
     if (ptx::is_elected()) ptx::arrive(shared_.empty(slot));
   }
 

@@ -12,7 +12,7 @@
 // Memory.    An item's stages pass through that ring: its queries, which go on to registers; a
 //            stage of keys, values and bias for each tile; and its gates, which the outputs
 //            replace. Beside each slot lie notes: the masks, or the item's coordinates.
-// Barriers.  full[slot]   the stage has arrived, and its notes are written.
+// Barriers.  full[slot]   the stage has arrived, and each lane has written its notes.
 //            empty[slot]  every consumer warp is done with it.
 //
 // Left open: Element, kLayout, kHasGate, kMaskReplaces, kZeroIfAllHidden, kZeroIfNan, and kScales,
@@ -31,7 +31,7 @@ FUSELINE_INLINE void run(const Work& work, Mask mask) {
   extern __shared__ __align__(1024) char memory[];
   const SharedMemory shared = {ptx::shared_address(memory)};
   if (threadIdx.x < kLayout.slots) {
-    ptx::init_barrier(shared.full(threadIdx.x), 2);
+    ptx::init_barrier(shared.full(threadIdx.x), 1 + 32);
     ptx::init_barrier(shared.empty(threadIdx.x), 4 * kLayout.consumers);
     ptx::publish_barriers();
   }

@@ -49,8 +49,7 @@ class Producer {
   FUSELINE_INLINE void wait_for_slot() const { ptx::wait_phase(shared_.empty(slot_), parity_); }
 
   FUSELINE_INLINE void pass_on_slot() {
-    __syncwarp();
-    if (ptx::is_elected()) ptx::arrive(shared_.full(slot_));
+    ptx::arrive(shared_.full(slot_));
     if constexpr (kLayout.slots > kProducerWarps) {
       slot_ += kProducerWarps;
       if (slot_ < kLayout.slots) return;
