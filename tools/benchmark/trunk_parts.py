@@ -123,7 +123,8 @@ def measure(name: str, part: Part, arguments: argparse.Namespace) -> Iterator[li
             errors = [update_error(f(*inputs), exact, inputs) for f in (fast, module)]
         ours = time(fast)
         replayed = common.median_us(common.as_cuda_graph(partial(fast, *inputs)), seconds=0.05)
-        yield [name, n, ours, replayed, peer and time(peer), time(module), *errors]
+        theirs = None if peer is None else time(peer)
+        yield [name, n, ours, replayed, theirs, time(module), *errors]
         if arguments.kernels:
             print(f"{name}, {n}: {kernel_times(partial(fast, *inputs))}")
 
