@@ -1,6 +1,7 @@
 """What runs where in one call of a model, and how long it takes."""
 
 import dataclasses
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -91,11 +92,11 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
 
     events = [event for event in profile.events() if event.cpu_parent is None]
     timed = list(_find_parts(events, seen, ""))
-    is_on_gpu = any(event.device_time_total > 0 for _, event in timed)
+    is_on_gpu = any(event.device_time_total > 0 for _, steps in timed for event in steps)
     stacks = [name for name, part in model.named_modules() if is_deep_stack(part)]
     times = defaultdict(list)
-    for part, event in timed:
-        time = event.device_time_total if is_on_gpu else event.cpu_time_total
+    for part, steps in timed:
+        time = sum(x.device_time_total if is_on_gpu else x.cpu_time_total for x in steps)
         if time > 0:
             times[_with_stacks_merged(part, stacks)].append(time)
     total = sum(map(sum, times.values()))
@@ -106,16 +107,19 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Explanation:
 
 def _find_parts(
     events: Iterable[FunctionEvent], seen: Mapping[str, Part], module: str
-) -> Iterator[tuple[Part, FunctionEvent]]:
-    for event in events:
-        part = seen.get(event.name)
+) -> Iterator[tuple[Part, list[FunctionEvent]]]:
+    """Each call of a part, with its events. On a GPU, a fusion has one for each launch."""
+    for name, run in itertools.groupby(events, lambda event: event.name):
+        part = seen.get(name)
         if part and part.what != parts.REGION:
-            yield part, event
-        elif not event.name.startswith("aten::"):
-            yield from _find_parts(event.cpu_children, seen, part.module if part else module)
-        elif _does_work(event):
-            what = event.name.removeprefix("aten::")
-            yield Part(module, what, True, "the Python code that calls it is not traced"), event
+            steps = [*run]
+            yield from ((part, [x]) for x in steps) if part.is_in_pytorch else [(part, steps)]
+        elif not name.startswith("aten::"):
+            for event in run:
+                yield from _find_parts(event.cpu_children, seen, part.module if part else module)
+        else:
+            what, why = name.removeprefix("aten::"), "the Python code that calls it is not traced"
+            yield from ((Part(module, what, True, why), [x]) for x in run if _does_work(x))
 
 
 def _does_work(event: FunctionEvent) -> bool:
