@@ -79,8 +79,11 @@ class RowPermuter {
 void read_rows_as_stored(AttentionTerm& term, Builder& builder) {
   const Value* first = term.value;
   for (int depth = 0; depth < kDeepestFormula && works_row_by_row(first); ++depth) {
-    first = *std::ranges::find_if_not(first->producer()->operands(),
-                                      [](const Value* operand) { return is_weight(operand); });
+    const auto& operands = first->producer()->operands();
+    const auto rows =
+        std::ranges::find_if_not(operands, [](const Value* operand) { return is_weight(operand); });
+    if (rows == operands.end()) return;
+    first = *rows;
   }
   if (as_row_transpose(first) == nullptr) return;
   const std::vector<int> back = inverse_permutation(as_row_transpose(first)->permutation);
