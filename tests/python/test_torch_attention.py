@@ -81,6 +81,16 @@ def test_each_spelling_is_fused_for_any_length(spelling, device):
     assert softmaxes(fast, q, k, v, bias) == {"attention"}
 
 
+def test_a_row_masked_by_the_lowest_bfloat16_gives_the_mean_of_the_values(device):
+    q, k, v = (torch.randn(2, 4, 72, 32, device=device).bfloat16() for _ in range(3))
+    mask = torch.zeros(2, 1, 72, 72, device=device).bfloat16()
+    mask[:, :, :5] = torch.finfo(torch.bfloat16).min
+    fast = accelerate(Function(scaled_dot_product_attention))
+    mean = v.float().mean(2, keepdim=True).expand(-1, -1, 5, -1)
+    assert_same(fast(q, k, v, mask)[:, :, :5].float(), mean, 4e-3)
+    assert softmaxes(fast, q, k, v, mask) == {"attention"}
+
+
 @pytest.mark.parametrize("name", ["boltz_pairformer", "esmfold_trunk_block"])
 def test_every_attention_of_a_structure_model_is_fused(name, device):
     module, make_arguments = MODELS[name]()

@@ -128,6 +128,10 @@ std::optional<HopperProblem> as_hopper_problem(const AttentionBody& parts) {
       !(parts.scale > 1e-6 && parts.scale < 1e6)) {
     return std::nullopt;
   }
+  // The kernel divides the bias by the scale, which would overflow the lowest bfloat16.
+  if (steps.bias != nullptr && steps.bias->element() == ElementType::kBFloat16 && parts.scale < 1) {
+    return std::nullopt;
+  }
   enum : std::uint8_t { kResult, kQuery, kKey, kValue, kGate, kBias, kFirstMask };
   std::vector<StridedView> views = {view_for_writing(parts.result)};
   for (Value* value : {parts.query, parts.key, parts.value, parts.gate, steps.bias}) {
