@@ -1,5 +1,6 @@
 """The module that `accelerate` returns. Stored files name these two classes."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -28,7 +29,8 @@ class Forward:
     def __init__(self, module: nn.Module, precision: Precision, fullgraph: bool = False) -> None:
         self.module = module
         self.runner = Runner(module, Settings(precision, fullgraph))
-        self.__signature__ = inspect.signature(module.forward)
+        with contextlib.suppress(ValueError):  # PyTorch's builtins have no signature.
+            self.__signature__ = inspect.signature(module.forward)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # Dynamo must end its graph here, and not look inside.
