@@ -6,6 +6,8 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
+#include "backends/cuda/execution/key_upload.h"
+#include "backends/keyed_executable.h"
 #include "graph/fork.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
@@ -49,10 +51,14 @@ std::vector<Remark> optimize(Graph& graph, const PassOptions& options) {
 
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options) {
-  if (options.passes.target.device == Device::kCuda) {
-    return cuda::make_executable(std::move(graph), options);
-  }
-  return cpu::make_executable(std::move(graph), options);
+  const Target& target = options.passes.target;
+  const bool is_gpu = target.device == Device::kCuda;
+  const auto make = [&](std::shared_ptr<const Graph> keyed) {
+    return (is_gpu ? cuda::make_executable : cpu::make_executable)(std::move(keyed), options);
+  };
+  return with_random_keys(
+      std::move(graph), make, options.random_keys,
+      is_gpu ? cuda::make_key_upload(options.random_keys, target.index) : KeyUpload());
 }
 
 Tensor allocate_tensor(ElementType type, Extents shape, DeviceId device) {

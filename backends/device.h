@@ -27,6 +27,7 @@ std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> graph,
                                             const BackendOptions& options);
 
 // Runs any graph on the host, each op by its plain definition, whatever it was optimised for.
+// Its random ops draw from `RandomKeys::repeating`.
 std::unique_ptr<Executable> make_reference_executable(std::shared_ptr<const Graph> graph);
 
 // Uninitialised. Throws if the memory cannot be had.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backends/deferred_error.h"
+#include "backends/random_keys.h"
 #include "backends/target.h"
 #include "fuseline/stream.h"
 #include "graph/graph.h"
@@ -26,6 +27,8 @@ struct BackendOptions {
   bool checked_memory = false;
   // Executables made from copies of these options share it, and each reports the others' errors.
   std::shared_ptr<DeferredError> deferred_error = std::make_shared<DeferredError>();
+  // They share these too, so that no two of their calls draw the same numbers.
+  std::shared_ptr<RandomKeys> random_keys = std::make_shared<RandomKeys>();
 };
 
 // Is told of each step of a call, on the calling thread, around its run or its launch.

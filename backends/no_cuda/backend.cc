@@ -1,6 +1,8 @@
 // Takes the place of backends/cuda in a build without the CUDA toolkit.
 #include "backends/cuda/backend.h"
 
+#include "backends/cuda/execution/key_upload.h"
+
 namespace fuseline::cuda {
 namespace {
 
@@ -25,6 +27,9 @@ void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/, Stream /*s
 void synchronize(Stream /*stream*/, int /*index*/) { refuse(); }
 
 double time_between_events(const std::function<void()>& /*work*/, Stream /*stream*/) { refuse(); }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is the real back end's.
+KeyUpload make_key_upload(std::shared_ptr<RandomKeys> /*keys*/, int /*index*/) { refuse(); }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is the real back end's.
 std::unique_ptr<Executable> make_executable(std::shared_ptr<const Graph> /*graph*/,

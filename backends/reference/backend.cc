@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "backends/device.h"
+#include "backends/keyed_executable.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
 
@@ -40,7 +41,10 @@ class ReferenceExecutable final : public Executable {
 }  // namespace
 
 std::unique_ptr<Executable> make_reference_executable(std::shared_ptr<const Graph> graph) {
-  return std::make_unique<ReferenceExecutable>(std::move(graph));
+  const auto make = [](std::shared_ptr<const Graph> keyed) {
+    return std::make_unique<ReferenceExecutable>(std::move(keyed));
+  };
+  return with_random_keys(std::move(graph), make, RandomKeys::repeating());
 }
 
 }  // namespace fuseline

@@ -114,18 +114,6 @@ Values convert_cast_like(Conversion& node) {
 
 Values convert_identity(Conversion& node) { return {node.input(0)}; }
 
-Values convert_dropout(Conversion& node) {
-  Value* x = node.input(0);
-  Value* ratio = node.optional_input(1);
-  Value* training = node.optional_input(2);
-  if (training != nullptr && node.known_scalar(training) != 0 &&
-      (ratio == nullptr || node.known_scalar(ratio) != 0)) {
-    unsupported("training_mode, which is random, is not supported");
-  }
-  if (!node.wants_output(1)) return {x};
-  return {x, node.filled(node.opset() < 10 ? x->element() : ElementType::kBool, x->shape(), 1)};
-}
-
 }  // namespace
 
 OpFamily arithmetic_ops() {
@@ -151,7 +139,6 @@ OpFamily arithmetic_ops() {
       {"Cos", convert_direct<kCos>},
       {"Cosh", convert_direct<kCosh>},
       {"Div", convert_direct<kDiv>, 2},
-      {"Dropout", convert_dropout, 3, "is_test ratio seed", "not in training mode"},
       {"Equal", convert_direct<kEqual>, 2},
       {"Erf", convert_direct<kErf>},
       {"Exp", convert_direct<kExp>},

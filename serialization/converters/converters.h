@@ -29,18 +29,24 @@ OpFamily arithmetic_ops();
 OpFamily attention_ops();
 OpFamily batch_norm_ops();
 OpFamily control_flow_ops();
+OpFamily determinant_ops();
 OpFamily indexing_ops();
 OpFamily loss_ops();
 OpFamily normalization_ops();
 OpFamily matmul_ops();
 OpFamily quantization_ops();
+OpFamily random_ops();
 OpFamily recurrent_ops();
 OpFamily reduction_ops();
 OpFamily resize_ops();
+OpFamily retired_ops();
+OpFamily sampling_ops();
+OpFamily sequence_ops();
 OpFamily shape_ops();
 OpFamily signal_ops();
 OpFamily slicing_ops();
 OpFamily window_ops();
+OpFamily window_place_ops();
 
 // By name.
 const std::map<std::string, OpSupport>& supported_ops();

@@ -15,6 +15,9 @@ Value* lower_convolution(Conversion& node, Value* x, Value* weights);
 // ONNX's Gather: the indices' axes take the place of `axis`.
 Value* lower_take(Conversion& node, Value* x, Value* indices, int axis);
 
+// The nearest int64 index inside an axis of size `extent`.
+Value* lower_clamp_index(Conversion& node, Value* places, const Dim& extent);
+
 // Adds copies of the scalar `fill` at both ends of an axis.
 Value* lower_constant_pad(Conversion& node, Value* x, int axis, const Dim& before, const Dim& after,
                           Value* fill);

@@ -234,20 +234,29 @@ Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
                      node.number(x, node.real("extrapolation_value", 0)), x);
 }
 
+// The cast that follows truncates, as ONNX Runtime does after plain linear interpolation, but
+// rounding errors must not take a whole number down. The other filters round to nearest.
+Value* settle_integers(Conversion& node, Value* x) {
+  Value* nearest = node.unary(PointwiseKind::kRound, x);
+  if (node.text("mode", "") != "linear" || node.flag("antialias")) return nearest;
+  Value* distance = node.unary(PointwiseKind::kAbs, node.sub(x, nearest));
+  return node.select(node.less(distance, node.number(x, 1e-5)), nearest, x);
+}
+
 Values convert_resize(Conversion& node) {
   Value* x = node.input(0);
-  if (node.text("mode", "nearest") != "nearest") {
-    if (!is_real(x->element())) {
-      unsupported("interpolating ", name_of(x->element()), " is not supported");
-    }
-    x = node.widened(x);
+  const bool interpolates = node.text("mode", "nearest") != "nearest";
+  const bool has_integers = interpolates && !is_real(x->element());
+  if (has_integers && (!is_integer(x->element()) || size_of(x->element()) > 4)) {
+    unsupported("interpolating ", name_of(x->element()), " is not supported");
   }
+  if (interpolates) x = has_integers ? node.cast(x, ElementType::kFloat64) : node.widened(x);
   for (const ResizedAxis& resized : resized_axes(node)) {
     if (resized.scale != 1 || resized.crop_start != 0 || resized.crop_end != 1) {
       x = resize_axis(node, x, resized);
     }
   }
-  return {node.cast(x, node.input(0)->element())};
+  return {node.cast(has_integers ? settle_integers(node, x) : x, node.input(0)->element())};
 }
 
 }  // namespace
@@ -262,7 +271,7 @@ Value* lower_repeat(Conversion& node, Value* x, int axis, const Dim& count) {
 }
 
 OpFamily resize_ops() {
-  constexpr const char* kLimit = "integers only in mode nearest";
+  constexpr const char* kLimit = "bool and 64-bit integers only in mode nearest";
   return {
       {"Resize", convert_resize, 4,
        "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside "

@@ -139,6 +139,33 @@ Values convert_hamming_window(Conversion& node) {
   return {cosine_window(node, node.real("alpha", 0.54F), node.real("beta", 0.46F), 0)};
 }
 
+// A triangle for each mel bin. The standard spaces their corners evenly in mels, but stops one step
+// short of the upper edge.
+Values convert_mel_weight_matrix(Conversion& node) {
+  using enum PointwiseKind;
+  const auto number = [&](double value) { return node.scalar(ElementType::kFloat64, value); };
+  const auto real = [&](Value* x) { return node.cast(x, ElementType::kFloat64); };
+  const auto given = [&](int input) { return real(node.reshape(node.input(input), {})); };
+  const auto mels = [&](int input) {
+    return node.unary(kLog, node.add(node.div(given(input), number(700)), number(1)));
+  };
+  const Dim bins = node.known_size(node.input(0));
+  const Dim points = node.known_size(node.input(1));
+  node.graph().assume_nonnegative(min(bins, points));
+  Value* step = node.div(node.sub(mels(4), mels(3)), real(node.size(bins + 2)));
+  Value* spaced = node.add(mels(3), node.mul(real(node.iota(bins + 2)), step));
+  Value* hertz = node.mul(node.sub(node.unary(kExp, spaced), number(1)), number(700));
+  Value* corners =
+      node.unary(kFloor, node.div(node.mul(hertz, real(node.size(points + 1))), given(2)));
+  Value* peak = node.slice(corners, 0, 1, bins);
+  Value* past = node.sub(real(node.iota(floor_div(points, 2) + 1, 0, 2)), peak);
+  Value* foot = node.select(node.less(past, number(0)), node.slice(corners, 0, 0, bins),
+                            node.slice(corners, 0, 2, bins));
+  Value* width = node.pointwise(kMax, {node.unary(kAbs, node.sub(foot, peak)), number(1)});
+  Value* weights = node.unary(kRelu, node.sub(number(1), node.div(node.unary(kAbs, past), width)));
+  return {node.cast(weights, element_type_from_onnx(node.integer("output_datatype", 1)))};
+}
+
 }  // namespace
 
 OpFamily signal_ops() {
@@ -148,6 +175,7 @@ OpFamily signal_ops() {
       {"DFT", convert_dft, 3, "axis inverse onesided", kLimit},
       {"HammingWindow", convert_hamming_window, 1, "alpha beta output_datatype periodic"},
       {"HannWindow", convert_hann_window, 1, "output_datatype periodic"},
+      {"MelWeightMatrix", convert_mel_weight_matrix, 5, "output_datatype"},
       {"STFT", convert_stft, 4, "onesided", kLimit},
   };
 }

@@ -5,25 +5,10 @@
 
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
+#include "serialization/converters/window_places.h"
 
 namespace fuseline {
 namespace {
-
-using Windows = std::vector<Window>;
-
-// An attribute with `per_axis` entries for each spatial axis.
-Extents spatial_attribute(const Conversion& node, const char* name, std::int64_t fallback,
-                          int per_axis = 1) {
-  const int count = (node.input(0)->rank() - 2) * per_axis;
-  Extents values = node.find<Extents>(name).value_or(Extents());
-  if (values.empty()) values.assign(count, fallback);
-  if (values.size() != count) invalid("expected ", count, " ", name, ", got ", values.size());
-  if (std::ranges::max(values) > std::numeric_limits<std::int32_t>::max() ||
-      std::ranges::min(values) < fallback) {
-    invalid(name, " ", to_string(values), " are not possible");
-  }
-  return values;
-}
 
 // "SAME_UPPER" and "SAME_LOWER" call for computed padding.
 bool pads_to_same(const Conversion& node) {
@@ -38,18 +23,6 @@ void share_padding(const Conversion& node, Window& window, std::int64_t total) {
   const bool more_after = total < 0 || node.text("auto_pad", "") == "SAME_UPPER";
   window.pad_before = more_after ? half : total - half;
   window.pad_after = total - window.pad_before;
-}
-
-// With the padding that is stated.
-Windows stated_windows(const Conversion& node, const Extents& sizes) {
-  const Extents strides = spatial_attribute(node, "strides", 1);
-  const Extents dilations = spatial_attribute(node, "dilations", 1);
-  const Extents pads = spatial_attribute(node, "pads", 0, 2);
-  Windows windows;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    windows.push_back({sizes[i], strides[i], dilations[i], pads[i], pads[i + sizes.size()]});
-  }
-  return windows;
 }
 
 Windows sliding_windows(const Conversion& node, const Extents& sizes) {
@@ -96,7 +69,7 @@ Values convert_conv(Conversion& node) {
 Values convert_conv_transpose(Conversion& node) {
   Value* x = node.input(0);
   Windows windows = stated_windows(node, taps_of_weights(node, node.input(1)->shape()));
-  const Extents extra = spatial_attribute(node, "output_padding", 0);
+  const Extents extra = spatial_attribute(node, "output_padding", 0, windows.size());
   const Extents wanted = node.find<Extents>("output_shape").value_or(Extents());
   if (!wanted.empty() && wanted.size() < windows.size()) invalid("output_shape is too short");
   Extents zeros_after;  // Beyond what the op itself can add.
@@ -122,9 +95,7 @@ Values convert_conv_transpose(Conversion& node) {
 }
 
 Windows pooling_windows(const Conversion& node) {
-  require_rank(node.input(0), 3);
-  if (!node.find<Extents>("kernel_shape")) invalid("attribute 'kernel_shape' is missing");
-  return sliding_windows(node, spatial_attribute(node, "kernel_shape", 1));
+  return sliding_windows(node, kernel_shape(node));
 }
 
 // How far the last window overhangs the padding under ceil_mode. It may not start in the padding.
@@ -146,8 +117,10 @@ Value* pool_with_overhang(Conversion& node, Value* x, PoolKind kind, Windows win
 Values convert_max_pool(Conversion& node) {
   Value* x = node.input(0);
   Value* reals = is_real(x->element()) ? x : node.cast(x, ElementType::kFloat32);
-  return {node.cast(pool_with_overhang(node, reals, PoolKind::kMax, pooling_windows(node)),
-                    x->element())};
+  const Windows windows = pooling_windows(node);
+  Value* largest = pool_with_overhang(node, reals, PoolKind::kMax, windows);
+  return {node.cast(largest, x->element()),
+          node.wants_output(1) ? lower_pool_indices(node, reals, largest, windows) : nullptr};
 }
 
 // Padding may count toward the mean, but an overhang never does; to have both, the padding is real.
@@ -222,8 +195,7 @@ OpFamily window_ops() {
       {"LpPool", convert_lp_pool, 1, "auto_pad ceil_mode dilations kernel_shape p pads strides",
        kLimit},
       {"MaxPool", convert_max_pool, 1,
-       "auto_pad ceil_mode dilations kernel_shape pads storage_order strides",
-       "at most 3 spatial axes; no Indices output"},
+       "auto_pad ceil_mode dilations kernel_shape pads storage_order strides", kLimit},
   };
 }
 

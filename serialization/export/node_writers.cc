@@ -11,6 +11,7 @@
 #include "ops/indexing.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
+#include "ops/random.h"
 #include "ops/recurrent.h"
 #include "ops/reduction.h"
 #include "ops/source.h"
@@ -61,6 +62,18 @@ ValueNames write_op(const Cast& op, const Outgoing& n) {
 
 ValueNames write_op(const Iota& op, const Outgoing& n) {
   return {n.out.add("Range", {n.out.size(0), n.out.size(op.size), n.out.size(1)})};
+}
+
+// The call's number comes from a seeded generator, so that a node with a seed still repeats.
+ValueNames write_op(const RandomKey& /*op*/, const Outgoing& n) {
+  OnnxAttributes attributes = {{"dtype", integer_attribute(onnx_code_of(ElementType::kFloat64))},
+                               {"high", 0x1p53F},
+                               {"shape", Extents{1}}};
+  const ValueName seed = n.out.add("RandomUniform", {}, attributes);
+  attributes["seed"] = 1.0F;
+  const ValueName both = n.out.add("Concat", {seed, n.out.add("RandomUniform", {}, attributes)},
+                                   {{"axis", integer_attribute(0)}});
+  return {n.out.cast(both, ElementType::kUInt64)};
 }
 
 ValueNames write_op(const Transpose& op, const Outgoing& n) {
@@ -408,8 +421,8 @@ ValueNames write_one_of(const Outgoing& n) {
 ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& operands) {
   if (node.op().has_expansion()) return writer.call(node.op().name(), expansion_of(node), operands);
   Outgoing outgoing = {writer, node, operands};
-  ValueNames results = write_one_of<Constant, SizeValue, Iota, CheckedDivisor, Cast, Reshape,
-                                    Transpose, Slice, Concat, Fusion, If, Loop>(outgoing);
+  ValueNames results = write_one_of<Constant, SizeValue, Iota, RandomKey, CheckedDivisor, Cast,
+                                    Reshape, Transpose, Slice, Concat, Fusion, If, Loop>(outgoing);
   if (!results.empty()) return results;
 
   for (int i = 0; i < std::ssize(operands); ++i) {

@@ -115,9 +115,10 @@ Opsets read_opsets(const Message& message) {
   return opsets;
 }
 
-OnnxPort read_port(const proto::ValueInfoProto& message) {
+// A subgraph may take and give sequences, and need not state their types.
+OnnxPort read_port(const proto::ValueInfoProto& message, bool is_nested) {
   OnnxPort port = {.name = message.name()};
-  if (message.type().has_sequence_type()) unsupported("unsupported type sequence");
+  if (message.type().has_sequence_type() && !is_nested) unsupported("unsupported type sequence");
   if (message.type().has_optional_type()) unsupported("unsupported type optional");
   if (message.type().has_map_type()) unsupported("unsupported type map");
   if (message.type().has_sparse_tensor_type()) unsupported("unsupported type sparse tensor");
@@ -160,7 +161,7 @@ class ModelReader {
       : places_(std::move(places)), refusals_(refusals) {}
 
   OnnxModel read(const proto::ModelProto& message) {
-    OnnxModel model = {.graph = read(message.graph()),
+    OnnxModel model = {.graph = read(message.graph(), false),
                        .opsets = read_opsets(message),
                        .metadata = as_map(message.metadata_props())};
     for (const proto::FunctionProto& function : message.functions()) {
@@ -187,7 +188,7 @@ class ModelReader {
     }
   }
 
-  OnnxGraph read(const proto::GraphProto& message) {
+  OnnxGraph read(const proto::GraphProto& message, bool is_nested) {
     OnnxGraph graph;
     if (message.sparse_initializer_size() > 0) refusals_.insert("unsupported sparse initializers");
     for (const proto::TensorProto& tensor : message.initializer()) {
@@ -195,10 +196,11 @@ class ModelReader {
       reading("tensor", tensor.name(), [&] { value = read_tensor(tensor, places_); });
     }
     for (const proto::ValueInfoProto& input : message.input()) {
-      reading("input", input.name(), [&] { add_input_port(read_port(input), graph); });
+      reading("input", input.name(), [&] { add_input_port(read_port(input, is_nested), graph); });
     }
     for (const proto::ValueInfoProto& output : message.output()) {
-      reading("output", output.name(), [&] { graph.outputs.push_back(read_port(output)); });
+      reading("output", output.name(),
+              [&] { graph.outputs.push_back(read_port(output, is_nested)); });
     }
     for (const proto::NodeProto& node : message.node()) graph.nodes.push_back(read(node));
     return graph;
@@ -249,7 +251,7 @@ class ModelReader {
       case proto::AttributeProto::TENSOR:
         return read_tensor(message.t(), places_);
       case proto::AttributeProto::GRAPH:
-        return std::make_shared<const OnnxGraph>(read(message.g()));
+        return std::make_shared<const OnnxGraph>(read(message.g(), true));
       case proto::AttributeProto::INTS:
         return as_vector(message.ints());
       case proto::AttributeProto::FLOATS:

@@ -29,9 +29,7 @@ std::string model_case_name(const testing::TestParamInfo<std::filesystem::path>&
 bool names_only_known_gaps(const std::string& refusal) {
   static const std::regex kKnownGap(
       "unsupported op (Compress|NonMaxSuppression|NonZero|Unique)$|"
-      "unsupported op (AffineGrid|Col2Im|GridSample|MaxUnpool|RoiAlign)$|"
       "unsupported op com\\.microsoft\\.|"
-      "interpolating u?int[0-9]+ is not supported$|"
       "must be known in advance depends on the data in input|"
       "it must be unrolled, but runs more than");
   const std::vector<std::string> reasons = absl::StrSplit(refusal, "; ");

@@ -11,23 +11,27 @@ const std::vector<const char*>& refused_cases() {
       // Reals of 8 bits or fewer, integers of fewer than 8, and packed data.
       "*FLOAT[468]*", "*INT[24]*", "*quantizelinear_e[45]m*", "*quantizelinear_float[46]*",
       "*quantizelinear_*int[24]", "bitcast_*", "dequantizepacked_*",
-      // Random results, and training.
-      "adagrad*", "adam*", "bernoulli*", "*momentum*", "training_dropout",
-      "training_dropout_default", "training_dropout_default_mask", "training_dropout_mask",
+      // Training.
+      "adagrad*", "adam*", "*momentum*",
       // Results whose shape the data decides.
       "compress_*", "image_decoder_*", "nonmaxsuppression_*", "nonzero_*", "unique_*",
       // Forms of supported ops.
-      "maxpool_with_argmax_*", "scan_sum", "scatter_elements_mean*", "scatternd_mean*",
+      "scan_sum", "scatter_elements_mean*", "scatternd_mean*",
       // Other ops.
-      "ai_onnx_ml_*", "*deform_conv_*", "col2im*", "cumprod_*", "det_*", "gridsample*",
-      "maxunpool_*", "melweightmatrix", "roialign_*", "tensorscatter*"};
+      "ai_onnx_ml_*", "*deform_conv_*", "cumprod_*", "tensorscatter*"};
   return kCases;
 }
 
 const std::vector<const char*>& refused_function_cases() {
   static const std::vector<const char*> kCases = {
-      "affine_grid_*",      "causal_conv_with_state_*", "flexattention*", "groupedmatmul*",
-      "linear_attention_*", "logcumsumexp_*",           "pack_*",         "unpack_*"};
+      "causal_conv_with_state_*", "flexattention*", "groupedmatmul*", "linear_attention_*",
+      "logcumsumexp_*",           "pack_*",         "unpack_*"};
+  return kCases;
+}
+
+const std::vector<const char*>& random_cases() {
+  static const std::vector<const char*> kCases = {
+      "bernoulli*", "training_dropout", "training_dropout_default*", "training_dropout_mask"};
   return kCases;
 }
 
@@ -40,6 +44,9 @@ const std::vector<DisputedCases>& disputed_cases() {
       // These align the corners to a fractional output size, and not to the result's own. The newer
       // release has them right.
       {kDebian, "resize_downsample_scales_*_align_corners"},
+      // The stored indices are those of a smaller result than output_shape. The newer release has
+      // them right, and ONNX Runtime gives ours.
+      {kDebian, "maxunpool_export_with_output_shape"},
       // The stored values have four digits.
       {kNewer, "averagepool_2d_ceil_last_window_starts_on_pad"},
       // The stored values count what ceil_mode overhangs toward the mean. ONNX Runtime gives ours.

@@ -21,6 +21,9 @@ struct DisputedCases {
 const std::vector<const char*>& refused_cases();
 // Ops that ONNX defines through others. The cases that spell them out, "*_expanded*", pass.
 const std::vector<const char*>& refused_function_cases();
+// Their stored outputs are one draw of another generator. They are compared with the reference back
+// end alone, and counted apart.
+const std::vector<const char*>& random_cases();
 // Cases that run, but whose stored outputs Fuseline does not give.
 const std::vector<DisputedCases>& disputed_cases();
 

@@ -33,10 +33,16 @@ std::filesystem::path suite_folder(SuiteRelease release) {
   return is_debian ? "/usr/share/libonnx-testdata/data/node" : FUSELINE_NEWER_ONNX_CASES;
 }
 
+bool case_matches(const std::string& name, const char* pattern) {
+  return fnmatch(absl::StrCat("test_", pattern).c_str(), name.c_str(), 0) == 0;
+}
+
+bool is_random_case(const std::string& name) {
+  return std::ranges::any_of(random_cases(), std::bind_front(case_matches, name));
+}
+
 Verdict expected_verdict(const std::string& name, SuiteRelease release) {
-  const auto matches = [&](const char* pattern) {
-    return fnmatch(absl::StrCat("test_", pattern).c_str(), name.c_str(), 0) == 0;
-  };
+  const auto matches = std::bind_front(case_matches, name);
   for (const DisputedCases& disputed : disputed_cases()) {
     if (disputed.release == release && matches(disputed.pattern)) return Verdict::kFailed;
   }
@@ -66,8 +72,12 @@ Outcome run_node_case(const std::filesystem::path& folder, SourceMaker make_sour
                       std::span<const Configuration> configurations) {
   const absl::StatusOr<Model> model = Model::load(folder / kCaseModel);
   if (!model.ok()) return outcome_of_error("load", model.status());
-  const std::vector<Outcome> outcomes = check_case(
-      make_source(*model), read_data_sets(folder, *model), configurations, {.allow_nan = true});
+  std::vector<DataSet> data_sets = read_data_sets(folder, *model);
+  if (is_random_case(folder.filename())) {
+    for (DataSet& data_set : data_sets) data_set.stored.clear();
+  }
+  const std::vector<Outcome> outcomes =
+      check_case(make_source(*model), data_sets, configurations, {.allow_nan = true});
   for (const Outcome& outcome : outcomes) {
     if (outcome.verdict != Verdict::kPassed) return outcome;
   }
@@ -80,16 +90,18 @@ void check_suite_part(const SuitePart& part, SourceMaker make_source,
   if (!std::filesystem::is_directory(root)) GTEST_SKIP() << "there are no cases in " << root;
   const std::vector<std::filesystem::path> cases = find_cases(root);
   std::map<Verdict, int> counts;
+  int random = 0;
   for (std::size_t i = part.index; i < cases.size(); i += kSuiteParts) {
     const std::string name = cases[i].filename();
     const Outcome outcome = run_node_case(cases[i], make_source, configurations);
     EXPECT_STREQ(name_of(outcome.verdict), name_of(expected_verdict(name, part.release)))
         << name << ", " << outcome.configuration << ": " << outcome.message;
-    ++counts[outcome.verdict];
+    ++(is_random_case(name) ? random : counts[outcome.verdict]);
   }
   EXPECT_GT(counts[Verdict::kPassed], 0);
-  std::cout << counts[Verdict::kPassed] << " passed, " << counts[Verdict::kUnsupported]
-            << " refused, " << counts[Verdict::kFailed] << " differ\n";
+  std::cout << counts[Verdict::kPassed] << " passed, " << random << " random, "
+            << counts[Verdict::kUnsupported] << " refused, " << counts[Verdict::kFailed]
+            << " differ\n";
 }
 
 class NodeCases : public testing::TestWithParam<SuitePart> {};

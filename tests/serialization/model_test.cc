@@ -93,7 +93,7 @@ TEST(Model, TheBuilderReportsMistakes) {
 }
 
 TEST(Model, NamesEverythingUnsupportedAtOnce) {
-  const OnnxGraph branch = {.outputs = {{"c"}}, .nodes = {{"Det", {"x"}, {"c"}}}};
+  const OnnxGraph branch = {.outputs = {{"c"}}, .nodes = {{"Adam", {"x"}, {"c"}}}};
   const OnnxGraph graph = {
       .inputs = {float_port("x", {2})},
       .outputs = {{"y"}},
@@ -103,7 +103,7 @@ TEST(Model, NamesEverythingUnsupportedAtOnce) {
                 {"Cast", {"x"}, {"e"}, {{"to", 8}}},
                 {"If", {"x"}, {"y"}, {{"then_branch", graph_attribute(branch)}}}}};
   EXPECT_THAT(failure_of([&] { model_of(graph); }),
-              AllOf(HasSubstr("op NonZero"), HasSubstr("op com.example.Relu"), HasSubstr("op Det"),
+              AllOf(HasSubstr("op NonZero"), HasSubstr("op com.example.Relu"), HasSubstr("op Adam"),
                     HasSubstr("attribute 'leak' of Relu"), HasSubstr("type string")));
 }
 

@@ -35,6 +35,11 @@ Tolerance tolerance_for(const EngineOptions& engine, const CheckOptions& options
           .allow_nan = options.allow_nan};
 }
 
+EngineOptions repeating_its_draws(EngineOptions options) {
+  options.backend.random_keys = RandomKeys::repeating();
+  return options;
+}
+
 // Reversal keeps each real input's range, so it stays valid; integers may be indices or sizes.
 Tensors with_reals_reversed(Tensors inputs) {
   for (auto& [name, tensor] : inputs) {
@@ -155,7 +160,7 @@ Outcome check_configuration(const GraphSource& source, const std::vector<Trial>&
   }
   const Tolerance tolerance = tolerance_for(configuration.options, options);
   return judge(configuration.name, [&](Outcome& outcome, std::string& where) {
-    Engine engine(source, configuration.options);
+    Engine engine(source, repeating_its_draws(configuration.options));
     for (const Trial& trial : trials) {
       where = trial.data_set->name;
       const Tensors results =
@@ -244,7 +249,7 @@ std::vector<Outcome> check_case(const GraphSource& source, std::span<const DataS
   std::vector<Trial> trials;
   const auto run_baseline = [&](Outcome& outcome, std::string& where) {
     if (data_sets.empty()) invalid("the case has no data set");
-    Engine baseline(source, options.baseline);
+    Engine baseline(source, repeating_its_draws(options.baseline));
     const Tolerance tolerance = tolerance_for(options.baseline, options);
     for (const DataSet& data_set : data_sets) {
       where = data_set.name;
