@@ -39,15 +39,17 @@ std::vector<HopperVariant> variants_for(const HopperProblem& problem) {
 std::shared_ptr<const Kernel> hopper_kernel(const HopperProblem& problem,
                                             const HopperLayout& layout) {
   const AttentionBody& parts = problem.parts;
-  const std::string declarations = absl::StrCat(
-      declare_type("Element", parts.key->element()),
-      absl::Substitute("constexpr Layout kLayout = {$0, Bias{$1}, $2, $3, $4};\n", layout.width,
-                       static_cast<int>(layout.bias), layout.consumers, layout.query_tiles,
-                       layout.rows),
-      declare_flag("kHasGate", problem.gate.has_value()), declare_flag("kScales", parts.scale != 1),
-      declare_flag("kMaskReplaces", problem.mask_replaces),
-      declare_flag("kZeroIfAllHidden", parts.blind == BlindQueries::kAllHidden),
-      declare_flag("kZeroIfNan", parts.blind == BlindQueries::kAnyNan));
+  const std::string declarations =
+      absl::StrCat(declare_type("Element", parts.key->element()),
+                   absl::Substitute("constexpr Layout kLayout = {$0, Bias{$1}, $2, $3, $4};\n",
+                                    layout.width, static_cast<int>(layout.bias), layout.consumers,
+                                    layout.query_tiles, layout.rows),
+                   declare_flag("kHasGate", problem.gate.has_value()),
+                   declare_flag("kScales", problem.scale != 1),
+                   declare_flag("kScalesQueries", problem.query_factor != 1),
+                   declare_flag("kMaskReplaces", problem.mask_replaces),
+                   declare_flag("kZeroIfAllHidden", parts.blind == BlindQueries::kAllHidden),
+                   declare_flag("kZeroIfNan", parts.blind == BlindQueries::kAnyNan));
   std::string mask_parameters;
   for (std::size_t i = 0; i < problem.mask_tensors.size(); ++i) {
     mask_parameters +=
@@ -70,9 +72,10 @@ using Map = const ptx::TensorMap;
 extern "C" __global__ __launch_bounds__($1, 1) void hopper_attention_kernel(
     __grid_constant__ Map query, __grid_constant__ Map key, __grid_constant__ Map value,
     __grid_constant__ Map gate, __grid_constant__ Map output, __grid_constant__ Map bias,
-    int batches, int rows, int heads, int queries, int keys, int heads_together, float scale$2) {
+    int batches, int rows, int heads, int queries, int keys, int heads_together, float scale,
+    float query_factor$2) {
   run({query, key, value, gate, output, bias, batches, rows, heads, queries, keys, heads_together,
-       scale},
+       scale, query_factor},
       [&](Item item, int key, float score) { return $3; });
 }
 
@@ -168,7 +171,8 @@ class HopperAttention final : public Lowering {
         size(parts.queries),
         size(parts.keys),
         heads_together(sizes),
-        static_cast<float>(parts.scale)};
+        static_cast<float>(problem_.scale),
+        static_cast<float>(problem_.query_factor)};
     for (const HopperProblem::View& view : problem_.mask_tensors) {
       const auto& [head, row, batch] = view.batch_strides;
       arguments.emplace_back(planner.operand(view.base->index()) +

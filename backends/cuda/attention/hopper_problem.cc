@@ -1,6 +1,7 @@
 #include "backends/cuda/attention/hopper_problem.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/substitute.h"
 #include "backends/cuda/codegen/emitter.h"
@@ -128,10 +129,6 @@ std::optional<HopperProblem> as_hopper_problem(const AttentionBody& parts) {
       !(parts.scale > 1e-6 && parts.scale < 1e6)) {
     return std::nullopt;
   }
-  // The kernel divides the bias by the scale, which would overflow the lowest bfloat16.
-  if (steps.bias != nullptr && steps.bias->element() == ElementType::kBFloat16 && parts.scale < 1) {
-    return std::nullopt;
-  }
   enum : std::uint8_t { kResult, kQuery, kKey, kValue, kGate, kBias, kFirstMask };
   std::vector<StridedView> views = {view_for_writing(parts.result)};
   for (Value* value : {parts.query, parts.key, parts.value, parts.gate, steps.bias}) {
@@ -170,6 +167,10 @@ std::optional<HopperProblem> as_hopper_problem(const AttentionBody& parts) {
     problem.bias = view(kBias);
     if (problem.bias->element_stride != 1 && problem.bias->line_stride != 1) return std::nullopt;
   }
+  if (problem.bias && parts.key->element() == ElementType::kBFloat16 && parts.scale < 1) {
+    problem.query_factor = std::exp2(std::floor(std::log2(parts.scale)));
+  }
+  problem.scale = parts.scale / problem.query_factor;
   problem.mask = *steps.mask;
   problem.mask_replaces = steps.replaces;
   problem.mask_sizes = steps.sizes;

@@ -28,6 +28,10 @@ struct HopperProblem {
   std::optional<View> gate;
   std::optional<View> bias;
   bool rows_share_bias = false;  // And nothing else, so that an item may hold several.
+  // The two factors of the scores' scale. The kernel divides the bias by the second, which must be
+  // at least 1 beside a bfloat16 bias: masks often hold that type's lowest value.
+  double query_factor = 1;
+  double scale = 1;
 
   // What becomes of `score`, as CUDA text in which tensor N is read as `tensorN[stridesN.at(item,
   // key)]` and size N as `sizeN`.

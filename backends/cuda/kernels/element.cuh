@@ -2,6 +2,8 @@
 // float for the 16-bit reals and `S` for the rest.
 #pragma once
 
+#include "backends/cuda/kernels/ptx.cuh"
+
 namespace fuseline::cuda {
 
 using int8_t = signed char;
@@ -59,6 +61,12 @@ __device__ __forceinline__ S narrow(Compute<S> value) {
     stored = value;
   }
   return stored;
+}
+
+// Rounds two floats to a 16-bit type, into one word with `low` in its low half.
+template <class S>
+__device__ __forceinline__ unsigned pack_pair(float low, float high) {
+  return kIsSame<S, Half> ? ptx::pack_half(low, high) : ptx::pack_bfloat16(low, high);
 }
 
 // The range of an integer type or of bool.

@@ -88,6 +88,13 @@ FUSELINE_PTX unsigned multiply_halves(unsigned a, unsigned b) {
   return word;
 }
 
+// sm_90.
+FUSELINE_PTX unsigned multiply_bfloat16s(unsigned a, unsigned b) {
+  unsigned word;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  return word;
+}
+
 FUSELINE_PTX float2 unpack_half(unsigned word) {
   float2 pair;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
@@ -183,6 +190,12 @@ FUSELINE_PTX float2 load_shared_pair(SharedAddress from) {
 
 FUSELINE_PTX void store_shared(SharedAddress to, unsigned word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
+FUSELINE_PTX void store_shared(SharedAddress to, const unsigned (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // ---- 8x8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
@@ -310,6 +323,10 @@ FUSELINE_PTX unsigned load_in_cluster(SharedAddress from) {
   return word;
 }
 
+FUSELINE_PTX void arrive_in_cluster(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // Stores in a block of the cluster, and counts the 4 bytes on a barrier of that block.
 FUSELINE_PTX void send_in_cluster(SharedAddress to, unsigned word, SharedAddress barrier) {
   asm volatile(
@@ -371,6 +388,28 @@ FUSELINE_PTX void store_box(const TensorMap& map, const int (&at)[5], SharedAddr
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];\n"
       "cp.async.bulk.commit_group;" ::"l"(&map),
       "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(from)
+      : "memory");
+}
+
+// These two load to the same place in each of a cluster's blocks, and count on each one's barrier.
+template <int kBlocks>
+FUSELINE_PTX void bulk_load_for_all(SharedAddress to, const void* from, unsigned bytes,
+                                    SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(static_cast<unsigned short>((1 << kBlocks) - 1))
+      : "memory");
+}
+
+template <int kBlocks>
+FUSELINE_PTX void load_box_for_all(SharedAddress to, const TensorMap& map, const int (&at)[5],
+                                   SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier),
+      "h"(static_cast<unsigned short>((1 << kBlocks) - 1))
       : "memory");
 }
 

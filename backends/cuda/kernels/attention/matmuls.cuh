@@ -14,10 +14,6 @@ constexpr int kValueFragments = kSliceWidth / 8;
 
 using WeightedValues = Sums<kValueFragments>;
 
-FUSELINE_INLINE unsigned pack_elements(float low, float high) {
-  return kIsSame<Element, Half> ? ptx::pack_half(low, high) : ptx::pack_bfloat16(low, high);
-}
-
 // An operand of mma: 4 words on the left, and 2 on the right.
 template <int kWords>
 struct Fragment {
@@ -152,7 +148,7 @@ class Weights {
             words[i] = __float_as_uint(weights.parts[m][depth][i % 2 * 2 + i / 2]);
           } else {
             const float* two = weights.parts[m][2 * depth + i / 2] + i % 2 * 2;
-            words[i] = pack_elements(two[0], two[1]);
+            words[i] = pack_pair<Element>(two[0], two[1]);
           }
         }
         // The tensor cores truncate float32 weights, but then in their sum too.

@@ -75,21 +75,6 @@ INSTANTIATE_TEST_SUITE_P(
                                 .has_gate = true}}),
     testing::PrintToStringParamName());
 
-TEST(HopperAttentionPlan, LeavesABiasThatTheScaleCouldOverflowToTheStreamingKernel) {
-  const auto entries = [](ElementType type) {
-    Graph graph = attention_graph({.type = type, .bias = Bias::kAlongKeys});
-    optimize(graph, {.target = Target::h100()});
-    std::vector<std::string> names;
-    for (const auto& kernel : cuda::kernels_of(graph, {.target = Target::h100()})) {
-      names.push_back(kernel->entry);
-    }
-    return names;
-  };
-  EXPECT_THAT(entries(kFloat16), testing::Contains("hopper_attention_kernel"));
-  EXPECT_THAT(entries(kBFloat16), testing::Contains("streaming_attention"));
-  EXPECT_THAT(entries(kBFloat16), testing::Not(testing::Contains("hopper_attention_kernel")));
-}
-
 TEST(HopperAttentionPlan, CopiesABiasOnlyIfItsLinesAreMisaligned) {
   const BackendOptions options = {.passes = {.target = Target::h100()}};
   const auto graph =

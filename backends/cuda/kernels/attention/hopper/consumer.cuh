@@ -77,8 +77,14 @@ class Consumer {
     acquire();
 #pragma unroll
     for (int i = 0; i < kUnits * kDepthSteps; ++i) {
-      ptx::load_matrices(queries_[i / kDepthSteps][i % kDepthSteps],
-                         fragment_of(i / kDepthSteps, i % kDepthSteps));
+      unsigned (&words)[4] = queries_[i / kDepthSteps][i % kDepthSteps];
+      ptx::load_matrices(words, fragment_of(i / kDepthSteps, i % kDepthSteps));
+      if constexpr (kScalesQueries) {
+        const unsigned factors = ptx::pack_bfloat16(work_.query_factor, work_.query_factor);
+#pragma unroll
+        for (unsigned& word : words) word = ptx::multiply_bfloat16s(word, factors);
+        ptx::pin(words);
+      }
     }
     advance();
 #pragma unroll
@@ -261,8 +267,8 @@ class Consumer {
           const auto mean = [&](float sum) {
             return kZeroIfNan && factor[w % 2] == 0 ? 0 : sum * factor[w % 2];
           };
-          words[w] =
-              pack(mean(sums[8 * k + 2 * w]) * gate.x, mean(sums[8 * k + 2 * w + 1]) * gate.y);
+          words[w] = pack_pair<Element>(mean(sums[8 * k + 2 * w]) * gate.x,
+                                        mean(sums[8 * k + 2 * w + 1]) * gate.y);
         }
         ptx::store_matrices(place, words);
       }

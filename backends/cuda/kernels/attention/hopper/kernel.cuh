@@ -15,8 +15,9 @@
 // Barriers.  full[slot]   the stage has arrived, and each lane has written its notes.
 //            empty[slot]  every consumer warp is done with it.
 //
-// Left open: Element, kLayout, kHasGate, kMaskReplaces, kZeroIfAllHidden, kZeroIfNan, and kScales,
-// without which the scale is 1. That saves an instruction for each score that has a bias.
+// Left open: Element, kLayout, kHasGate, kMaskReplaces, kZeroIfAllHidden, kZeroIfNan; kScales,
+// without which the scale is 1, which saves an instruction for each score that has a bias; and
+// kScalesQueries, without which their factor is 1.
 #pragma once
 
 #include "backends/cuda/kernels/attention/hopper/consumer.cuh"
@@ -36,7 +37,7 @@ FUSELINE_INLINE void run(const Work& work, Mask mask) {
     ptx::publish_barriers();
   }
   for (int offset = 4 * threadIdx.x; offset < kLayout.ones_bytes; offset += 4 * kLayout.threads) {
-    ptx::store_shared(shared.ones() + offset, pack(1, 1));
+    ptx::store_shared(shared.ones() + offset, pack_pair<Element>(1, 1));
   }
   ptx::fence_for_async_reads();
   __syncthreads();

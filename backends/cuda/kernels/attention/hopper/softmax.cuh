@@ -20,10 +20,6 @@ constexpr int kWords = kTile / 4;
 using Sums = float[kSums];
 using Weights = unsigned[kWords];
 
-FUSELINE_INLINE unsigned pack(float low, float high) {
-  return kBFloat16 ? ptx::pack_bfloat16(low, high) : ptx::pack_half(low, high);
-}
-
 FUSELINE_INLINE float2 unpack(unsigned word) {
   return kBFloat16 ? float2{__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000)}
                    : ptx::unpack_half(word);
@@ -102,8 +98,9 @@ class Softmax {
   FUSELINE_INLINE static bool weigh(Weights& weights, const Sums& sums, Exponent exponent) {
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
-      weights[w] = pack(ptx::approximate_power_of_two(exponent(sums[2 * w], w % 2)),
-                        ptx::approximate_power_of_two(exponent(sums[2 * w + 1], w % 2)));
+      weights[w] =
+          pack_pair<Element>(ptx::approximate_power_of_two(exponent(sums[2 * w], w % 2)),
+                             ptx::approximate_power_of_two(exponent(sums[2 * w + 1], w % 2)));
     }
     unsigned most = weights[0];
 #pragma unroll

@@ -23,6 +23,7 @@ struct Work {
   int batches, rows, heads, queries, keys;
   int heads_together;  // Divides `heads`: how many of them run at the same time.
   float scale;         // Of the products of queries and keys.
+  float query_factor;  // A power of two, by which bfloat16 queries are multiplied first.
 };
 
 // Its first query and row.
