@@ -44,7 +44,7 @@ std::vector<Remark> optimize(Graph& graph, const PassOptions& options) {
   Pipeline pipeline =
       options.target.device == Device::kCuda ? cuda::pipeline(options) : cpu::pipeline();
   if (!options.fusion) pipeline.passes.clear();
-  PassContext context = {pipeline.capabilities, options.precision, options.channel_groups};
+  PassContext context = {pipeline.capabilities, options.precision, options.slicing};
   run_passes(pipeline.passes, graph, context);
   return std::move(context.remarks);
 }

@@ -31,6 +31,13 @@ struct BackendOptions {
   std::shared_ptr<RandomKeys> random_keys = std::make_shared<RandomKeys>();
 };
 
+// The device has no room for a call's workspace. Nothing has run, so the call may be made again.
+class NoWorkspace : public Error {
+ public:
+  explicit NoWorkspace(const std::string& message)
+      : Error(absl::StatusCode::kResourceExhausted, message) {}
+};
+
 // Is told of each step of a call, on the calling thread, around its run or its launch.
 class StepObserver {
  public:

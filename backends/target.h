@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "fuseline/options.h"
+#include "passes/slicing/slicing.h"
 
 namespace fuseline {
 
@@ -54,7 +55,7 @@ struct PassOptions {
   Target target;
   Precision precision = Precision::kFast;
   bool fusion = true;
-  int channel_groups = 1;  // See PassContext.
+  Slicing slicing;
 };
 
 }  // namespace fuseline

@@ -147,6 +147,12 @@ Range Contract::range(const Node& node, RangeFinder& finder) {
   return {.spread = finder.pointwise(PointwiseKind::kSqrt, {squares})};
 }
 
+std::vector<int> permutation_between(const std::string& from, const std::string& to) {
+  std::vector<int> permutation;
+  for (const char letter : to) permutation.push_back(static_cast<int>(from.find(letter)));
+  return permutation;
+}
+
 Contract row_matmul(int rank) {
   std::string rows(rank - 1, ' ');
   std::iota(rows.begin(), rows.end(), 'a');

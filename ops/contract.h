@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "graph/graph.h"
 
@@ -34,6 +35,9 @@ struct Contract {
   void evaluate(const Evaluation& evaluation) const;
   static Range range(const Node& node, RangeFinder& finder);
 };
+
+// The permutation of the Transpose that puts axes with the letters `from` in the order `to`.
+std::vector<int> permutation_between(const std::string& from, const std::string& to);
 
 // The contraction [..., K] x [K, M] -> [..., M], for a left operand of rank `rank`.
 Contract row_matmul(int rank);

@@ -166,9 +166,7 @@ Value* emit_as_matmul(Builder& builder, const Contract& op, const Values& operan
     if (matmul && matmul->is_efficient && matmul->batch.size() <= most_batch_axes) break;
   }
   const auto reordered = [&](Value* x, const std::string& from, const std::string& to) {
-    std::vector<int> permutation;
-    for (const char letter : to) permutation.push_back(static_cast<int>(from.find(letter)));
-    return builder.transpose(x, std::move(permutation));
+    return builder.transpose(x, permutation_between(from, to));
   };
   Value* result = builder.emit(moved.op, {reordered(operands[0], op.lhs, moved.op.lhs),
                                           reordered(operands[1], op.rhs, moved.op.rhs)});

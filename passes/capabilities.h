@@ -29,11 +29,12 @@ struct ProjectionLimits {
   std::int64_t most_pair_weights = kNoLimit;     // The same, for operands of rank 4 or more.
   std::int64_t most_chained_weights = kNoLimit;  // Of the matmuls that a tile passes in turn.
   std::int64_t most_meeting_matmuls = kNoLimit;  // Whose results one epilogue reads.
-  std::int64_t most_plane_channels = kNoLimit;   // That prologues read from planes.
+  std::int64_t most_plane_channels = kNoLimit;   // That a kernel reads from planes.
   // Set for a kernel whose only chain is one matmul of hidden values, which it sums in registers.
   std::optional<HiddenChainLimits> hidden_chain;
   // Operands and planes have 16 bits, so float32 ones are taken only if they may be narrowed.
   bool needs_half_operands = false;
+  bool reads_planes_in_epilogue = false;
   bool computes_sizes = false;  // A body may hold a SizeValue.
 };
 
@@ -43,6 +44,7 @@ struct Capabilities {
   std::optional<ProjectionLimits> projection;
   std::vector<FusionKind> half_operand_fusions;  // Their kernels multiply only 16-bit operands.
   std::int64_t most_attention_width = kNoLimit;  // Of a head's keys, and of its values.
+  std::vector<Dim> outer_product_widths;  // That either side of a kOuterProductFusion may have.
   // Whether recurrent layers of this hidden size may be stacked, and given a head.
   std::function<bool(std::int64_t hidden, ElementType element)> stacks_recurrent_layers;
   // Whether each call computes the formulas of live weights ahead of its kernels, and packs them on

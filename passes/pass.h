@@ -8,6 +8,7 @@
 #include "fuseline/options.h"
 #include "graph/graph.h"
 #include "passes/capabilities.h"
+#include "passes/slicing/slicing.h"
 
 namespace fuseline {
 
@@ -22,8 +23,7 @@ struct Remark {
 struct PassContext {
   Capabilities capabilities;
   Precision precision = Precision::kFast;
-  // Works through the channels of pairwise contractions in this many groups, to save workspace.
-  int channel_groups = 1;
+  Slicing slicing;
   std::vector<Remark> remarks;
   std::set<Remark> recorded;
 

@@ -26,6 +26,13 @@ void fuse_recurrent(Graph& graph, PassContext& context);
 // simplified graph, before the projections around an attention are fused.
 void fuse_attention(Graph& graph, PassContext& context);
 
+// Makes a fusion of summed outer products with their projection; see passes/outer_product/body.h.
+void fuse_outer_products(Graph& graph, PassContext& context);
+
+// Runs each weighted average of projected 16-bit rows, with weights for each head and pair of
+// positions, on channel-major planes. So does the projection that gives those weights' logits.
+void average_in_planes(Graph& graph, PassContext& context);
+
 // Runs each pairwise contraction of projected values on channel-major planes, in as many groups of
 // channels as the context asks.
 void contract_in_planes(Graph& graph, PassContext& context);
@@ -55,6 +62,10 @@ void chain_projections(Graph& graph, PassContext& context);
 // ops/fused/library_call.h. A chain that goes on into other elementwise ops is left whole for a
 // loop fusion, which then costs no more launches.
 void fuse_epilogues(Graph& graph, PassContext& context);
+
+// Runs each long stretch of kernels on one slice of its rows after another, in as many slices as
+// the context asks. It comes after the fusions, and so sees which values are stored.
+void slice_rows(Graph& graph, PassContext& context);
 
 // Gathers pointwise, movement and reduction nodes into the fusions of ops/fused/loop_body.h. Every
 // other node is opaque to it, so it runs after the other fusions.

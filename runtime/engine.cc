@@ -117,28 +117,51 @@ Engine::Engine(GraphSource source, EngineOptions options)
       bindings_(kBindingCacheBytes),
       feeding_engines_(kCachedFeedingEngines) {}
 
+template <class Attempt>
+auto Engine::within_memory(const Tensors& inputs, Stream stream, const Attempt& attempt) {
+  BoundCall call = bind_call(inputs, stream);
+  while (true) {
+    try {
+      return attempt(call.inputs, *call.binding);
+    } catch (const NoWorkspace& shortage) {
+      const Binding& binding = *call.binding;
+      const std::int64_t needed =
+          binding.variant->executable->describe(binding.sizes).workspace_bytes;
+      if (needed <= 1) throw;
+      try {
+        call = bind_call(inputs, stream, needed - 1);
+      } catch (const Error& error) {
+        if (error.code() != absl::StatusCode::kResourceExhausted) throw;
+        throw NoWorkspace(shortage);
+      }
+    }
+  }
+}
+
 Tensors Engine::run(const Tensors& inputs) {
-  const auto [ordered, binding] = bind_call(inputs, {});
-  const Graph& graph = *binding->variant->graph;
-  const DeviceId home = {std::ranges::any_of(ordered, is_on_gpu) ? Device::kCuda : Device::kCpu,
-                         device_.index};
-  std::vector<Tensor> outputs;
-  outputs.reserve(graph.outputs().size());
-  for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
-    outputs.push_back(
-        allocate_tensor(graph.outputs()[i]->element(), binding->output_shapes[i], home));
-  }
-  execute(*binding, ordered, outputs, std::nullopt);
-  Tensors named;
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    named.emplace(graph.output_names()[i], std::move(outputs[i]));
-  }
-  return named;
+  return within_memory(inputs, {}, [&](std::span<const Tensor> ordered, const Binding& binding) {
+    const Graph& graph = *binding.variant->graph;
+    const DeviceId home = {std::ranges::any_of(ordered, is_on_gpu) ? Device::kCuda : Device::kCpu,
+                           device_.index};
+    std::vector<Tensor> outputs;
+    outputs.reserve(graph.outputs().size());
+    for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
+      outputs.push_back(
+          allocate_tensor(graph.outputs()[i]->element(), binding.output_shapes[i], home));
+    }
+    execute(binding, ordered, outputs, std::nullopt);
+    Tensors named;
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      named.emplace(graph.output_names()[i], std::move(outputs[i]));
+    }
+    return named;
+  });
 }
 
 void Engine::run(const Tensors& inputs, const Tensors& outputs, Stream stream) {
-  const auto [ordered, binding] = bind_call(inputs, stream);
-  execute(*binding, ordered, ordered_outputs(outputs, *binding), stream);
+  within_memory(inputs, stream, [&](std::span<const Tensor> ordered, const Binding& binding) {
+    execute(binding, ordered, ordered_outputs(outputs, binding), stream);
+  });
 }
 
 void Engine::wait(Stream stream) const {
@@ -150,13 +173,13 @@ std::shared_ptr<const Binding> Engine::bind(const Tensors& inputs, Stream stream
   return bind_call(inputs, stream).binding;
 }
 
-Engine::BoundCall Engine::bind_call(const Tensors& inputs, Stream stream) {
+Engine::BoundCall Engine::bind_call(const Tensors& inputs, Stream stream, std::int64_t limit) {
   if (inputs.size() > specializer_.source().inputs.size()) {
     const std::vector<std::string> fed = fed_optional_inputs(specializer_.source(), inputs);
-    if (!fed.empty()) return engine_feeding(fed)->bind_call(inputs, stream);
+    if (!fed.empty()) return engine_feeding(fed)->bind_call(inputs, stream, limit);
   }
   BoundCall call = {.inputs = ordered_inputs(inputs)};
-  call.binding = binding_for(call.inputs, stream);
+  call.binding = binding_for(call.inputs, stream, limit);
   const std::vector<Tensor>& weights = call.binding->variant->weights;
   call.inputs.insert(call.inputs.end(), weights.begin(), weights.end());
   return call;
@@ -200,7 +223,8 @@ std::vector<Tensor> Engine::ordered_inputs(const Tensors& inputs) const {
 }
 
 // It goes round again only when another input has turned out to be decisive, and is on a GPU.
-std::shared_ptr<const Binding> Engine::binding_for(std::span<const Tensor> inputs, Stream stream) {
+std::shared_ptr<const Binding> Engine::binding_for(std::span<const Tensor> inputs, Stream stream,
+                                                   std::int64_t limit) {
   while (true) {
     std::unique_lock lock(cache_mutex_);
     const auto decisive = decisive_;
@@ -209,18 +233,20 @@ std::shared_ptr<const Binding> Engine::binding_for(std::span<const Tensor> input
     const std::span<const Tensor> readable = read.empty() ? inputs : read;
     const std::string key = binding_key(readable, *decisive);
     lock.lock();
-    if (const auto* cached = bindings_.find(key); cached != nullptr && decisive == decisive_) {
+    if (const auto* cached = bindings_.find(key);
+        cached != nullptr && decisive == decisive_ && limit == 0) {
       return *cached;
     }
     lock.unlock();
-    if (auto binding = bind_anew(readable)) return binding;
+    if (auto binding = bind_anew(readable, limit)) return binding;
   }
 }
 
-std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs) {
+std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs,
+                                                 std::int64_t limit) {
   const std::scoped_lock specializer_lock(specializer_mutex_);
   const std::int64_t evictions = specializer_.evictions();
-  std::shared_ptr<const Binding> binding = specializer_.bind(inputs);
+  std::shared_ptr<const Binding> binding = specializer_.bind(inputs, limit);
   const std::set<std::size_t>& decisive = specializer_.decisive_inputs();
 
   const std::scoped_lock cache_lock(cache_mutex_);
@@ -233,7 +259,8 @@ std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs)
   if (binding == nullptr) return nullptr;
   std::string key = binding_key(inputs, decisive);
   const std::size_t bytes = entry_bytes(key, *binding);
-  if (bindings_.find(key) == nullptr) bindings_.insert(std::move(key), binding, bytes);
+  if (bindings_.find(key) != nullptr) bindings_.erase(key);
+  bindings_.insert(std::move(key), binding, bytes);
   return binding;
 }
 

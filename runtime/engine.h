@@ -43,12 +43,18 @@ class Engine {
     std::shared_ptr<const Binding> binding;
   };
 
-  BoundCall bind_call(const Tensors& inputs, Stream stream);
+  // Calls `attempt` with a BoundCall, and with one that needs less each time the device has no
+  // room.
+  template <class Attempt>
+  auto within_memory(const Tensors& inputs, Stream stream, const Attempt& attempt);
+  // A `limit` on the workspace other than 0 also holds for later calls with the same shapes.
+  BoundCall bind_call(const Tensors& inputs, Stream stream, std::int64_t limit = 0);
   // The engine for calls that give these optional inputs.
   std::shared_ptr<Engine> engine_feeding(const std::vector<std::string>& names);
   [[nodiscard]] std::vector<Tensor> ordered_inputs(const Tensors& inputs) const;
-  std::shared_ptr<const Binding> binding_for(std::span<const Tensor> inputs, Stream stream);
-  std::shared_ptr<const Binding> bind_anew(std::span<const Tensor> inputs);
+  std::shared_ptr<const Binding> binding_for(std::span<const Tensor> inputs, Stream stream,
+                                             std::int64_t limit);
+  std::shared_ptr<const Binding> bind_anew(std::span<const Tensor> inputs, std::int64_t limit);
   void execute(const Binding& binding, std::span<const Tensor> inputs,
                std::span<const Tensor> outputs, std::optional<Stream> stream);
 

@@ -20,7 +20,6 @@ namespace {
 constexpr std::int64_t kVariantCacheBytes = 128 << 20;
 constexpr std::int64_t kFewestVariants = 4;
 constexpr std::int64_t kMostVariants = 32;
-constexpr int kMostChannelGroups = 8;
 
 void keep_wanted_outputs(Graph& graph, const std::vector<std::string>& wanted) {
   if (wanted.empty()) return;
@@ -148,14 +147,16 @@ Specializer::Specializer(GraphSource source, EngineOptions options)
 
 std::shared_ptr<const Variant> Specializer::general_variant() {
   try {
-    return variant_for({}, options_.backend.passes.channel_groups);
+    return variant_for({}, options_.backend.passes.slicing);
   } catch (const UnknownValues& need) {
     note_decisive(need);
     return nullptr;
   }
 }
 
-std::shared_ptr<const Binding> Specializer::bind(std::span<const Tensor> inputs) {
+std::shared_ptr<const Binding> Specializer::bind(std::span<const Tensor> inputs,
+                                                 std::int64_t limit) {
+  if (limit == 0) limit = options_.backend.memory_limit;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     require_fixed_sizes(source_.inputs[i], inputs[i].shape());
     element_count(inputs[i].shape());
@@ -172,24 +173,25 @@ std::shared_ptr<const Binding> Specializer::bind(std::span<const Tensor> inputs)
       facts.values[name] = copy_of(inputs[i], Device::kCpu);
     }
     try {
-      return std::make_shared<const Binding>(bind_within_limit(inputs, facts));
+      return std::make_shared<const Binding>(bind_within_limit(inputs, facts, limit));
     } catch (const UnknownValues& need) {
       if (!note_decisive(need)) throw;
     }
   }
 }
 
-Binding Specializer::bind_within_limit(std::span<const Tensor> inputs, const InputFacts& facts) {
-  const std::int64_t limit = options_.backend.memory_limit;
+Binding Specializer::bind_within_limit(std::span<const Tensor> inputs, const InputFacts& facts,
+                                       std::int64_t limit) {
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
-  for (int groups = options_.backend.passes.channel_groups;; groups *= 2) {
-    Binding binding = bind_with_facts(inputs, facts, groups);
+  for (std::optional slicing = options_.backend.passes.slicing;;) {
+    Binding binding = bind_with_facts(inputs, facts, *slicing);
     if (limit == 0) return binding;
     const std::int64_t needed =
         binding.variant->executable->describe(binding.sizes).workspace_bytes;
     if (needed <= limit) return binding;
     least = std::min(least, needed);
-    if (groups >= kMostChannelGroups || !options_.backend.passes.fusion) {
+    slicing = slicing->finer(binding.sizes);
+    if (!slicing || !options_.backend.passes.fusion) {
       exhausted("these inputs need a workspace of ", least, " bytes, but the memory limit is ",
                 limit, " bytes");
     }
@@ -197,9 +199,9 @@ Binding Specializer::bind_within_limit(std::span<const Tensor> inputs, const Inp
 }
 
 std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
-                                                    int channel_groups) const {
+                                                    const Slicing& slicing) const {
   BackendOptions backend = options_.backend;
-  backend.passes.channel_groups = channel_groups;
+  backend.passes.slicing = slicing;
   const auto graph = std::make_shared<Graph>(source_.import(facts));
   keep_wanted_outputs(*graph, options_.outputs);
   std::vector<Tensor> weights = lift_large_weights(*graph, backend.passes);
@@ -213,9 +215,9 @@ std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
 }
 
 std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
-                                                        int channel_groups) {
-  std::string key = absl::StrCat(channel_groups, ",", facts.size_names_differ, ",",
-                                 facts.shapes.size(), ",", facts.values.size(), ",");
+                                                        const Slicing& slicing) {
+  std::string key = absl::StrCat(slicing.key(), facts.size_names_differ, ",", facts.shapes.size(),
+                                 ",", facts.values.size(), ",");
   for (const auto& [name, shape] : facts.shapes) append_shape_key(key, shape);
   for (const auto& [name, tensor] : facts.values) {
     append_shape_key(key, tensor.shape());
@@ -224,7 +226,7 @@ std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
   if (const auto* cached = variants_.find(key)) return *cached;
   std::shared_ptr<const Variant> variant;
   try {
-    variant = compile(facts, channel_groups);
+    variant = compile(facts, slicing);
   } catch (const UnknownSize&) {
     if (facts.shapes.size() == source_.inputs.size()) throw;
   }
@@ -237,8 +239,8 @@ std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
 }
 
 Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts facts,
-                                     int channel_groups) {
-  if (std::shared_ptr<const Variant> general = variant_for(facts, channel_groups)) {
+                                     const Slicing& slicing) {
+  if (std::shared_ptr<const Variant> general = variant_for(facts, slicing)) {
     if (std::optional<Sizes> sizes = sizes_if_covered(*general->graph, inputs)) {
       return binding_of(std::move(general), *std::move(sizes));
     }
@@ -250,7 +252,7 @@ Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts 
     facts.shapes[source_.inputs[i].name] = inputs[i].shape();
   }
   try {
-    std::shared_ptr<const Variant> special = variant_for(facts, channel_groups);
+    std::shared_ptr<const Variant> special = variant_for(facts, slicing);
     std::optional<Sizes> sizes = sizes_if_covered(*special->graph, inputs);
     if (!sizes) invalid("the model does not work for these sizes");
     return binding_of(std::move(special), *std::move(sizes));

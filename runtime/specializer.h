@@ -51,8 +51,9 @@ class Specializer {
 
   // `inputs` are in the model's order and have its element types. Throws if their shapes do not
   // suit the model, or the workspace cannot be brought under the limit. Null if it needs the data
-  // of an input that is not on the host, which `decisive_inputs` then lists.
-  std::shared_ptr<const Binding> bind(std::span<const Tensor> inputs);
+  // of an input that is not on the host, which `decisive_inputs` then lists. A `limit` other than 0
+  // takes the place of the options' memory limit.
+  std::shared_ptr<const Binding> bind(std::span<const Tensor> inputs, std::int64_t limit = 0);
 
   // The variant for all sizes, or null if the model has none.
   std::shared_ptr<const Variant> general_variant();
@@ -65,10 +66,11 @@ class Specializer {
   [[nodiscard]] const EngineOptions& options() const { return options_; }
 
  private:
-  std::shared_ptr<const Variant> compile(const InputFacts& facts, int channel_groups) const;
-  std::shared_ptr<const Variant> variant_for(const InputFacts& facts, int channel_groups);
-  Binding bind_within_limit(std::span<const Tensor> inputs, const InputFacts& facts);
-  Binding bind_with_facts(std::span<const Tensor> inputs, InputFacts facts, int channel_groups);
+  std::shared_ptr<const Variant> compile(const InputFacts& facts, const Slicing& slicing) const;
+  std::shared_ptr<const Variant> variant_for(const InputFacts& facts, const Slicing& slicing);
+  Binding bind_within_limit(std::span<const Tensor> inputs, const InputFacts& facts,
+                            std::int64_t limit);
+  Binding bind_with_facts(std::span<const Tensor> inputs, InputFacts facts, const Slicing& slicing);
   bool note_decisive(const UnknownValues& need);
 
   const GraphSource source_;

@@ -22,6 +22,7 @@ Pipeline pipeline() {
            {"expand_ops", expand_ops},
            {"read_weights_in_place", read_weights_in_place},
            {"chain_projections", chain_projections},
+           {"slice_rows", slice_rows},
            {"fuse_loops", fuse_loops},
            {"fuse_views", fuse_views}}};
 }

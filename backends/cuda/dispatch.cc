@@ -10,6 +10,7 @@
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
 #include "passes/attention/body.h"
+#include "passes/outer_product/body.h"
 #include "passes/projection/body.h"
 
 namespace fuseline::cuda {
@@ -23,6 +24,7 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   }
   if (fusion_body(node, kRecurrentFusion) != nullptr) return lower_recurrent_stack(node, context);
   if (fusion_body(node, kAttentionFusion) != nullptr) return lower_attention(node, context);
+  if (fusion_body(node, kOuterProductFusion) != nullptr) return lower_outer_product(node, context);
   if (node.as<ScaledContract>() != nullptr) return lower_scaled_contract(node, context);
   if (node.as<Recurrent>() != nullptr) return lower_recurrent(node, context);
   if (node.as<Pool>() != nullptr) return lower_pool(node);

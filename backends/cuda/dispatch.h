@@ -18,6 +18,9 @@ std::unique_ptr<Lowering> lower_projection(const Node& node, const LoweringConte
 // A kAttentionFusion, on cuDNN, the Hopper kernel or the streaming kernel: the first that takes it.
 std::unique_ptr<Lowering> lower_attention(const Node& node, const LoweringContext& context);
 
+// A kOuterProductFusion, as one launch of kernels/outer_product/kernel.cuh.
+std::unique_ptr<Lowering> lower_outer_product(const Node& node, const LoweringContext& context);
+
 // The library's matmul of the planes, and then kernels/repair_sums.cuh.
 std::unique_ptr<Lowering> lower_scaled_contract(const Node& node, const LoweringContext& context);
 

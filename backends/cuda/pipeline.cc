@@ -22,6 +22,7 @@ constexpr ProjectionLimits kWarpgroupProjection = {
     .most_plane_channels = 256,  // A tile of planes waits in shared memory.
     .hidden_chain = {{.most_operand_width = 256, .most_result_width = 128}},
     .needs_half_operands = true,
+    .reads_planes_in_epilogue = true,
     .computes_sizes = true};
 
 Capabilities capabilities_of(const PassOptions& options) {
@@ -29,7 +30,10 @@ Capabilities capabilities_of(const PassOptions& options) {
                                .most_attention_width = 256,
                                .packs_live_weights = true};
   capabilities.has_kernel = [](const Node& node) { return node.as<ScaledContract>() != nullptr; };
-  if (options.target.has_warpgroup_mma) capabilities.projection = kWarpgroupProjection;
+  if (options.target.has_warpgroup_mma) {
+    capabilities.projection = kWarpgroupProjection;
+    capabilities.outer_product_widths = {16, 32};
+  }
   capabilities.stacks_recurrent_layers = [options](std::int64_t hidden, ElementType element) {
     return fits_cluster(hidden, element, options);
   };
@@ -51,6 +55,8 @@ Pipeline pipeline(const PassOptions& options) {
   add({"read_final_states", read_final_states});
   add({"fuse_recurrent", fuse_recurrent});
   add({"fuse_attention", fuse_attention});
+  add({"fuse_outer_products", fuse_outer_products}, projects);
+  add({"average_in_planes", average_in_planes}, projects);
   add({"contract_in_planes", contract_in_planes}, projects);
   add({"narrow_stored_values", narrow_stored_values}, narrows);
   add({"fuse_projections", fuse_projections}, projects);
@@ -60,6 +66,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"expand_ops", expand_ops});
   add({"read_weights_in_place", read_weights_in_place});
   add({"fuse_epilogues", fuse_epilogues});
+  add({"slice_rows", slice_rows});
   add({"fuse_loops", fuse_loops});
   add({"fuse_views", fuse_views});
   return pipeline;

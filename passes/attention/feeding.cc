@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
-#include "ops/fused/planes.h"
 #include "ops/movement.h"
 #include "ops/weights.h"
+#include "passes/projection/narrow.h"
 #include "passes/projection/stages.h"
 #include "passes/simplify/simplify.h"
 
@@ -108,57 +108,17 @@ void write_rows_as_wanted(AttentionTerm& result, Builder& builder) {
   result = {permuter.permute(result.value), permuted(result.labels, permutation)};
 }
 
-// The projection that `value` is made from, if all else that goes into it are channel weights.
-const Node* projection_under(const Value* value) {
-  while (!is_projection(value)) {
-    if (!works_row_by_row(value) || !is_elementwise(*value->producer())) return nullptr;
-    Values rest = value->producer()->operands();
-    rest.erase(std::ranges::remove_if(rest, is_channel_weight).begin(), rest.end());
-    if (rest.size() != 1) return nullptr;
-    value = rest.front();
-  }
-  return value->producer();
-}
-
-// Such a value with further channels, whose weights are zero.
-Value* with_width(Value* value, const Dim& width, Builder& builder) {
-  if (is_projection(value)) {
-    return builder.emit(value->producer()->op(),
-                        {value->source(), with_width(value->source(1), width, builder)});
-  }
-  if (is_weight(value)) {
-    Shape padding = value->shape();
-    padding.back() = padding.back() == 1 ? 0 : width - padding.back();
-    if (padding.back() == 0) return value;
-    return builder.concat({value, builder.broadcast(builder.scalar(value->element(), 0), padding)},
-                          value->rank() - 1);
-  }
-  Values operands = value->producer()->operands();
-  for (Value*& operand : operands) operand = with_width(operand, width, builder);
-  return builder.emit(value->producer()->op(), operands);
-}
-
 void write_as_planes(AttentionTerm& bias, const AttentionSpelling& attention, Builder& builder,
                      const Capabilities& capabilities) {
   const int rank = bias.value->rank();
-  if (rank < 3 || bias.labels.back().empty() || projection_under(bias.value) == nullptr) return;
+  if (rank < 3 || bias.labels.back().empty()) return;
   const AxisLabels sides = {attention.axes.leaves(bias.labels[rank - 3]),
                             attention.axes.leaves(bias.labels[rank - 2])};
   if (!std::ranges::is_permutation(sides, AxisLabels{attention.queries, attention.keys})) return;
 
-  Shape shape = bias.value->shape();
-  Value* wide =
-      with_width(bias.value, round_up(shape.back(), capabilities.projection->width_step), builder);
-  if (projection_obstacle(*projection_under(wide), capabilities)) {
-    builder.graph().release_if_unused(wide->producer());
-    return;
-  }
-  bias.value = builder.emit(ToPlanes{(wide->shape().back() - shape.back()).constant()}, {wide});
-  std::ranges::rotate(shape, shape.end() - 1);
-  std::ranges::rotate(bias.labels, bias.labels.end() - 1);
-  for (const int axis : {rank - 2, rank - 1}) {
-    if (bias.value->shape()[axis] == shape[axis]) continue;
-    bias.value = builder.emit(Slice{axis, 0, shape[axis]}, {bias.value});
+  if (Value* planes = project_into_planes(bias.value, builder, capabilities)) {
+    bias.value = planes;
+    std::ranges::rotate(bias.labels, bias.labels.end() - 1);
   }
 }
 

@@ -141,7 +141,12 @@ Value* units_of(Builder& builder, std::span<const ScaledSums> groups, std::int64
                      groups.front().units);
 }
 
-// `from_planes` ends what `contract_in_planes` made.
+// Whether `node` ends what `contract_in_planes` made.
+bool ends_pairwise(const Node& node) {
+  return node.as<FromPlanes>() != nullptr && (node.operand(0)->defined_by<Contract>() != nullptr ||
+                                              node.operand(0)->defined_by<Concat>() != nullptr);
+}
+
 void narrow_pairwise(Graph& graph, const Node& from_planes) {
   Builder builder(graph, from_planes.name());
   Value* planes = from_planes.operand(0);
@@ -177,8 +182,7 @@ void narrow_stored_values(Graph& graph, PassContext& context) {
   for (const Node* node : graph.nodes()) {
     if (is_row_matmul(*node) && stages.is_open(node->result())) {
       find_stored_values(node->operand(0), stages, stored);
-    } else if (node->as<FromPlanes>() != nullptr &&
-               node->result()->element() != ElementType::kBFloat16) {
+    } else if (ends_pairwise(*node) && node->result()->element() != ElementType::kBFloat16) {
       pairwise.push_back(node);
     }
   }

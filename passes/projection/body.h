@@ -4,10 +4,10 @@
 // where it is broadcast. Beside the matmuls, a body holds elementwise ops and these leaves:
 //   - inputs and weights, of one channel or of full width. A weight's formula may have any rank;
 //   - a Reshape of a SizeValue, on GPUs;
-//   - FromPlanes of an input, in a prologue;
+//   - FromPlanes of an input: in a prologue, or where the kernel's limits allow, in an epilogue;
 //   - one Normalize in each prologue at most.
 // An output is a full-width value of a section, or ToPlanes of one. One matmul may take its operand
-// from the epilogue of others, and not from a prologue; the body then has no planes.
+// from the epilogue of others, and not from a prologue; the body then writes no planes.
 //
 // On GPUs, float32 values are scaled by the ops of ops/fused/scaled.h, in these places:
 //   - an output passes through ScaleToHalf, before any ToPlanes, and its exponents are outputs too;

@@ -81,10 +81,10 @@ bool is_hidden_chain(const Node& producer, const Node& consumer, const HiddenCha
   if (has_chain(*projection_of(&producer)) || has_chain(body)) return false;
   const ProjectionBody first = analyze_projection(*projection_of(&producer));
   const ProjectionBody second = analyze_projection(body);
-  const auto is_plain = [](const ProjectionBody& parts) {
-    return parts.sections.size() == 1 && !parts.has_planes;
-  };
-  if (!is_plain(first) || !is_plain(second) || first.sections[0].outputs.size() != 1) return false;
+  if (first.sections.size() != 1 || first.sections[0].outputs.size() != 1 ||
+      second.sections.size() != 1 || second.has_planes) {
+    return false;
+  }
 
   const Value* stored = producer.result(first.sections[0].outputs[0]);
   const Value* hidden =

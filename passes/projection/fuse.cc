@@ -31,8 +31,9 @@ class PrologueFinder {
       refusals = refused_.size();
       members_.clear();
       plane_channels_ = 0;
+      visited_.clear();
       for (const Node* node : group_.epilogue) {
-        for (Value* operand : node->operands()) take_side_input(operand);
+        for (Value* operand : node->operands()) take_side_input(operand, node->result()->shape());
       }
       for (Value* operand : group_.operands()) {
         normalize_ = nullptr;
@@ -46,9 +47,10 @@ class PrologueFinder {
  private:
   static constexpr int kDeepest = 16;
 
-  void take_side_input(Value* value) {
-    if (is_per_row(value)) {
-      take_per_row(value, 0);
+  void take_side_input(Value* value, const Shape& shape) {
+    if (is_per_row(value) ||
+        (limits_.reads_planes_in_epilogue && value->defined_by<FromPlanes>() != nullptr)) {
+      take(value, shape, false, 0);
     } else {
       refused_.insert(value);
     }

@@ -125,7 +125,7 @@ class ProjectionGrouper {
 
   // Groups of channels exist to run one after another, so theirs stay apart.
   [[nodiscard]] bool may_merge(const ProjectionGroup& a, const ProjectionGroup& b) const {
-    return context_.channel_groups == 1 || planes_reader(a) == nullptr ||
+    return context_.slicing.count == 1 || planes_reader(a) == nullptr ||
            planes_reader(b) == nullptr || planes_reader(a) == planes_reader(b);
   }
 

@@ -24,7 +24,7 @@ Value* contract_planes(Builder& builder, const Node& node, const PassContext& co
   }
   const Shape& shape = node.result()->shape();
   const std::int64_t channels = shape.back().constant();
-  const std::int64_t width = channels / possible_groups(channels, context.channel_groups,
+  const std::int64_t width = channels / possible_groups(channels, context.slicing.count,
                                                         context.capabilities.projection.value());
 
   Values groups;
@@ -57,7 +57,7 @@ void contract_in_planes(Graph& graph, PassContext& context) {
     graph.replace_uses(node->result(), contract_planes(builder, *node, context));
   }
   graph.tidy();
-  if (context.channel_groups > 1) simplify(graph, context);  // Splits the weights.
+  if (context.slicing.count > 1) simplify(graph, context);  // Splits the weights.
 }
 
 }  // namespace fuseline

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/fused/planes.h"
 #include "ops/fused/scaled.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
@@ -91,7 +92,9 @@ bool is_pairwise_contraction(const Node& node) {
 Stages::Stages(const Graph& graph, const PassContext& context) {
   constexpr int kDeepestEpilogue = 32;
   for (const Value* input : graph.inputs()) places_[input] = {};
+  const std::optional<ProjectionLimits>& limits = context.capabilities.projection;
   for (const Node* node : graph.nodes()) {
+    if (limits && limits->reads_planes_in_epilogue) postpone_gate(*node);
     Place place;
     for (const Value* operand : node->operands()) place.stage = std::max(place.stage, of(operand));
     for (const Value* operand : node->operands()) {
@@ -110,6 +113,33 @@ Stages::Stages(const Graph& graph, const PassContext& context) {
 }
 
 int Stages::of(const Value* value) const { return places_.at(value).stage; }
+
+// A gate of planes that is much wider than its operand is not stored. It waits for the planes, so
+// that `node` joins its epilogue. Nothing else uses the values that move, so no other stage
+// changes.
+void Stages::postpone_gate(const Node& node) {
+  if (!is_elementwise(node) || node.operands().size() != 2) return;
+  const int side = node.operand(0)->defined_by<FromPlanes>() != nullptr ? 0 : 1;
+  const Value* planes = node.operand(side);
+  if (planes->defined_by<FromPlanes>() == nullptr) return;
+  std::vector<const Value*> gate = {node.operand(1 - side)};
+  const auto may_move = [&](const Value* value) {
+    return is_open(value) && of(value) < of(planes) && value->has_one_use() &&
+           value->shape() == planes->shape();
+  };
+  while (may_move(gate.back()) && is_elementwise(*gate.back()->producer())) {
+    const Values& operands = gate.back()->producer()->operands();
+    const auto is_moved = [&](const Value* operand) { return of(operand) == of(gate.back()); };
+    if (std::ranges::count_if(operands, is_moved) != 1) return;
+    gate.push_back(*std::ranges::find_if(operands, is_moved));
+  }
+  const Value* matmul = gate.back();
+  if (!may_move(matmul) || !is_row_matmul(*matmul->producer()) ||
+      2 * matmul->source()->shape().back().constant() > matmul->shape().back().constant()) {
+    return;
+  }
+  for (const Value* value : gate) places_[value].stage = of(planes) + 1;
+}
 
 bool Stages::opens_stage(const Node& node, const PassContext& context) const {
   if (!is_row_matmul(node) || projection_obstacle(node, context.capabilities)) return false;

@@ -1,6 +1,7 @@
 #include <array>
 #include <numbers>
 
+#include "ops/contract.h"
 #include "ops/formulas.h"
 #include "ops/source.h"
 #include "passes/match.h"
@@ -81,6 +82,42 @@ Value* raise_gelu(Value* root, Builder& builder, PassContext& /*context*/) {
   return builder.pointwise(kGelu, {x});
 }
 
+// A long sum of products, whose factors are each broadcast along an axis that the other has.
+Value* raise_matmul(Value* root, Builder& builder, PassContext& /*context*/) {
+  constexpr std::int64_t kFewestTerms = 64;  // A shorter sum is as fast in a loop.
+  const auto* sum = root->defined_by<Reduce>();
+  if (sum == nullptr || sum->kind != ReduceKind::kSum || !is_real(root->element()) ||
+      !is_pointwise(root->source(), kMul) || !root->source()->has_one_use() || root->rank() > 26) {
+    return nullptr;
+  }
+  const Values& factors = root->source()->producer()->operands();
+  Contract op;
+  Shape shapes[2];
+  for (int axis = 0; axis < root->rank(); ++axis) {
+    const char letter = static_cast<char>('a' + axis);
+    const Dim extents[] = {factors[0]->shape()[axis], factors[1]->shape()[axis]};
+    if (root->shape()[axis] != 1) {
+      op.result += letter;
+    } else if (extents[0] != extents[1]) {
+      return nullptr;
+    }
+    for (const int side : {0, 1}) {
+      if (extents[side] == 1) continue;
+      (side == 0 ? op.lhs : op.rhs) += letter;
+      shapes[side].push_back(extents[side]);
+    }
+  }
+  Dim terms = 1;
+  for (const int axis : sum->axes) terms = terms * factors[0]->shape()[axis];
+  if (op.lhs_free().empty() || op.rhs_free().empty() ||
+      (terms.is_constant() && terms.constant() < kFewestTerms)) {
+    return nullptr;
+  }
+  return builder.reshape(builder.emit(op, {builder.reshape(factors[0], shapes[0]),
+                                           builder.reshape(factors[1], shapes[1])}),
+                         root->shape());
+}
+
 Value* raise_log_of_probability(Value* root, Builder& builder, PassContext& /*context*/) {
   return is_pointwise(root, kLog) ? log_of_probability(builder, root->source()) : nullptr;
 }
@@ -88,8 +125,9 @@ Value* raise_log_of_probability(Value* root, Builder& builder, PassContext& /*co
 }  // namespace
 
 std::span<const Rule> raising_rules() {
-  static constexpr std::array<Rule, 5> kRules = {raise_rms_norm, raise_layer_norm, raise_silu,
-                                                 raise_gelu, raise_log_of_probability};
+  static constexpr std::array<Rule, 6> kRules = {raise_matmul,     raise_rms_norm,
+                                                 raise_layer_norm, raise_silu,
+                                                 raise_gelu,       raise_log_of_probability};
   return kRules;
 }
 

@@ -15,7 +15,7 @@ bool merge_duplicates(Graph& graph);
 std::span<const Rule> arithmetic_rules();
 // Merges chains of movement ops, and moves them out of the way of matmuls.
 std::span<const Rule> movement_rules();
-// Raises spelled-out LayerNorm, RMSNorm, SiLU and GELU to one op.
+// Raises spelled-out LayerNorm, RMSNorm, SiLU, GELU and matmuls to one op.
 std::span<const Rule> raising_rules();
 // Gives contractions one form, and moves slices and LayerNorm's scale and bias into their weights.
 std::span<const Rule> matmul_rules();

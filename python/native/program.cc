@@ -25,6 +25,7 @@ struct Program::Layout {
   Sizes sizes;
   std::vector<Extents> inputs;
   std::vector<Output> outputs;
+  mutable const ProgramVariant* variant;  // The last that the framework had room for.
 };
 
 namespace {
@@ -35,7 +36,12 @@ class ScopeOpener final : public StepObserver {
   ScopeOpener(const Graph& graph, nb::handle open_scope) : graph_(graph), open_scope_(open_scope) {}
 
   void begin(const Node* node) override {
-    const auto found = std::ranges::find(graph_.nodes(), node);
+    auto found = std::ranges::find(graph_.nodes(), node);
+    if (found == graph_.nodes().end() && node != nullptr) {  // It runs a slice of some node.
+      found = std::ranges::find_if(graph_.nodes(), [&](const Node* whole) {
+        return whole->name() == node->name() && whole->op().attributes() == node->op().attributes();
+      });
+    }
     const nb::gil_scoped_acquire acquire;
     scopes_.push_back(found == graph_.nodes().end() ? open_scope_(nb::none())
                                                     : open_scope_(found - graph_.nodes().begin()));
@@ -89,7 +95,8 @@ Host::Host(const nb::object& host)
       empty(host.attr("empty")),
       make_dense(host.attr("make_dense")),
       threads(host.attr("threads")),
-      is_profiling(host.attr("is_profiling")) {}
+      is_profiling(host.attr("is_profiling")),
+      out_of_memory(host.attr("out_of_memory")) {}
 
 Program::Program(const Graph& graph, const PassOptions& options, Host host, Signature signature,
                  nb::callable open_scope)
@@ -97,15 +104,8 @@ Program::Program(const Graph& graph, const PassOptions& options, Host host, Sign
       signature_(std::move(signature)),
       open_scope_(std::move(open_scope)),
       device_(options.target.device),
-      gpu_index_(options.target.index) {
-  const nb::gil_scoped_release release;
-  const auto optimized = std::make_shared<Graph>(graph.clone());
-  remarks_ = optimize(*optimized, options);
-  graph_ = optimized;
-  // The call after one that had bad data is seldom a call of the same program.
-  static const auto& deferred_error = *new auto(std::make_shared<DeferredError>());
-  executable_ = make_executable(graph_, {.passes = options, .deferred_error = deferred_error});
-}
+      gpu_index_(options.target.index),
+      variants_(graph, options) {}
 
 nb::tuple Program::run(const nb::args& arguments) {
   const std::shared_ptr<const Layout> layout = layout_for(arguments);
@@ -117,9 +117,10 @@ nb::tuple Program::run(const nb::args& arguments) {
   }
   nb::tuple results = run_on(*layout, inputs);
   if (layout != last_run_layout_) {
+    Executable& executable = *layout->variant->executable;
     const bool takes_any_data = [&] {
       const nb::gil_scoped_release release;
-      return executable_->enqueues_any_data(layout->sizes);
+      return executable.enqueues_any_data(layout->sizes);
     }();
     last_run_layout_ = layout;
     last_run_took_any_data_ = takes_any_data;
@@ -149,7 +150,7 @@ nb::object Program::run_if_alike(const nb::args& arguments) {
       return nb::none();
     }
     inputs.push_back(
-        Tensor::borrow(graph_->inputs()[position]->element(), extents, data_of(*view), device_));
+        Tensor::borrow(graph().inputs()[position]->element(), extents, data_of(*view), device_));
   }
   return run_on(*layout, inputs);
 }
@@ -179,13 +180,25 @@ nb::tuple Program::run_on(const Layout& layout, std::span<const Tensor> inputs) 
   } else {
     call.threads = nb::cast<int>(host_.threads());
   }
-  ScopeOpener scopes(*graph_, open_scope_);
+  ScopeOpener scopes(graph(), open_scope_);
   if (nb::cast<bool>(host_.is_profiling())) call.observer = &scopes;
-  {
-    const Interruptible interruptible;
-    executable_->run(call);
-  }
+  run_within_memory(layout, call);
   return nb::tuple(results);
+}
+
+void Program::run_within_memory(const Layout& layout, const Call& call) {
+  for (const ProgramVariant* variant = layout.variant;;) {
+    try {
+      const Interruptible interruptible;
+      variant->executable->run(call);
+      return;
+    } catch (const nb::python_error& error) {
+      if (!error.matches(host_.out_of_memory)) throw;
+      variant = variants_.smaller_than(*variant, layout.sizes);
+      if (variant == nullptr) throw;
+      layout.variant = variant;
+    }
+  }
 }
 
 std::shared_ptr<const Program::Layout> Program::layout_for(const nb::args& arguments) {
@@ -202,14 +215,15 @@ std::shared_ptr<const Program::Layout> Program::layout_for(const nb::args& argum
   auto layout = std::make_shared<Layout>();
   for (std::size_t i = 0; i < values.size(); ++i) layout->sizes[signature_.symbols[i]] = values[i];
   layout->symbol_values = std::move(values);
+  layout->variant = &variants_.whole();
   // Not all of the framework's shape rules check their arguments.
-  for (const Dim& size : graph_->assumptions()) {
+  for (const Dim& size : graph().assumptions()) {
     if (size.evaluate(layout->sizes) < 0) invalid("the sizes of the tensors do not fit together");
   }
-  for (const Value* input : graph_->inputs()) {
+  for (const Value* input : graph().inputs()) {
     layout->inputs.push_back(evaluate(input->shape(), layout->sizes));
   }
-  for (const Value* output : graph_->outputs()) {
+  for (const Value* output : graph().outputs()) {
     const AxisOrder& order = signature_.outputs[layout->outputs.size()];
     const Extents extents = evaluate(output->shape(), layout->sizes);
     layout->outputs.push_back({output->element(), extents, in_array_order(extents, order),
@@ -231,7 +245,7 @@ nb::dlpack::dltensor Program::view_of(nb::handle array) const {
 bool Program::fits(std::size_t position, const nb::dlpack::dltensor& view,
                    const Extents& extents) const {
   // Page-locked host memory counts as the host's.
-  return element_type_from(view.dtype) == graph_->inputs()[position]->element() &&
+  return element_type_from(view.dtype) == graph().inputs()[position]->element() &&
          device_from(view.device.device_type) == device_ &&
          (device_ == Device::kCpu || view.device.device_id == gpu_index_) &&
          has_extents(view, signature_.inputs[position], extents);
@@ -239,11 +253,11 @@ bool Program::fits(std::size_t position, const nb::dlpack::dltensor& view,
 
 Tensor Program::borrow_input(std::size_t position, nb::handle array, const Extents& extents,
                              std::vector<nb::object>& copies) const {
-  const ElementType element = graph_->inputs()[position]->element();
+  const ElementType element = graph().inputs()[position]->element();
   const AxisOrder& order = signature_.inputs[position];
   nb::dlpack::dltensor view = view_of(array);
   if (!fits(position, view, extents)) {
-    invalid("'", graph_->input_names()[position], "' is no longer the ", name_of(element),
+    invalid("'", graph().input_names()[position], "' is no longer the ", name_of(element),
             to_string(extents), " that was traced");
   }
   if (!is_dense_in(view, order, extents)) {

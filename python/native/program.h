@@ -11,6 +11,7 @@
 
 #include "backends/executable.h"
 #include "python/native/array_api.h"
+#include "python/native/variants.h"
 
 namespace fuseline::python {
 
@@ -27,6 +28,7 @@ struct Host {
   nanobind::callable make_dense;
   nanobind::callable threads;
   nanobind::callable is_profiling;
+  nanobind::object out_of_memory;
 };
 
 // Axis i of a graph's input or output is axis `order[i]` of the framework's array.
@@ -51,8 +53,8 @@ class Program {
   // are plain arrays laid out as in the last call, and the work can be enqueued whatever they hold.
   nanobind::object run_if_alike(const nanobind::args& arguments);
 
-  [[nodiscard]] const Graph& graph() const { return *graph_; }
-  [[nodiscard]] const std::vector<Remark>& remarks() const { return remarks_; }
+  [[nodiscard]] const Graph& graph() const { return *variants_.whole().graph; }
+  [[nodiscard]] const std::vector<Remark>& remarks() const { return variants_.whole().remarks; }
 
  private:
   struct Layout;
@@ -62,6 +64,7 @@ class Program {
   [[nodiscard]] bool fits(std::size_t position, const nanobind::dlpack::dltensor& view,
                           const Extents& extents) const;
   nanobind::tuple run_on(const Layout& layout, std::span<const Tensor> inputs);
+  void run_within_memory(const Layout& layout, const Call& call);
   [[nodiscard]] Tensor borrow_input(std::size_t position, nanobind::handle array,
                                     const Extents& extents,
                                     std::vector<nanobind::object>& copies) const;
@@ -71,10 +74,8 @@ class Program {
   nanobind::callable open_scope_;
   Device device_;
   int gpu_index_;
-  std::shared_ptr<const Graph> graph_;
-  std::vector<Remark> remarks_;
-  std::unique_ptr<Executable> executable_;
   // The GIL guards these.
+  Variants variants_;
   std::shared_ptr<const Layout> last_layout_;
   std::shared_ptr<const Layout> last_run_layout_;
   bool last_run_took_any_data_ = false;

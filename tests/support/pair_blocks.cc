@@ -7,8 +7,9 @@ namespace fuseline {
 
 PairBlocks::PairBlocks(const TriangleForm& form) : PairBlocks(form, form.type, Dim::symbol("n")) {}
 
-PairBlocks::PairBlocks(const TriangleForm& form, ElementType type, const Dim& lines) : form_(form) {
-  const Dim batch = Dim::symbol("batch");
+PairBlocks::PairBlocks(const TriangleForm& form, ElementType type, const Dim& lines,
+                       const Dim& batch)
+    : form_(form) {
   const Dim n = Dim::symbol("n");
   graph_.add_input("x", {type, {batch, lines, n, form.width}});
   if (form.mask) graph_.add_input("mask", {*form.mask, {batch, lines, n}});

@@ -30,7 +30,8 @@ class PairBlocks {
  public:
   explicit PairBlocks(const TriangleForm& form);
   // The same weights, widened to `type`, on x [batch, lines, n, width] and its mask.
-  PairBlocks(const TriangleForm& form, ElementType type, const Dim& lines);
+  PairBlocks(const TriangleForm& form, ElementType type, const Dim& lines,
+             const Dim& batch = Dim::symbol("batch"));
 
   Value* triangle(Value* x) { return triangle(x, x); }
   // An outgoing block's results where some lines cross. `pairs` is x at those crossings.

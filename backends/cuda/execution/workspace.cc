@@ -7,6 +7,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/execution/addresses.h"
 #include "backends/cuda/execution/callers_graphs.h"
+#include "backends/executable.h"
 
 namespace fuseline::cuda {
 
@@ -153,7 +154,8 @@ class WorkspacePool {
       std::size_t free = 0;
       std::size_t total = 0;
       driver().cuMemGetInfo(&free, &total);
-      exhausted("the call needs ", bytes, " bytes of workspace, and the GPU has ", free, " free");
+      throw NoWorkspace(absl::StrCat("the call needs ", bytes,
+                                     " bytes of workspace, and the GPU has ", free, " free"));
     }
     const std::scoped_lock lock(mutex_);
     workspace.owner_ = &user;

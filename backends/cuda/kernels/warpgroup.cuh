@@ -47,6 +47,11 @@ FUSELINE_PTX unsigned long long swizzled_operand(SharedAddress address) {
   return 1ULL << 62 | kEightLines << 32 | 1U << 16 | (address & 0x3FFFF) >> 4;
 }
 
+// What a step of 16 values of k adds to such a descriptor. A panel of lines holds four steps.
+FUSELINE_PTX constexpr int step_offset(int step, int panel_bytes) {
+  return (step / 4 * panel_bytes + step % 4 * 32) / 16;
+}
+
 // Describes an operand in swizzled lines of 32, 64 or 128 bytes. The low half of `place` is its
 // address over 16. If the lines run along n, the high half is the way to the next panel, over 16.
 template <int kLineBytes>
@@ -129,6 +134,25 @@ FUSELINE_PTX void warpgroup_mma_by_rows(float* d, const unsigned* a, unsigned lo
         "{" FUSELINE_FIRST32 ", %32, %33, %34, %35}, {%36, %37, %38, %39}, %40, keep, 1, 1, 1",
         FUSELINE_SUMS16(0), FUSELINE_SUMS16(16), FUSELINE_SUMS4(32) : FUSELINE_A_AND_B)
   }
+}
+
+// Starts d += a * b for 256 columns, where both lie in shared memory with a line for each k.
+template <bool kBFloat16>
+FUSELINE_PTX void warpgroup_mma_across_lines(float (&d)[128], unsigned long long a,
+                                             unsigned long long b) {
+  FUSELINE_TYPED_WGMMA("m64n256k16", "%130", "{" FUSELINE_FIRST32
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43"
+      ", %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55"
+      ", %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67"
+      ", %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91"
+      ", %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103"
+      ", %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115"
+      ", %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+      "}, %128, %129, keep, 1, 1, 1, 1",
+      FUSELINE_SUMS16(0), FUSELINE_SUMS16(16), FUSELINE_SUMS16(32), FUSELINE_SUMS16(48),
+      FUSELINE_SUMS16(64), FUSELINE_SUMS16(80), FUSELINE_SUMS16(96), FUSELINE_SUMS16(112)
+      : "l"(a), "l"(b), "r"(1))
 }
 // clang-format on
 

@@ -151,7 +151,7 @@ bool try_pairing(const ProjectionDataflow& flow, ProjectionConfig& config) {
   if (flow.parts.sections[0].matmuls.size() != 2 || !flow.parts.sections[1].matmuls.empty() ||
       flow.parts.chain->hidden->defined_by<ScaleToHalf>() != nullptr || width > 128 ||
       flow.sections[1].width % 64 != 0 || !flow.sections[0].row_major_inputs.empty() ||
-      flow.branches[0].input_registers(width) > 64 ||
+      flow.parts.has_planes || flow.branches[0].input_registers(width) > 64 ||
       flow.sections[1].input_registers(config.chunk[1]) > 64) {
     return false;
   }

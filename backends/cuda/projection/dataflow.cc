@@ -52,7 +52,6 @@ ProjectionDataflow::ProjectionDataflow(const Graph& body) : parts(analyze_projec
   for (const ProjectionBody::Branch& branch : parts.branches) {
     Traffic& traffic = branches.emplace_back(Traffic{.width = width_of(branch.operand)});
     add_leaves({computed_value(branch.operand)}, traffic);
-    for (Value* planes : traffic.plane_inputs) append_once(plane_inputs, planes);
   }
   for (const ProjectionBody::Section& section : parts.sections) {
     Traffic& traffic = sections.emplace_back(Traffic{.width = static_cast<int>(section.width)});
@@ -66,6 +65,7 @@ ProjectionDataflow::ProjectionDataflow(const Graph& body) : parts(analyze_projec
   if (parts.chain) add_leaves({computed_value(parts.chain->hidden)}, sections.front());
   for (const auto* part : {&branches, &sections}) {
     for (const Traffic& traffic : *part) {
+      for (Value* planes : traffic.plane_inputs) append_once(plane_inputs, planes);
       for (Value* input : traffic.row_major_inputs) {
         if (axes_of(input) + 1 == 1U << parts.rows.size()) append_once(streamed_inputs, input);
       }

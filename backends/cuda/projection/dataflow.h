@@ -32,7 +32,7 @@ struct ProjectionDataflow {
   ProjectionBody parts;
   std::vector<Traffic> branches;
   std::vector<Traffic> sections;
-  Values plane_inputs;  // Of all branches, each once, in their order in shared memory.
+  Values plane_inputs;  // Of all parts, each once, in their order in shared memory.
   // The row-major inputs that are not broadcast, each once: those worth prefetching.
   Values streamed_inputs;
 

@@ -234,8 +234,8 @@ $4  });
            parameter(scaled->source(1)));
     }
     for (const Value* planes : traffic.plane_inputs) {
-      line(1, "const auto $0 = consumer.planes<$1, $2>($3);", name(planes),
-           storage_type_name(planes->element()), traffic.run(), first_line_of(planes));
+      line(1, "const auto $0 = consumer.planes<$1, $2>($3 + $4);", name(planes),
+           storage_type_name(planes->element()), traffic.run(), first_line_of(planes), column);
     }
     for (int offset = channel_offsets_.at(&traffic);
          const Value* constant : traffic.channel_weights) {
@@ -465,14 +465,19 @@ $4  });
     inputs.erase(std::ranges::remove_if(inputs, is_read_elsewhere).begin(), inputs.end());
     for (Value* input : inputs) write_per_row(input);
     line(0, "consumer.take_ticket();");
+    std::optional<std::size_t> last_on_planes;  // Among the sections.
+    for (std::size_t index = 0; index < flow_.sections.size(); ++index) {
+      if (!flow_.sections[index].plane_inputs.empty()) last_on_planes = index;
+    }
+    const bool refills_early = !flow_.plane_inputs.empty() && !last_on_planes;
     // Branches on planes go first, so that the next tile's planes have the longest time to arrive.
     for (const bool on_planes : {true, false}) {
       for (std::size_t index = 0; index < flow_.branches.size(); ++index) {
         if (flow_.branches[index].plane_inputs.empty() != on_planes) write_branch(index);
       }
-      if (on_planes && !flow_.plane_inputs.empty()) line(0, "consumer.refill_planes(fetch);");
+      if (on_planes && refills_early) line(0, "consumer.refill_planes(fetch);");
     }
-    line(0, "consumer.end_prologues();");
+    line(0, "consumer.end_prologues<$0>();", refills_early);
     int columns = 0;
     int chunks = 0;
     for (std::size_t index = 0; index < flow_.sections.size(); ++index) {
@@ -481,6 +486,7 @@ $4  });
       } else {
         write_section(index, columns, chunks);
       }
+      if (index == last_on_planes) line(0, "consumer.refill_planes(fetch);");
       columns += flow_.sections[index].width;
       chunks += flow_.sections[index].width / config_.chunk[index];
     }

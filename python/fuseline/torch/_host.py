@@ -17,6 +17,7 @@ class Host:
     weight_type = torch.nn.Parameter
     threads = staticmethod(torch.get_num_threads)
     is_profiling = staticmethod(torch._C._autograd._profiler_enabled)
+    out_of_memory = torch.OutOfMemoryError
     _gpu: ClassVar[torch.device | None] = None  # Fuseline uses one in a process.
 
     def __init__(self, device: torch.device) -> None:

@@ -180,7 +180,7 @@ CONFORMANCE_TEST(Projection, OddLinesAreSummedAgain) {
     const GraphSource source = source_of(graph);
     std::vector<Configuration> configurations = configurations_of_test();
     for (Configuration& configuration : configurations) {
-      configuration.options.backend.passes.channel_groups = incoming ? 2 : 1;
+      configuration.options.backend.passes.slicing.count = incoming ? 2 : 1;
     }
     const std::vector<DataSet> data = {{.inputs = make_inputs(source, spec)}};
     expect_passed(check_case(source, data, configurations));
@@ -238,7 +238,7 @@ CONFORMANCE_TEST(Projection, ChannelGroupsGiveTheSameResult) {
   const std::vector<DataSet> data = {{.inputs = make_inputs(source, pairs_of(2, 5))}};
   std::vector<Configuration> configurations = configurations_of_test();
   for (Configuration& configuration : configurations) {
-    configuration.options.backend.passes.channel_groups = 2;
+    configuration.options.backend.passes.slicing.count = 2;
   }
   expect_passed(check_case(source, data, configurations));
 }

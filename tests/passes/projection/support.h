@@ -11,7 +11,7 @@ namespace fuseline {
 
 inline Graph optimized_for_h100(const Graph& graph, int channel_groups = 1) {
   Graph copy = graph.clone();
-  optimize(copy, {.target = Target::h100(), .channel_groups = channel_groups});
+  optimize(copy, {.target = Target::h100(), .slicing = {channel_groups}});
   return copy;
 }
 

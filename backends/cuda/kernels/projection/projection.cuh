@@ -133,6 +133,8 @@ class Consumer {
   // Comes after the last read of this tile's planes, and has the next tile's take their place.
   template <class Fetch>
   FUSELINE_INLINE void refill_planes(Fetch fetch) {
+    // The block's share of the columns may have needed none of them.
+    if (is_leader()) ptx::wait_phase(shared_.planes_full(index_), parity_);
     sync();
     request_planes(next_tile(), fetch);
   }
@@ -144,9 +146,10 @@ class Consumer {
   }
 
   // Comes between the prologues and the first matmul.
+  template <bool kHasRefilledPlanes>
   FUSELINE_INLINE void end_prologues() {
     if constexpr (!Config::kStreams) {
-      if constexpr (Config::kPlaneChannels == 0) sync();  // Every warp has read the last ticket.
+      if constexpr (!kHasRefilledPlanes) sync();  // Every warp has read the last ticket.
       if (is_leader()) ptx::store_shared(shared_.ticket(index_), ticket_);
     }
     weights.rewind();

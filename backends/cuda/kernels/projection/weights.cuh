@@ -2,17 +2,13 @@
 #pragma once
 
 #include "backends/cuda/kernels/projection/slab.cuh"
+#include "backends/cuda/kernels/ring.cuh"
 
 namespace fuseline::cuda::projection {
 
 constexpr int kGroupThreads = 128;
 // A line of shared memory: one channel of a tile of planes, or 64 values of k of a weight's column.
 constexpr int kLineBytes = 128;
-
-// What a step of 16 values of k adds to an operand's descriptor. A panel holds four steps.
-FUSELINE_INLINE constexpr int step_offset(int step, int panel_bytes) {
-  return (step / 4 * panel_bytes + step % 4 * 32) / 16;
-}
 
 template <class Config>
 struct SharedMemory {
@@ -47,18 +43,6 @@ struct SharedMemory {
   FUSELINE_INLINE void fill(int index, const char* weights, int bytes = Config::kSlotBytes) const {
     ptx::arrive_expecting(full(index), bytes);
     ptx::bulk_load(slot(index), weights, bytes, full(index));
-  }
-};
-
-template <int kSlots>
-struct RingPosition {
-  int slot = 0;
-  unsigned parity = 0;
-
-  FUSELINE_INLINE void advance() {
-    if (++slot < kSlots) return;
-    slot = 0;
-    parity ^= 1;
   }
 };
 
@@ -104,8 +88,8 @@ struct Operand {
     if (step < 2 * kKept) {
       ptx::warpgroup_mma<kBFloat16>(sums, words + 4 * step, weights, step > 0);
     } else {
-      const uint64_t rows =
-          ptx::swizzled_operand(ptx::opaque(parked)) + step_offset(step - 2 * kKept, kPanelBytes);
+      const uint64_t rows = ptx::swizzled_operand(ptx::opaque(parked)) +
+                            ptx::step_offset(step - 2 * kKept, kPanelBytes);
       ptx::warpgroup_mma<kBFloat16>(sums, rows, weights, step > 0);
     }
   }
@@ -153,7 +137,7 @@ class Weights {
       ptx::begin_mma();
 #pragma unroll
       for (int step = 0; step < kBatch && first + step < kSteps; ++step) {
-        operand.multiply(matmul.sums, first + step, panels + step_offset(step, kPanelBytes));
+        operand.multiply(matmul.sums, first + step, panels + ptx::step_offset(step, kPanelBytes));
       }
       commit();
     }
@@ -178,7 +162,8 @@ class Weights {
         ptx::warpgroup_mma<kIsSame<T, BFloat16>>(
             reinterpret_cast<float (&)[16 * kSlabsAtOnce]>(matmul.sums[16 * s]),
             operand.words + 4 * step,
-            panel + step_offset(step + column / kLines * 2, 0) + column % kLines * kLineBytes / 16,
+            panel + ptx::step_offset(step + column / kLines * 2, 0) +
+                column % kLines * kLineBytes / 16,
             true);
       }
     }

@@ -169,11 +169,12 @@ TEST(GpuRuntime, WorksAfterRunningOutOfMemory) {
   };
   Engine unlimited = strict_gpu_engine(graph);
   Engine limited = strict_gpu_engine(graph, 1 << 20);
-  EXPECT_THAT([&] { unlimited.run(ones(1 << 20)); }, ThrowsMessage<Error>(HasSubstr("needs 4398")));
-  const auto just_too_many = static_cast<std::int64_t>(std::sqrt(gpu().memory_bytes / 4)) - 10;
-  EXPECT_THAT([&] { unlimited.run(ones(just_too_many)); },
-              ThrowsMessage<Error>(HasSubstr("needs")));
-  EXPECT_THAT([&] { limited.run(ones(1 << 10)); }, ThrowsMessage<Error>(HasSubstr("limit")));
+  EXPECT_THAT([&] { unlimited.run(ones(1 << 21)); },
+              ThrowsMessage<Error>(HasSubstr("bytes of workspace, and the GPU has")));
+  // That takes the whole card, so it runs in slices.
+  const auto too_many = static_cast<std::int64_t>(std::sqrt(gpu().memory_bytes / 4)) - 10;
+  EXPECT_EQ(real_at(unlimited.run(ones(too_many)).at("y"), too_many - 1), too_many);
+  EXPECT_THAT([&] { limited.run(ones(1 << 13)); }, ThrowsMessage<Error>(HasSubstr("limit")));
   EXPECT_EQ(real_at(unlimited.run(ones(5000)).at("y"), 4999), 5000);
   EXPECT_EQ(real_at(limited.run(ones(9)).at("y"), 0), 9);
 }
