@@ -19,6 +19,7 @@ class Builder {
   explicit Builder(Graph& graph, std::string name = {}) : graph_(graph), name_(std::move(name)) {}
 
   [[nodiscard]] Graph& graph() const { return graph_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
 
   Values emit_all(const Op& op, Values operands);
   Value* emit(const Op& op, Values operands) { return emit_all(op, std::move(operands)).at(0); }

@@ -1,50 +1,19 @@
 // Attention and rotary embeddings, spelled out as products, a softmax and pointwise ops.
-#include <cmath>
-#include <limits>
-
-#include "ops/contract.h"
+#include "serialization/converters/attention_parts.h"
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
 
 namespace fuseline {
 namespace {
 
-constexpr double kMaskedScore = -std::numeric_limits<double>::infinity();
-const std::vector<int> kSwapHeadsAndTokens = {0, 2, 1, 3};
-
-// From [batch, tokens, heads * width] to [batch, heads, tokens, width], unless it is that already.
-Value* split_heads(Conversion& node, Value* x, const char* attribute) {
+// An input of 4 axes is heads already.
+Value* as_heads(Conversion& node, Value* x, const char* attribute) {
   require_rank(x, 3, 4);
-  if (x->rank() == 4) return x;
-  const auto heads = node.required<std::int64_t>(attribute);
-  if (heads < 1) invalid(attribute, " must be positive");
-  const Shape& shape = x->shape();
-  return node.transpose(node.reshape(x, {shape[0], shape[1], heads, floor_div(shape[2], heads)}),
-                        kSwapHeadsAndTokens);
+  return x->rank() == 4 ? x : split_heads(node, x, head_count(node, attribute));
 }
 
-// Back to the layout of input 0.
-Value* join_heads(Conversion& node, Value* x) {
-  if (node.input(0)->rank() == 4) return x;
-  const Shape& shape = x->shape();
-  return node.reshape(node.transpose(x, kSwapHeadsAndTokens),
-                      {shape[0], shape[2], shape[1] * shape[3]});
-}
-
-// A product for each head of `x`. A group of them shares a head of `shared`, whose axes are
-// `letters`.
-Value* grouped_matmul(Conversion& node, Value* x, Value* shared, const char* letters) {
-  const Shape& shape = x->shape();
-  const Dim& groups = shared->shape()[1];
-  if (groups == shape[1]) return node.emit(Contract{"bhqk", letters, "bhqn"}, {x, shared});
-  Value* grouped =
-      node.reshape(x, {shape[0], groups, floor_div(shape[1], groups), shape[2], shape[3]});
-  Value* product = node.emit(Contract{"bhgqk", letters, "bhgqn"}, {grouped, shared});
-  return node.reshape(product, {shape[0], shape[1], shape[2], product->shape().back()});
-}
-
-Value* hide_scores(Conversion& node, Value* scores, Value* is_hidden) {
-  return node.select(is_hidden, node.number(scores, kMaskedScore), scores);
+Value* in_layout_of_input(Conversion& node, Value* heads) {
+  return node.input(0)->rank() == 4 ? heads : join_heads(node, heads);
 }
 
 // A mask that is too short hides the keys after it. That rule came with opset 24, before which a
@@ -95,63 +64,42 @@ Value* attention_weights(Conversion& node, Value* scores, bool is_masked) {
 
 Values convert_attention(Conversion& node) {
   const auto with_past = [&](int input, int past_input) {
-    Value* x = split_heads(node, node.input(input), "kv_num_heads");
+    Value* x = as_heads(node, node.input(input), "kv_num_heads");
     Value* past = node.optional_input(past_input);
     return past != nullptr ? node.concat({past, x}, 2) : x;
   };
-  Value* query = split_heads(node, node.input(0), "q_num_heads");
+  Value* query = as_heads(node, node.input(0), "q_num_heads");
   Value* key = with_past(1, 4);
   Value* value = with_past(2, 5);
-  const std::optional<float> stated = node.find<float>("scale");
-  const double scale = stated ? *stated : 1 / std::sqrt(query->shape()[3].constant());
 
-  Value* raw = grouped_matmul(node, node.mul(query, node.number(query, scale)), key, "bhnk");
-  Value* capped = raw;
-  if (const float cap = node.real("softcap", 0); cap != 0) {
-    Value* limit = node.number(raw, cap);
-    capped = node.mul(node.unary(PointwiseKind::kTanh, node.div(raw, limit)), limit);
-  }
+  Value* raw = attention_scores(node, query, key, node.find<float>("scale"));
+  Value* capped = cap_scores(node, raw);
   Value* mask = node.optional_input(3);
   Value* masked = apply_positional_masks(
       node, mask != nullptr ? apply_attention_mask(node, capped, mask) : capped);
   Value* weights = attention_weights(node, masked, masked != capped);
-  Value* result = grouped_matmul(node, node.cast(weights, value->element()), value, "bhkn");
+  Value* result = weigh_values(node, weights, value);
 
   const Values stages = {raw, capped, masked, weights};
   const std::int64_t shown = node.integer("qk_matmul_output_mode", 0);
   if (shown < 0 || shown >= std::ssize(stages)) invalid("no such qk_matmul_output_mode: ", shown);
-  return {join_heads(node, node.cast(result, query->element())), key, value, stages[shown]};
+  return {in_layout_of_input(node, node.cast(result, query->element())), key, value, stages[shown]};
 }
 
-// Rotates pairs of elements: neighbours if interleaved, and otherwise one from each half.
 Values convert_rotary_embedding(Conversion& node) {
-  Value* x = split_heads(node, node.input(0), "num_heads");
-  const Dim width = x->shape()[3];
+  Value* x = as_heads(node, node.input(0), "num_heads");
   const std::int64_t stated = node.integer("rotary_embedding_dim", 0);
-  const Dim rotated = stated != 0 ? stated : width;
-  const Dim pairs = floor_div(rotated, 2);
+  const Dim pairs = floor_div(stated != 0 ? stated : x->shape()[3], 2);
   const auto table = [&](int input) {
     Value* positions = node.optional_input(3);
     Value* rows = positions != nullptr ? lower_take(node, node.input(input), positions, 0)
                                        : node.input(input);
     require_rank(rows, 3, 3);
-    return node.insert_axis(node.slice(rows, 2, 0, pairs), 1);
+    return node.slice(rows, 2, 0, pairs);
   };
   Value* cosine = table(1);
-  Value* sine = table(2);
-  const bool interleaved = node.flag("interleaved");
-  Value* first = node.slice(x, 3, 0, pairs, interleaved ? 2 : 1);
-  Value* second = node.slice(x, 3, interleaved ? 1 : pairs, pairs, interleaved ? 2 : 1);
-  const int side = interleaved ? 4 : 3;
-  Value* both = node.concat(
-      {node.insert_axis(node.sub(node.mul(first, cosine), node.mul(second, sine)), side),
-       node.insert_axis(node.add(node.mul(first, sine), node.mul(second, cosine)), side)},
-      side);
-  Shape shape = x->shape();
-  shape[3] = rotated;
-  Values parts = {node.reshape(both, shape)};
-  if (rotated != width) parts.push_back(node.slice(x, 3, rotated, width - rotated));
-  return {join_heads(node, node.concat(parts, 3))};
+  return {
+      in_layout_of_input(node, rotate_heads(node, x, cosine, table(2), node.flag("interleaved")))};
 }
 
 }  // namespace

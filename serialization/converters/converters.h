@@ -48,7 +48,7 @@ OpFamily slicing_ops();
 OpFamily window_ops();
 OpFamily window_place_ops();
 
-// By name.
+// By name, which for an op that is not standard starts with its domain and a dot.
 const std::map<std::string, OpSupport>& supported_ops();
 // Null if the node's op is not supported.
 const OpSupport* find_support(const OnnxNode& node);

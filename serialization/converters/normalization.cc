@@ -144,6 +144,8 @@ OpFamily normalization_ops() {
       {"LRN", convert_lrn, 1, "alpha beta bias size"},
       {"MeanVarianceNormalization", convert_mean_variance_normalization, 1, "axes epsilon"},
       {"RMSNormalization", convert_rms_normalization, 2, "axis epsilon stash_type"},
+      {"SimplifiedLayerNormalization", convert_rms_normalization, 2, "axis epsilon stash_type",
+       "no inv_std_var output"},
       {"Softmax", convert_softmax, 1, "axis"},
   };
 }

@@ -1,5 +1,6 @@
 #include "graph/fork.h"
 #include "serialization/converters/converters.h"
+#include "serialization/converters/microsoft/microsoft.h"
 
 namespace fuseline {
 
@@ -17,14 +18,27 @@ const std::map<std::string, OpSupport>& supported_ops() {
          }) {
       for (const OpSupport& support : family) ops.emplace(support.op, support);
     }
+    for (const OpFamily& family : {
+             microsoft_attention_ops(),
+             microsoft_fused_ops(),
+             microsoft_group_query_ops(),
+             microsoft_normalization_ops(),
+             microsoft_quantized_ops(),
+         }) {
+      for (const OpSupport& support : family) {
+        ops.emplace(absl::StrCat(kMicrosoftDomain, ".", support.op), support);
+      }
+    }
     return ops;
   }();
   return kOps;
 }
 
 const OpSupport* find_support(const OnnxNode& node) {
-  const auto found = supported_ops().find(node.op);
-  return node.domain.empty() && found != supported_ops().end() ? &found->second : nullptr;
+  if (node.op.find('.') != std::string::npos) return nullptr;
+  const auto found =
+      supported_ops().find(node.domain.empty() ? node.op : absl::StrCat(node.domain, ".", node.op));
+  return found != supported_ops().end() ? &found->second : nullptr;
 }
 
 }  // namespace fuseline

@@ -29,7 +29,6 @@ std::string model_case_name(const testing::TestParamInfo<std::filesystem::path>&
 bool names_only_known_gaps(const std::string& refusal) {
   static const std::regex kKnownGap(
       "unsupported op (Compress|NonMaxSuppression|NonZero|Unique)$|"
-      "unsupported op com\\.microsoft\\.|"
       "must be known in advance depends on the data in input|"
       "it must be unrolled, but runs more than");
   const std::vector<std::string> reasons = absl::StrSplit(refusal, "; ");

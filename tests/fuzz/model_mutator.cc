@@ -168,8 +168,9 @@ class ModelMutator {
     if (!graph.nodes.empty() && one_in(4)) {
       node = any_of(graph.nodes);
     } else {
-      const OpSupport& support = any_of(supported_ops()).second;
+      const auto& [name, support] = any_of(supported_ops());
       node.op = support.op;
+      if (name != node.op) node.domain = name.substr(0, name.rfind('.'));
       node.inputs.resize(std::min<std::int64_t>(support.most_inputs, 2 + below(2)));
       for (std::string& input : node.inputs) input = any_value(graph);
     }
