@@ -46,6 +46,14 @@ class Deep(nn.Module):
         return self(x).argmax(-1)
 
 
+def test_blocks_of_different_widths_are_traced_as_one_graph_of_over_255_inputs():
+    torch._dynamo.reset()
+    blocks = (nn.Sequential(nn.Linear(n, n + 1), nn.BatchNorm1d(n + 1)) for n in range(2, 46))
+    module, before = nn.Sequential(*blocks).eval(), traces()
+    assert_agrees(accelerate(module), module, torch.randn(3, 2))
+    assert traces() == before + 1
+
+
 def test_repeated_blocks_share_one_trace(device):
     torch._dynamo.reset()
     module, x = randomized(Deep()).to(device), torch.randn(20, 64, device=device)

@@ -30,9 +30,15 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _kind_of(block: nn.Module) -> tuple[int, object]:
+    """Its count of modules, and what else blocks must have in common to share a trace."""
+    shapes = [x.shape for x in block.parameters() if not nn.parameter.is_lazy(x)]
+    return len([*block.modules()]), (type(block), *shapes)
+
+
 def is_deep_stack(module: nn.Module) -> bool:
-    kinds = Counter((type(child), len([*child.modules()])) for child in module.children())
-    return any(size > 1 and (n - 1) * size >= _FEWEST_SPARED for (_, size), n in kinds.items())
+    kinds = Counter(map(_kind_of, module.children()))
+    return any(size > 1 and (n - 1) * size >= _FEWEST_SPARED for (size, _), n in kinds.items())
 
 
 def holds_deep_stack(module: nn.Module) -> bool:

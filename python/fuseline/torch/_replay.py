@@ -46,9 +46,13 @@ def replaying_frames() -> Iterator[None]:
         if not instructions:
             return instructions
         call, handler = instructions[-1], create_load_const(_raise_unless_marked, checked=False)
-        call.exn_tab_entry = InstructionExnTabEntry(call, call, handler, depth=0, lasti=False)
-        success = create_instruction("NOP")
+        # Dynamo cannot start a range at an instruction with a long argument, as a call of over 255
+        # inputs has.
+        start, success = create_instruction("NOP"), create_instruction("NOP")
+        for covered in (start, *instructions):
+            covered.exn_tab_entry = InstructionExnTabEntry(start, call, handler, 0, lasti=False)
         return [
+            start,
             *instructions,
             create_instruction("JUMP_FORWARD", target=success),
             handler,
