@@ -4,7 +4,7 @@ find_library(LIBZIP_LIBRARY zip REQUIRED)
 find_file(ONNX_SCHEMA onnx/onnx.proto REQUIRED DOC "ONNX's protobuf schema")
 
 # The schema gets a package of its own, so that it can share a process with another copy of ONNX,
-# and the fields that IR versions 9 and 10 added to functions, if it predates them.
+# and the fields that IR versions 9 and 10 added to functions and nodes, if it predates them.
 file(READ ${ONNX_SCHEMA} schema)
 string(REPLACE "package onnx;" "package fuseline.proto;" schema "${schema}")
 if(NOT schema MATCHES "attribute_proto = 11")
@@ -16,6 +16,10 @@ if(NOT schema MATCHES "overload = 13")
          schema "${schema}")
   string(REPLACE "message NodeProto {" "message NodeProto { optional string overload = 8;"
          schema "${schema}")
+endif()
+if(NOT schema MATCHES "metadata_props = 9")
+  string(REPLACE "message NodeProto {"
+         "message NodeProto { repeated StringStringEntryProto metadata_props = 9;" schema "${schema}")
 endif()
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 file(GENERATE OUTPUT ${generated}/onnx_schema.proto CONTENT "${schema}")

@@ -25,7 +25,7 @@ fuseline_tests(onnx_suite DEPENDS fuseline_test_support)
 target_compile_definitions(onnx_suite_tests PRIVATE
                            FUSELINE_NEWER_ONNX_CASES="${PROJECT_BINARY_DIR}/onnx_node_cases")
 fuseline_tests(random DEPENDS fuseline_test_support)
-fuseline_tests(tools DEPENDS fuseline_test_support fuseline_example_models)
+fuseline_tests(tools DEPENDS fuseline_test_support fuseline_dump fuseline_example_models)
 add_dependencies(tools_tests fuseline graph-dump)
 fuseline_tests(runtime DEPENDS fuseline_test_support fuseline_example_models)
 fuseline_tests(backends/cpu DEPENDS fuseline_test_support hwy::hwy OpenMP::OpenMP_CXX)

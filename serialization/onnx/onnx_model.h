@@ -37,6 +37,7 @@ struct OnnxNode {
   std::string name;
   std::string domain;  // Empty for the standard ops.
   std::string overload;
+  std::string scopes;  // The modules that it ran in, as PyTorch's exporter lists them.
 
   // What messages call the node: its name, or else that of an output.
   [[nodiscard]] std::string label() const {

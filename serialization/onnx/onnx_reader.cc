@@ -223,7 +223,8 @@ class ModelReader {
                      .attributes = read_attributes(message.attribute()),
                      .name = message.name(),
                      .domain = canonical_domain(message.domain()),
-                     .overload = message.overload()};
+                     .overload = message.overload(),
+                     .scopes = as_map(message.metadata_props())["pkg.torch.onnx.name_scopes"]};
     resolve_negative_perm(node);
     return node;
   }

@@ -9,6 +9,7 @@
 #include "serialization/arrays/arrays.h"
 #include "serialization/arrays/zip_archive.h"
 #include "serialization/files/files.h"
+#include "serialization/onnx/onnx_format.h"
 #include "tests/tools/programs.h"
 #include "tools/conformance/compare.h"
 #include "tools/conformance/inputs.h"
@@ -107,7 +108,7 @@ TEST_F(FuselineProgram, NeverWritesOverAFileThatItReads) {
 
 TEST_F(FuselineProgram, WritesNoFormatUnderTheNameOfAnother) {
   expect_refusal(run + both_inputs + "--output y.csv", "written as .npz or .npy, not as .csv");
-  expect_refusal("graph-dump block.onnx --output y.png", ".svg or .onnx, not as .png");
+  expect_refusal("graph-dump block.onnx --output y.pdf", ".png or .onnx, not as .pdf");
   expect_refusal("graph-dump block.onnx --format dot --output y.json", "its name says json");
   EXPECT_EQ(shell("ls y.*").out, "");
   EXPECT_EQ(shell("graph-dump block.onnx --format json --output y.out").exit_code, 0);
@@ -198,6 +199,69 @@ TEST_F(FuselineProgram, ProfileAccountsForEveryMatmul) {
     flops += node.at("flops").get<double>();
   }
   EXPECT_EQ(flops, 2 * (6 * 3 * 3 * 32 * 32 + 3 * 3 * 3 * 32));
+}
+
+TEST_F(FuselineProgram, TraceHasEachCallAndNodeInTurn) {
+  const std::string bench = "fuseline bench block.onnx --seconds 0" + both_inputs;
+  const auto report = nlohmann::json::parse(shell(bench + " --json --profile --trace t.json").out);
+  std::vector<std::string> expected = {"load", "create", "first run"};
+  expected.insert(expected.end(), report.at("calls").get<int>(), "run");
+  for (const nlohmann::json& node : report.at("profile")) expected.push_back(node.at("node"));
+
+  const auto trace = nlohmann::json::parse(read_file(folder / "t.json"));
+  std::vector<std::string> names;
+  double end = 0;
+  for (const nlohmann::json& event : trace.at("traceEvents")) {
+    if (event.at("ph") != "X") continue;
+    names.push_back(event.at("name"));
+    EXPECT_GT(event.at("ts"), end);
+    end = event.at("ts").get<double>() + event.at("dur").get<double>();
+  }
+  EXPECT_EQ(names, expected);
+  expect_refusal(bench + " --trace block.onnx", "it is the model itself");
+  expect_refusal(bench + " --trace t.npz", "a trace is written as .json");
+  expect_refusal(bench + " --trace both --output ./both", "also the file of --output");
+}
+
+TEST_F(FuselineProgram, ASeedRepeatsARun) {
+  GraphBuilder graph;
+  graph.output("y", graph.node("RandomNormal", {}, {{"shape", {4}}}));
+  ASSERT_TRUE(value_or_throw(graph.build()).save(folder / "noise.onnx").ok());
+  const auto run = [&](const char* flags) {
+    return shell(absl::StrCat("fuseline run noise.onnx", flags)).out;
+  };
+  EXPECT_EQ(run(" --seed 1"), run(" --seed 1"));
+  EXPECT_NE(run(" --seed 1"), run(" --seed 2"));
+  EXPECT_NE(run(""), run(""));
+}
+
+TEST_F(FuselineProgram, InfoDescribesAModel) {
+  const Finished finished = shell("fuseline info block.onnx");
+  EXPECT_EQ(finished.exit_code, 0);
+  EXPECT_EQ(finished.err, "");
+  EXPECT_THAT(finished.out, HasSubstr("inputs:\n  x     float32[batch,n,n,32]\n"));
+  EXPECT_THAT(finished.out, HasSubstr("outputs:\n  y  float32[batch,n,n,32]\n"));
+  EXPECT_THAT(finished.out, HasSubstr("one graph serves all sizes"));
+  expect_refusal("fuseline info x.npy", "expected an ONNX model");
+}
+
+TEST_F(FuselineProgram, InfoListsAllThatIsNotSupported) {
+  const auto info_of = [&](std::vector<OnnxNode> nodes) {
+    const OnnxPort x = {"x", ElementType::kFloat32, {{1, "", "n"}}};
+    replace_file(
+        folder / "odd.onnx",
+        serialize_model({.graph = {.inputs = {x}, .outputs = {{"y"}}, .nodes = std::move(nodes)},
+                         .opsets = {{"", 21}}}));
+    const Finished finished = shell("fuseline info odd.onnx");
+    EXPECT_EQ(finished.exit_code, 1);
+    EXPECT_THAT(finished.out, HasSubstr("x  float32[1,?,n]"));
+    return finished.out;
+  };
+  EXPECT_THAT(info_of({{"Relu", {"x"}, {"a"}, {{"leak", 0.5F}}}, {"Adam", {"a"}, {"y"}}}),
+              testing::EndsWith("not supported:\n  unsupported attribute 'leak' of Relu\n"
+                                "  unsupported op Adam\n"));
+  EXPECT_THAT(info_of({{"Gelu", {"x"}, {"y"}, {{"approximate", "cubic"}}}}),
+              HasSubstr("not supported:\n  Gelu 'y': unsupported approximate 'cubic'"));
 }
 
 TEST_F(FuselineProgram, GuessesLargerSizesWhereAModelNeedsThem) {

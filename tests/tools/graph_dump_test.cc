@@ -4,10 +4,13 @@
 
 #include "fuseline/graph_builder.h"
 #include "graph/error.h"
+#include "ops/source.h"
 #include "serialization/arrays/arrays.h"
 #include "serialization/files/files.h"
+#include "serialization/onnx/onnx_format.h"
 #include "tests/tools/programs.h"
 #include "tools/conformance/compare.h"
+#include "tools/dump/modules.h"
 
 namespace fuseline {
 namespace {
@@ -67,6 +70,35 @@ TEST_F(GraphDumpProgram, DrawsALargeGraphWithoutFramesOrLongArrows) {
   EXPECT_LT(large.find(R"(label="#1")"), large.rfind(R"(label="#1")"));
   EXPECT_THAT(shell("graph-dump block.onnx --device h100 --format dot").out,
               testing::HasSubstr("subgraph"));
+}
+
+TEST_F(GraphDumpProgram, DrawsAPngWithALegendOfWhatItShows) {
+  EXPECT_EQ(shell("graph-dump block.onnx --device h100 --output block.png").err, "");
+  EXPECT_THAT(read_file(folder / "block.png"), testing::StartsWith("\x89PNG"));
+  const std::string picture = shell("graph-dump block.onnx --device h100 --format svg").out;
+  EXPECT_THAT(picture, testing::HasSubstr(">fusion: ops that run as one</text>"));
+  EXPECT_THAT(picture, testing::Not(testing::HasSubstr("loop body")));
+}
+
+TEST_F(GraphDumpProgram, NamesTheModulesThatNodesCameFrom) {
+  const OnnxGraph graph = {.inputs = {{"x", ElementType::kFloat32, {{8}}}},
+                           .outputs = {{"y"}},
+                           .nodes = {{"Sin", {"x"}, {"a"}, {}, "/net/layers/layers.0/wave/Sin"},
+                                     {"Exp", {"a"}, {"y"}, {}, "/net/layers/layers.0/growth/Exp"}}};
+  replace_file(folder / "named.onnx", serialize_model({.graph = graph, .opsets = {{"", 21}}}));
+  const std::string dump = "graph-dump named.onnx --device cpu";
+  for (const char* flags : {"", " --stage plan", " --format json"}) {
+    EXPECT_THAT(shell(dump + flags).out, testing::HasSubstr("net.layers.0.{wave, growth}"));
+  }
+  EXPECT_THAT(shell(dump + " --format dot").out, testing::HasSubstr("net.layers.0.growth"));
+}
+
+TEST(ModuleNames, ComeFromTheScopesThatPyTorchLists) {
+  Graph graph;
+  const Node* node = graph.add(Iota{1}, {}, "node_arange");
+  const ModuleNames names(
+      {.nodes = {{.name = "node_arange", .scopes = "['', 'net', 'net.places', 'arange']"}}});
+  EXPECT_EQ(names.of(*node), "net.places");
 }
 
 TEST_F(GraphDumpProgram, SaysWhyAModelIsCompiledForEachShape) {

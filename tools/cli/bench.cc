@@ -4,11 +4,13 @@
 
 #include "absl/strings/str_format.h"
 #include "runtime/engine.h"
+#include "serialization/files/files.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
 #include "tools/cli/output_file.h"
 #include "tools/cli/profile.h"
 #include "tools/cli/timing.h"
+#include "tools/cli/trace.h"
 #include "tools/dump/dump.h"
 
 namespace fuseline::cli {
@@ -17,8 +19,8 @@ namespace {
 struct BenchReport {
   Target target;
   Tensors inputs;
-  double load_us = 0;
-  double create_us = 0;
+  Span load;
+  Span create;
   Timing timing;
   std::vector<NodeProfile> profile;
 };
@@ -32,13 +34,13 @@ std::string report_json(const BenchReport& report, const Flags& flags) {
                {"precision", flags.precision},
                {"fusion", !flags.no_fusion},
                {"shapes", shapes},
-               {"load_ms", report.load_us / 1e3},
-               {"create_ms", report.create_us / 1e3},
-               {"first_run_ms", report.timing.first_us / 1e3},
-               {"calls", report.timing.calls_us.size()},
+               {"load_ms", report.load.us / 1e3},
+               {"create_ms", report.create.us / 1e3},
+               {"first_run_ms", report.timing.first.us / 1e3},
+               {"calls", report.timing.calls.size()},
                {"median_us", report.timing.median_us()},
-               {"min_us", report.timing.calls_us.front()},
-               {"max_us", report.timing.calls_us.back()}};
+               {"min_us", report.timing.min_us()},
+               {"max_us", report.timing.max_us()}};
   for (const NodeProfile& node : report.profile) {
     json["profile"].push_back({{"node", node.node},
                                {"actions", node.actions},
@@ -66,19 +68,26 @@ std::string profile_text(const std::vector<NodeProfile>& profile) {
 
 std::string report_text(const BenchReport& report, const Flags& flags) {
   const auto milliseconds = [](double us) { return absl::StrFormat("%.1f ms", us / 1e3); };
-  const std::vector<double>& calls = report.timing.calls_us;
   return format_table({
              {"device", absl::StrCat(describe_target(report.target), ", ", flags.precision,
                                      flags.no_fusion ? ", unfused" : "")},
              {"inputs", describe_shapes(report.inputs)},
-             {"load", milliseconds(report.load_us)},
-             {"create", milliseconds(report.create_us)},
-             {"first run", milliseconds(report.timing.first_us)},
-             {"median",
-              absl::StrFormat("%.1f us (%d calls, from %.1f to %.1f)", report.timing.median_us(),
-                              calls.size(), calls.front(), calls.back())},
+             {"load", milliseconds(report.load.us)},
+             {"create", milliseconds(report.create.us)},
+             {"first run", milliseconds(report.timing.first.us)},
+             {"median", absl::StrFormat("%.1f us (%d calls, from %.1f to %.1f)",
+                                        report.timing.median_us(), report.timing.calls.size(),
+                                        report.timing.min_us(), report.timing.max_us())},
          }) +
          profile_text(report.profile);
+}
+
+std::string report_trace(const BenchReport& report, const Flags& flags) {
+  Phases phases = {
+      {"load", report.load}, {"create", report.create}, {"first run", report.timing.first}};
+  for (const Span& call : report.timing.calls) phases.emplace_back("run", call);
+  return trace_json(absl::StrCat(flags.model, " on ", describe_target(report.target)), phases,
+                    report.profile);
 }
 
 }  // namespace
@@ -86,24 +95,27 @@ std::string report_text(const BenchReport& report, const Flags& flags) {
 void bench_command(const Flags& flags) {
   BenchReport report;
   std::optional<Model> model;
-  report.load_us = microseconds_of([&] { model = value_or_throw(Model::load(flags.model)); });
+  report.load = span_of([&] { model = value_or_throw(Model::load(flags.model)); });
   require_array_output(flags, *model);
+  require_trace_output(flags, *model);
   const auto [source, spec] = given_inputs(flags, *model);
   report.inputs = complete_inputs(source, spec);
   std::optional<Session> session;
-  report.create_us = microseconds_of([&] {
+  report.create = span_of([&] {
     report.target = choose_target(flags);
     session = value_or_throw(Session::create(*model, session_options(flags, report.target)));
   });
   report.timing = time_session(*session, report.inputs,
                                flags.host_data ? Device::kCpu : session->device(), flags.seconds);
-  if (flags.profile) {
+  if (flags.profile || !flags.trace.empty()) {
     session.reset();  // The profile needs its memory.
     const EngineOptions options =
         engine_options(session_options(flags, report.target), report.target);
     report.profile = profile_nodes(source, options, report.inputs, flags.seconds);
   }
   if (!flags.output.empty()) write_outputs(flags, copies_on(Device::kCpu, report.timing.outputs));
+  if (!flags.trace.empty()) replace_file(flags.trace, report_trace(report, flags));
+  if (!flags.profile) report.profile.clear();
   std::cout << (flags.json ? report_json(report, flags) : report_text(report, flags));
 }
 

@@ -77,7 +77,8 @@ int fuseline_main(int argc, char** argv) {
   Flags flags;
   CLI::App app("Runs, checks and times ONNX models.", "fuseline");
   app.require_subcommand(1);
-  const CLI::App* run = add_model_command(app, "run", "Run a model once", flags);
+  CLI::App* run = add_model_command(app, "run", "Run a model once", flags);
+  run->add_option("--seed", flags.seed, "For the model's random ops, which otherwise differ");
 
   CLI::App* check =
       app.add_subcommand("check", "Compare fused with unfused execution, and with stored outputs");
@@ -90,16 +91,21 @@ int fuseline_main(int argc, char** argv) {
       add_model_command(app, "bench", "Time single calls, with the data on the device", flags);
   bench->add_flag("--json", flags.json, "Print JSON");
   bench->add_flag("--profile", flags.profile, "Also time each node on its own");
+  bench->add_option("--trace", flags.trace, "Write a timeline that Perfetto opens")
+      ->type_name("FILE.json");
   bench->add_flag("--host-data", flags.host_data,
                   "Keep the data on the host, so that the times include the transfers");
   bench->add_option("--seconds", flags.seconds, "Stop timing after about this long")
       ->check(CLI::Range(0.0, 3600.0))
       ->capture_default_str();
 
-  const CLI::App* info =
-      app.add_subcommand("info", "List the devices, and say why a GPU is not used");
+  CLI::App* info = app.add_subcommand(
+      "info", "Describe a model without running it, or else this machine's devices");
+  const CLI::Option* described =
+      info->add_option("MODEL", flags.model, "An ONNX file")->type_name("");
 
   return parse_and_run(app, argc, argv, [&] {
+    if (described->count() > 0) return model_info_command(flags);
     if (info->parsed()) info_command();
     if (check->parsed()) return check_command(flags);
     if (run->parsed()) run_command(flags);
@@ -115,7 +121,7 @@ int graph_dump_main(int argc, char** argv) {
   add_model(app, flags);
   add_choice(app, "--stage", flags.stage, "How far to compile", {"imported", "fused", "plan"});
   add_choice(app, "--format", flags.format, "By default, the extension of --output, or text",
-             {"text", "json", "dot", "svg", "onnx"});
+             {"text", "json", "dot", "svg", "png", "onnx"});
   app.add_option("--output", flags.output, "Where to write, instead of standard output")
       ->type_name("FILE");
   add_shared_flags(app, flags, {"auto", "cpu", "cuda", "h100", "a100"});

@@ -10,6 +10,8 @@ void run_command(const Flags& flags);
 bool check_command(const Flags& flags);
 void bench_command(const Flags& flags);
 void info_command();
+// Returns whether the model is supported.
+bool model_info_command(const Flags& flags);
 void graph_dump_command(const Flags& flags);
 
 }  // namespace fuseline::cli

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,9 +25,11 @@ struct Flags {
   std::vector<std::string> inputs;  // NAME=FILE
   std::string input_archive;
   std::string output;
+  std::optional<std::uint64_t> seed;
 
   bool json = false;
   bool profile = false;
+  std::string trace;
   bool host_data = false;
   double seconds = 1;
   std::string stage = "fused";

@@ -4,6 +4,7 @@
 #include "runtime/large_weights.h"
 #include "serialization/export/export.h"
 #include "serialization/files/files.h"
+#include "serialization/model_source.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
 #include "tools/cli/output_file.h"
@@ -32,7 +33,7 @@ void note_why_shapes_are_fixed(const InputFacts& facts, const GraphSource& sourc
 std::string render(const Dump& dump, const Variant& variant, const std::string& format) {
   if (format == "json") return to_json(dump);
   if (format == "dot") return to_dot(dump);
-  if (format == "svg") return to_svg(dump);
+  if (format == "svg" || format == "png") return to_picture(dump, format);
   if (format == "onnx") {
     Graph whole = dump.graph.clone();
     restore_large_weights(whole, variant.weights);
@@ -45,7 +46,7 @@ std::string render(const Dump& dump, const Variant& variant, const std::string& 
 
 void graph_dump_command(const Flags& flags) {
   const Model model = value_or_throw(Model::load(flags.model));
-  require_safe_output(flags, model);
+  require_safe_output(flags.output, flags, model);
   const std::string format = dump_format(flags);
   const auto [source, spec] = given_inputs(flags, model);
   const bool imported = flags.stage == "imported";
@@ -69,6 +70,7 @@ void graph_dump_command(const Flags& flags) {
 
   Dump dump = {*variant.graph,  flags.stage, imported ? "" : target.name,
                variant.remarks, {},          shapes};
+  dump.modules = ModuleNames(ModelAccess::source(model).onnx.graph);
   if (planned) dump.plan = variant.executable->describe(binding.sizes);
   if (flags.output.empty()) {
     std::cout << render(dump, variant, format);

@@ -13,32 +13,32 @@ namespace fuseline::cli {
 namespace {
 
 // In lower case. A name without one, such as /dev/stdout, promises no format.
-std::string output_extension(const Flags& flags) {
-  return absl::AsciiStrToLower(std::filesystem::path(flags.output).extension().string());
+std::string extension_of(const std::string& file) {
+  return absl::AsciiStrToLower(std::filesystem::path(file).extension().string());
 }
 
 }  // namespace
 
-void require_safe_output(const Flags& flags, const Model& model) {
-  if (flags.output.empty()) return;
-  require_other_file(flags.output, flags.model, "the model itself");
+void require_safe_output(const std::string& output, const Flags& flags, const Model& model) {
+  if (output.empty()) return;
+  require_other_file(output, flags.model, "the model itself");
   for (const std::filesystem::path& weights : ModelAccess::source(model).onnx.external_files) {
-    require_other_file(flags.output, weights, "the model's external data");
+    require_other_file(output, weights, "the model's external data");
   }
-  require_other_file(flags.output, flags.input_archive, "the file of --inputs");
+  require_other_file(output, flags.input_archive, "the file of --inputs");
   for (const auto& [name, file] : input_files(flags, source_of(model))) {
-    require_other_file(flags.output, file, absl::StrCat("the file of input '", name, "'"));
+    require_other_file(output, file, absl::StrCat("the file of input '", name, "'"));
   }
-  require_replaceable(flags.output);
-  const std::filesystem::path folder = std::filesystem::path(flags.output).parent_path();
+  require_replaceable(output);
+  const std::filesystem::path folder = std::filesystem::path(output).parent_path();
   if (!folder.empty() && !std::filesystem::is_directory(folder)) {
-    invalid("cannot write ", flags.output, ": there is no folder ", folder.string());
+    invalid("cannot write ", output, ": there is no folder ", folder.string());
   }
 }
 
 void require_array_output(const Flags& flags, const Model& model) {
-  require_safe_output(flags, model);
-  const std::string extension = output_extension(flags);
+  require_safe_output(flags.output, flags, model);
+  const std::string extension = extension_of(flags.output);
   if (!extension.empty() && extension != ".npz" && extension != ".npy") {
     invalid("cannot write ", flags.output, ": outputs are written as .npz or .npy, not as ",
             extension);
@@ -51,8 +51,22 @@ void require_array_output(const Flags& flags, const Model& model) {
   }
 }
 
+void require_trace_output(const Flags& flags, const Model& model) {
+  if (flags.trace.empty()) return;
+  require_safe_output(flags.trace, flags, model);
+  const std::string extension = extension_of(flags.trace);
+  if (!extension.empty() && extension != ".json") {
+    invalid("cannot write ", flags.trace, ": a trace is written as .json, not as ", extension);
+  }
+  if (!flags.output.empty() &&
+      std::filesystem::weakly_canonical(std::filesystem::absolute(flags.trace)) ==
+          std::filesystem::weakly_canonical(std::filesystem::absolute(flags.output))) {
+    invalid("cannot write ", flags.trace, ": it is also the file of --output");
+  }
+}
+
 void write_outputs(const Flags& flags, const Tensors& outputs) {
-  if (output_extension(flags) == ".npy") {
+  if (extension_of(flags.output) == ".npy") {
     write_npy(flags.output, outputs.begin()->second);
   } else if (!flags.output.empty()) {
     write_npz(flags.output, outputs);
@@ -64,8 +78,8 @@ std::string dump_format(const Flags& flags) {
   static const std::map<std::string, std::string> kFormats = {
       {".json", "json"}, {".dot", "dot"}, {".gv", "dot"}, {".svg", "svg"}, {".onnx", "onnx"},
       {".csv", ""},      {".gif", ""},    {".jpeg", ""},  {".jpg", ""},    {".npy", ""},
-      {".npz", ""},      {".pdf", ""},    {".png", ""}};
-  const std::string extension = output_extension(flags);
+      {".npz", ""},      {".pdf", ""},    {".png", "png"}};
+  const std::string extension = extension_of(flags.output);
   const auto promised = kFormats.find(extension);
   if (promised == kFormats.end()) {
     if (!flags.format.empty()) return flags.format;
@@ -76,7 +90,7 @@ std::string dump_format(const Flags& flags) {
             ", but --format says ", flags.format);
   }
   invalid("cannot write ", flags.output,
-          ": a graph is written as .txt, .json, .dot, .svg or .onnx, not as ", extension);
+          ": a graph is written as .txt, .json, .dot, .svg, .png or .onnx, not as ", extension);
 }
 
 }  // namespace fuseline::cli

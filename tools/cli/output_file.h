@@ -1,4 +1,4 @@
-// The file that --output names. It is checked before any work is done.
+// The files that --output and --trace name. They are checked before any work is done.
 #pragma once
 
 #include <string>
@@ -8,11 +8,14 @@
 
 namespace fuseline::cli {
 
-// Throws if --output cannot be written, or is a file that the command reads.
-void require_safe_output(const Flags& flags, const Model& model);
+// Throws if `output` cannot be written, or is a file that the command reads. It may be empty.
+void require_safe_output(const std::string& output, const Flags& flags, const Model& model);
 
-// The same, and also unless its name suits the model's outputs: a .npz, or a .npy for just one.
+// The same for --output, and also unless its name suits the model's outputs: a .npz, or a .npy for
+// just one.
 void require_array_output(const Flags& flags, const Model& model);
+// The same for --trace, which is a .json.
+void require_trace_output(const Flags& flags, const Model& model);
 // Does nothing without --output.
 void write_outputs(const Flags& flags, const Tensors& outputs);
 

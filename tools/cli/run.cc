@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "fuseline/session.h"
 #include "graph/host_tensor.h"
+#include "runtime/engine.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/made_up.h"
 #include "tools/cli/output_file.h"
@@ -42,9 +42,10 @@ void run_command(const Flags& flags) {
   const auto [source, spec] = given_inputs(flags, model);
   // A forgotten input is an error, unless --shape asks for made-up data.
   const Tensors inputs = flags.shapes.empty() ? spec.values : complete_inputs(source, spec);
-  const Session session =
-      value_or_throw(Session::create(model, session_options(flags, choose_target(flags))));
-  const Tensors outputs = value_or_throw(session.run(inputs));
+  const Target target = choose_target(flags);
+  EngineOptions options = engine_options(session_options(flags, target), target);
+  options.backend.random_keys = std::make_shared<RandomKeys>(flags.seed);
+  const Tensors outputs = Engine(source_of(model), options).run(inputs);
   write_outputs(flags, outputs);
   std::vector<std::vector<std::string>> rows;
   for (const std::string& name : model.output_names()) {

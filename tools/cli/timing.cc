@@ -17,6 +17,10 @@ constexpr std::size_t kFewestCalls = 5;
 // More would only heat a GPU until it lowers its clock.
 constexpr std::size_t kMostCalls = 200;
 
+double now_us() {
+  return std::chrono::duration<double, std::micro>(Clock::now().time_since_epoch()).count();
+}
+
 }  // namespace
 
 Tensors copies_on(Device device, Tensors tensors) {
@@ -26,23 +30,28 @@ Tensors copies_on(Device device, Tensors tensors) {
   return tensors;
 }
 
-double microseconds_of(const std::function<void()>& work) {
-  const Clock::time_point start = Clock::now();
+Span span_of(const std::function<void()>& work) {
+  const double start = now_us();
   work();
-  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+  return {start, now_us() - start};
 }
 
-std::vector<double> time_calls(const std::function<void()>& call, Device device, double seconds) {
+double median_of(std::vector<Span> spans) {
+  std::ranges::sort(spans, {}, &Span::us);
+  return spans.at(spans.size() / 2).us;
+}
+
+std::vector<Span> time_calls(const std::function<void()>& call, Device device, double seconds) {
   const auto time_call = [&] {
-    return device == Device::kCuda ? cuda::time_between_events(call) : microseconds_of(call);
+    return device == Device::kCuda ? Span{now_us(), cuda::time_between_events(call)}
+                                   : span_of(call);
   };
   for (int i = 0; i < kWarmUpCalls; ++i) time_call();
   const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
-  std::vector<double> times;
+  std::vector<Span> times;
   while (times.size() < kFewestCalls || (times.size() < kMostCalls && Clock::now() < deadline)) {
     times.push_back(time_call());
   }
-  std::ranges::sort(times);
   return times;
 }
 
@@ -50,7 +59,7 @@ Timing time_session(const Session& session, const Tensors& inputs, Device home, 
   const Tensors resident = copies_on(home, inputs);
   Timing timing;
   Tensors outputs;
-  timing.first_us = microseconds_of([&] { outputs = value_or_throw(session.run(resident)); });
+  timing.first = span_of([&] { outputs = value_or_throw(session.run(resident)); });
   // New buffers, so that what is returned can only be the work of the timed calls.
   for (auto& [name, tensor] : outputs) {
     tensor = allocate_tensor(tensor.type(), tensor.shape(), home);
@@ -60,7 +69,7 @@ Timing time_session(const Session& session, const Tensors& inputs, Device home, 
     const absl::Status status = session.run(resident, outputs);
     if (!status.ok()) throw Error(status.code(), std::string(status.message()));
   };
-  timing.calls_us = time_calls(call, home, seconds);
+  timing.calls = time_calls(call, home, seconds);
   timing.outputs = std::move(outputs);
   return timing;
 }

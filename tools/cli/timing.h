@@ -1,6 +1,7 @@
 // Times single calls of Session::run.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <vector>
 
@@ -8,24 +9,31 @@
 
 namespace fuseline::cli {
 
+struct Span {
+  double start_us = 0;  // On a steady clock.
+  double us = 0;
+};
+
 // By the wall clock.
-double microseconds_of(const std::function<void()>& work);
+Span span_of(const std::function<void()>& work);
 
 // Shares the tensors that are there already.
 Tensors copies_on(Device device, Tensors tensors);
 
-// The sorted times of single calls after a warm-up, between two events on a GPU. It makes as many
+// Single calls after a warm-up, timed between two events on a GPU. It makes as many
 // as fit in `seconds`, but from 5 to 200.
-std::vector<double> time_calls(const std::function<void()>& call, Device device, double seconds);
+std::vector<Span> time_calls(const std::function<void()>& call, Device device, double seconds);
 
-inline double median_of(const std::vector<double>& sorted) { return sorted.at(sorted.size() / 2); }
+double median_of(std::vector<Span> spans);
 
 struct Timing {
-  double first_us = 0;           // Of the first call, by the wall clock, with any compilation.
-  std::vector<double> calls_us;  // From `time_calls`.
-  Tensors outputs;               // Of the last call.
+  Span first;               // The first call, by the wall clock, with any compilation.
+  std::vector<Span> calls;  // From `time_calls`.
+  Tensors outputs;          // Of the last call.
 
-  [[nodiscard]] double median_us() const { return median_of(calls_us); }
+  [[nodiscard]] double median_us() const { return median_of(calls); }
+  [[nodiscard]] double min_us() const { return std::ranges::min(calls, {}, &Span::us).us; }
+  [[nodiscard]] double max_us() const { return std::ranges::max(calls, {}, &Span::us).us; }
 };
 
 // With the inputs and outputs on `home`. Calls on host data are timed by the wall clock.

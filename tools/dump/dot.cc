@@ -16,11 +16,11 @@ namespace {
 using Lines = Drawing::Lines;
 
 constexpr std::int64_t kMostOpsInFull = 120;
-constexpr const char* kOpColour = "white";
-constexpr const char* kPortColour = "#d7e7fa";
-constexpr const char* kFusionColour = "#fdf1d6";
-constexpr const char* kRemarkColour = "#fbdcdc";
-constexpr const char* kRegionColour = "#eef1f4";
+constexpr Drawing::Fill kOpFill = {"white", "op"};
+constexpr Drawing::Fill kPortFill = {"#d7e7fa", "input or output"};
+constexpr Drawing::Fill kFusionFill = {"#fdf1d6", "fusion: ops that run as one"};
+constexpr Drawing::Fill kRemarkFill = {"#fbdcdc", "near miss, with the reason"};
+constexpr Drawing::Fill kRegionFill = {"#eef1f4", "branch or loop body"};
 
 void append_lines(Lines& lines, const Lines& more) {
   lines.insert(lines.end(), more.begin(), more.end());
@@ -28,7 +28,7 @@ void append_lines(Lines& lines, const Lines& more) {
 
 // Exporters name a node by its path in the model, whose end says the most.
 std::string end_of_name(const std::string& name) {
-  constexpr std::size_t kLongest = 44;
+  constexpr std::size_t kLongest = 60;
   return name.size() <= kLongest ? name : "..." + name.substr(name.size() - kLongest);
 }
 
@@ -47,8 +47,9 @@ class DotWriter {
  public:
   explicit DotWriter(const Dump& dump)
       : graph_(dump.graph),
+        modules_(dump.modules),
         is_overview_(count_ops(dump.graph) > kMostOpsInFull),
-        drawing_({headline(dump) + (is_overview_ ? " (reshapes are not drawn)" : "")}) {
+        drawing_(headline(dump) + (is_overview_ ? " (reshapes are not drawn)" : "")) {
     if (dump.plan) note_plan(*dump.plan);
     for (const Remark& remark : dump.remarks) remarks_[remark.node].push_back(remark.text);
   }
@@ -56,14 +57,14 @@ class DotWriter {
   std::string write() && {
     for (const Value* input : graph_.inputs()) {
       const std::string& name = graph_.input_names()[input->index()];
-      origins_[input].box = drawing_.add_box({name, input->type().to_string()}, kPortColour);
+      origins_[input].box = drawing_.add_box({name, input->type().to_string()}, kPortFill);
       drawing_.name_box(origins_[input].box, name);
     }
     add_nodes(graph_);
     for (std::size_t i = 0; i < graph_.outputs().size(); ++i) {
       const Value* output = graph_.outputs()[i];
       const Lines lines = {graph_.output_names()[i], output->type().to_string()};
-      add_arrow(output, drawing_.add_box(lines, kPortColour));
+      add_arrow(output, drawing_.add_box(lines, kPortFill));
     }
     return std::move(drawing_).finish();
   }
@@ -111,7 +112,7 @@ class DotWriter {
   void add_open_fusion(const Node& node, const Fusion& fusion) {
     Lines title = {fusion.attributes() + " fusion"};
     append_lines(title, notes_[&node]);
-    drawing_.open_frame(title, kFusionColour);
+    drawing_.open_frame(title, kFusionFill);
     const Graph& body = *fusion.body;
     for (const Value* input : body.inputs()) {
       origins_[input] = origins_.at(node.operand(input->index()));
@@ -128,7 +129,7 @@ class DotWriter {
     append_lines(lines, tally_in_lines(*fusion.body));
     Lines remarks;
     for (const Node* inner : fusion.body->nodes()) append_lines(remarks, take_remarks(*inner));
-    add_node_box(node, std::move(lines), remarks, kFusionColour);
+    add_node_box(node, std::move(lines), remarks, kFusionFill);
   }
 
   void add_op(const Node& node) {
@@ -142,7 +143,7 @@ class DotWriter {
       if (origins_.at(operand).box < 0) constants.push_back(origins_.at(operand).constant);
     }
     if (!constants.empty()) lines.push_back("with constant " + absl::StrJoin(constants, ", "));
-    const int box = add_node_box(node, std::move(lines), take_remarks(node), kOpColour);
+    const int box = add_node_box(node, std::move(lines), take_remarks(node), kOpFill);
     for (const Graph* region : regions) {
       for (const Value* output : region->outputs()) add_arrow(output, box);
     }
@@ -150,22 +151,24 @@ class DotWriter {
 
   // A branch or a loop's body, which leads into its op's box.
   void add_region(const Graph& region, const Node& owner) {
-    drawing_.open_frame({"region of " + owner.op().name()}, kRegionColour);
+    drawing_.open_frame({"region of " + owner.op().name()}, kRegionFill);
     for (const Value* input : region.inputs()) {
       if (!input->is_used()) continue;
-      origins_[input].box = drawing_.add_box({input->type().to_string()}, kPortColour);
+      origins_[input].box = drawing_.add_box({input->type().to_string()}, kPortFill);
     }
     add_nodes(region);
     drawing_.close_frame();
   }
 
   // `lines` say what the node does.
-  int add_node_box(const Node& node, Lines lines, const Lines& remarks, const char* colour) {
+  int add_node_box(const Node& node, Lines lines, const Lines& remarks, const Drawing::Fill& fill) {
     for (const Value* result : node.results()) lines.push_back(result->type().to_string());
-    if (is_overview_ && !node.name().empty()) lines.push_back(end_of_name(node.name()));
+    std::string origin = modules_.of(node);
+    if (origin.empty() && is_overview_) origin = node.name();
+    if (!origin.empty()) lines.push_back(end_of_name(origin));
     append_lines(lines, notes_[&node]);
     append_lines(lines, remarks);
-    const int box = drawing_.add_box(lines, remarks.empty() ? colour : kRemarkColour);
+    const int box = drawing_.add_box(lines, remarks.empty() ? fill : kRemarkFill);
     for (const Value* operand : node.operands()) add_arrow(operand, box);
     for (const Value* result : node.results()) origins_[result].box = box;
     return box;
@@ -175,6 +178,7 @@ class DotWriter {
   Lines take_remarks(const Node& node) { return std::exchange(remarks_[node.name()], {}); }
 
   const Graph& graph_;
+  const ModuleNames& modules_;
   const bool is_overview_;
   Drawing drawing_;
   std::unordered_map<const Value*, Origin> origins_;

@@ -40,20 +40,19 @@ std::string label_attribute(Drawing::Lines lines) {
 
 }  // namespace
 
-Drawing::Drawing(const Lines& title)
-    : text_(absl::StrCat(kPreamble, label_attribute(title), ";\n")) {}
+Drawing::Drawing(std::string title) : title_(std::move(title)), text_(kPreamble) {}
 
-int Drawing::add_box(const Lines& lines, const char* fill) {
+int Drawing::add_box(const Lines& lines, const Fill& fill) {
   const int box = static_cast<int>(names_.size());
   names_.emplace_back();
-  absl::StrAppend(&text_, "n", box, " [", label_attribute(lines), ", fillcolor=\"", fill, "\"];\n");
+  absl::StrAppend(&text_, "n", box, " [", label_attribute(lines), ", ", use_fill(fill), "];\n");
   return box;
 }
 
-void Drawing::open_frame(const Lines& title, const char* fill) {
+void Drawing::open_frame(const Lines& title, const Fill& fill) {
   absl::StrAppend(&text_, "subgraph cluster_", frames_++, " {\n", label_attribute(title),
                   R"(; labeljust=l; fontsize=11; style="filled,rounded"; color="#b08a3e"; )",
-                  "fillcolor=\"", fill, "\";\n");
+                  use_fill(fill), ";\n");
 }
 
 // An arrow inside a frame would pull both of its ends in, so all come last.
@@ -71,7 +70,7 @@ std::string Drawing::finish() && {
     }
     write_arrow(add_tag(names_[from]), to);
   }
-  return text_ + "}\n";
+  return text_ + heading() + "}\n";
 }
 
 std::vector<int> Drawing::heights() const {
@@ -107,7 +106,28 @@ std::set<Drawing::Arrow> Drawing::arrows_to_cut() const {
   return cut;
 }
 
-int Drawing::add_tag(const std::string& name) { return add_box({name}, "#dcf0dc"); }
+int Drawing::add_tag(const std::string& name) {
+  constexpr Fill kTagFill = {"#dcf0dc", "ends of a long arrow"};
+  return add_box({name}, kTagFill);
+}
+
+std::string Drawing::use_fill(const Fill& fill) {
+  if (std::ranges::count(legend_, fill) == 0) legend_.push_back(fill);
+  return absl::StrCat("fillcolor=\"", fill.colour, "\"");
+}
+
+// The title, above the legend.
+std::string Drawing::heading() const {
+  std::string keys;
+  for (const Fill& fill : legend_) {
+    absl::StrAppend(&keys, R"(<td border="1" color="#5b6673" bgcolor=")", fill.colour,
+                    R"("><font point-size="9">)", fill.meaning, "</font></td>");
+  }
+  return absl::StrCat(R"(label=<<table border="0" cellspacing="4"><tr><td colspan=")",
+                      legend_.size(), R"(">)",
+                      absl::StrReplaceAll(title_, {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}}),
+                      "</td></tr><tr>", keys, "</tr></table>>;\n");
+}
 
 void Drawing::write_arrow(int from, int to) {
   absl::StrAppend(&text_, "n", from, " -> n", to, ";\n");

@@ -11,6 +11,8 @@ using Json = nlohmann::ordered_json;
 // Nodes and values each have numbers, which are unique across regions.
 class JsonWriter {
  public:
+  explicit JsonWriter(const ModuleNames& modules) : modules_(modules) {}
+
   Json graph_json(const Graph& graph) {
     Json json = {{"inputs", Json::array()}, {"nodes", Json::array()}, {"outputs", Json::array()}};
     for (const Value* input : graph.inputs()) {
@@ -68,12 +70,14 @@ class JsonWriter {
     Json json = {
         {"id", id_of(&node)},  {"op", node.op().name()},    {"attributes", node.op().attributes()},
         {"name", node.name()}, {"operands", Json::array()}, {"results", Json::array()}};
+    if (const std::string module = modules_.of(node); !module.empty()) json["module"] = module;
     for (const Value* operand : node.operands()) json["operands"].push_back(id_of(operand));
     for (const Value* result : node.results()) json["results"].push_back(value_json(result));
     for (const Graph* region : node.op().regions()) json["regions"].push_back(graph_json(*region));
     return json;
   }
 
+  const ModuleNames& modules_;
   std::unordered_map<const Node*, std::size_t> nodes_;
   std::unordered_map<const Value*, std::size_t> values_;
 };
@@ -81,7 +85,7 @@ class JsonWriter {
 }  // namespace
 
 std::string to_json(const Dump& dump) {
-  JsonWriter writer;
+  JsonWriter writer(dump.modules);
   const Json graph = writer.graph_json(dump.graph);
   Json json = {{"stage", dump.stage}};
   if (!dump.target.empty()) json["target"] = dump.target;

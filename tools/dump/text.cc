@@ -28,11 +28,18 @@ void collect_op_names(const Graph& graph, std::vector<std::string>& names) {
   }
 }
 
-std::string steps_table(const PlanSummary& plan) {
+std::string module_suffix(const Node& node, const ModuleNames& modules) {
+  const std::string module = modules.of(node);
+  return module.empty() ? "" : " (" + module + ")";
+}
+
+std::string steps_table(const PlanSummary& plan, const ModuleNames& modules) {
   Rows rows = {{"step", "action", "detail", "node"}};
   for (const PlanSummary::Step& step : plan.steps) {
     rows.push_back({absl::StrCat(rows.size()), step.action, step.detail,
-                    step.node != nullptr ? describe_node(*step.node) : "(an output)"});
+                    step.node != nullptr
+                        ? describe_node(*step.node) + module_suffix(*step.node, modules)
+                        : "(an output)"});
   }
   return format_table(rows);
 }
@@ -81,16 +88,17 @@ std::string headline(const Dump& dump) {
   return absl::StrCat(text, " in ", counted(nodes, "node", "nodes"));
 }
 
-std::vector<std::string> describe_fusions(const Graph& graph) {
+std::vector<std::string> describe_fusions(const Graph& graph, const ModuleNames& modules) {
   std::vector<std::string> lines;
   for (const Node* node : graph.nodes()) {
     if (const auto* fusion = node->as<Fusion>()) {
-      lines.push_back(
-          absl::StrCat(fusion->attributes(), ": ", absl::StrJoin(tally_ops(*fusion->body), ", ")));
+      lines.push_back(absl::StrCat(fusion->attributes(), ": ",
+                                   absl::StrJoin(tally_ops(*fusion->body), ", "),
+                                   module_suffix(*node, modules)));
       continue;
     }
     for (const Graph* region : node->op().regions()) {
-      std::ranges::move(describe_fusions(*region), std::back_inserter(lines));
+      std::ranges::move(describe_fusions(*region, modules), std::back_inserter(lines));
     }
   }
   return lines;
@@ -136,7 +144,8 @@ std::string to_text(const Dump& dump) {
     if (!body.empty()) absl::StrAppend(&text, "\n", title, ":\n", body);
   };
   Rows fusions;
-  for (const std::string& line : describe_fusions(dump.graph)) fusions.push_back({line});
+  for (const std::string& line : describe_fusions(dump.graph, dump.modules))
+    fusions.push_back({line});
   add_section("fusions", format_table(fusions));
   Rows remarks;
   for (const Remark& remark : dump.remarks) remarks.push_back({remark.node, remark.text});
@@ -148,7 +157,7 @@ std::string to_text(const Dump& dump) {
   Rows inputs;
   for (const auto& [name, shape] : dump.input_shapes) inputs.push_back({name, to_string(shape)});
   add_section("inputs", format_table(inputs));
-  add_section("steps", steps_table(*dump.plan));
+  add_section("steps", steps_table(*dump.plan, dump.modules));
   if (!dump.plan->slices.empty()) add_section("workspace", slices_table(*dump.plan));
   return text;
 }

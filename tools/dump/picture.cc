@@ -35,7 +35,7 @@ std::string contents_of(const TemporaryFile& file) {
 
 }  // namespace
 
-std::string to_svg(const Dump& dump) {
+std::string to_picture(const Dump& dump, const std::string& format) {
   const TemporaryFile input = temporary_file_with(to_dot(dump));
   const TemporaryFile output = temporary_file_with("");
   posix_spawn_file_actions_t actions;
@@ -43,14 +43,14 @@ std::string to_svg(const Dump& dump) {
   posix_spawn_file_actions_adddup2(&actions, fileno(input.get()), STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, fileno(output.get()), STDOUT_FILENO);
   std::string program = "dot";
-  std::string format = "-Tsvg";
-  const std::array<char*, 3> arguments = {program.data(), format.data(), nullptr};
+  std::string option = "-T" + format;
+  const std::array<char*, 3> arguments = {program.data(), option.data(), nullptr};
   pid_t child = 0;
   const int error =
       posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
-    unsupported("SVG needs Graphviz's program 'dot' (", std::strerror(error),
+    unsupported("a picture needs Graphviz's program 'dot' (", std::strerror(error),
                 "): install graphviz, or use --format dot");
   }
   int status = 0;
