@@ -11,6 +11,7 @@
 #include "graph/fork.h"
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
+#include "ops/control_flow.h"
 
 namespace fuseline {
 namespace {
@@ -18,6 +19,28 @@ namespace {
 bool general_path_is_forced() {
   const char* value = std::getenv("FUSELINE_CUDA_GENERAL");
   return value != nullptr && std::string_view(value) == "1";
+}
+
+// The branches of an If and the body of a Loop are graphs like any other.
+void optimize_regions(Graph& graph, const Pipeline& pipeline, PassContext& context) {
+  const auto optimized = [&](const Graph& region) {
+    const auto copy = std::make_shared<Graph>(region.clone());
+    optimize_regions(*copy, pipeline, context);
+    run_passes(pipeline.passes, *copy, context);
+    for (const Dim& size : copy->assumptions()) graph.assume_nonnegative(size);
+    return copy;
+  };
+  for (const Node* node : std::vector(graph.nodes())) {
+    std::optional<Op> op;
+    if (const auto* branch = node->as<If>()) {
+      op = If{optimized(*branch->then_branch), optimized(*branch->else_branch)};
+    } else if (const auto* loop = node->as<Loop>()) {
+      op = Loop{optimized(*loop->body), loop->carried, loop->trips};
+    }
+    if (!op) continue;
+    const Node* copy = graph.add(*op, node->operands(), node->name());
+    for (Value* result : node->results()) graph.replace_uses(result, copy->result(result->index()));
+  }
 }
 
 }  // namespace
@@ -45,6 +68,7 @@ std::vector<Remark> optimize(Graph& graph, const PassOptions& options) {
       options.target.device == Device::kCuda ? cuda::pipeline(options) : cpu::pipeline();
   if (!options.fusion) pipeline.passes.clear();
   PassContext context = {pipeline.capabilities, options.precision, options.slicing};
+  if (options.fusion) optimize_regions(graph, pipeline, context);
   run_passes(pipeline.passes, graph, context);
   return std::move(context.remarks);
 }

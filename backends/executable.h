@@ -65,6 +65,10 @@ struct Call {
   Allocate allocate;
   int threads = 0;  // On the CPU; 0 for those of the target.
   StepObserver* observer = nullptr;
+  // Memory that the caller holds for this call, which counts toward the limit.
+  std::int64_t held_bytes = 0;
+  // For the random ops. If unset, the call takes the options' next.
+  std::optional<RandomKeys::Key> random_key;
 };
 
 // A plan, as graph-dump shows it.

@@ -10,13 +10,6 @@
 namespace fuseline {
 namespace {
 
-bool needs_key(const Node* node) {
-  return node->as<RandomKey>() != nullptr ||
-         std::ranges::any_of(node->op().regions(), [](const Graph* region) {
-           return std::ranges::any_of(region->nodes(), needs_key);
-         });
-}
-
 // A copy of a graph in which the key is the last input, of the graph and of each region that draws.
 class KeyedGraph {
  public:
@@ -41,7 +34,7 @@ class KeyedGraph {
     }
     for (std::size_t i = 0; i < copies.size(); ++i) {
       Node* node = copies[i];
-      if (needs_key(node)) node = give_key(builder, *node, key);
+      if (draws_random_numbers(*node)) node = give_key(builder, *node, key);
       if (node != nullptr) originals_[node] = graph.nodes()[i];
     }
     keyed->tidy();
@@ -55,9 +48,8 @@ class KeyedGraph {
       graph.replace_uses(node.result(), key);
       return nullptr;
     }
-    Value* salt = build_word(builder, ++salts_);
     Values operands = node.operands();
-    operands.push_back(build_hash(builder, builder.add(build_hash(builder, key), salt)));
+    operands.push_back(build_hash(builder, key));
     Node* keyed = graph.add(with_keyed_regions(node), std::move(operands), node.name());
     for (Value* result : node.results()) graph.replace_uses(result, keyed->result(result->index()));
     return keyed;
@@ -76,7 +68,6 @@ class KeyedGraph {
     return keyed;
   }
 
-  std::uint64_t salts_ = 0;
   std::unordered_map<const Node*, const Node*> originals_;
   const std::shared_ptr<const Graph> original_;
   const std::shared_ptr<const Graph> keyed_;
@@ -113,10 +104,10 @@ class KeyedExecutable final : public Executable {
       keyed.inputs = inputs;
       inner_->run(keyed);
     };
-    if (upload_ && only_enqueues(call)) {
+    if (upload_ && !call.random_key && only_enqueues(call)) {
       upload_(*call.stream, run_with);
     } else {
-      RandomKeys::Key key = keys_->next();
+      RandomKeys::Key key = call.random_key ? *call.random_key : keys_->next();
       run_with(Tensor::borrow(key.data(), {std::ssize(key)}));
     }
   }
@@ -137,7 +128,8 @@ class KeyedExecutable final : public Executable {
 std::unique_ptr<Executable> with_random_keys(std::shared_ptr<const Graph> graph,
                                              MakeExecutable make, std::shared_ptr<RandomKeys> keys,
                                              KeyUpload upload) {
-  if (std::ranges::none_of(graph->nodes(), needs_key)) return make(std::move(graph));
+  const auto draws = [](const Node* node) { return draws_random_numbers(*node); };
+  if (std::ranges::none_of(graph->nodes(), draws)) return make(std::move(graph));
   return std::make_unique<KeyedExecutable>(std::move(graph), make, std::move(keys),
                                            std::move(upload));
 }

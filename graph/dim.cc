@@ -124,7 +124,9 @@ std::span<const Dim::Term> Dim::terms() const {
 }
 
 std::int64_t Dim::constant() const {
-  if (!is_constant()) throw UnknownSize(absl::StrCat("size '", to_string(), "' must be known"));
+  if (!is_constant()) {
+    throw UnknownSize(absl::StrCat("size '", to_string(), "' must be known"), *this);
+  }
   return constant_;
 }
 
@@ -135,6 +137,18 @@ std::optional<std::string> Dim::as_symbol() const {
     return std::nullopt;
   }
   return factors.front()->name;
+}
+
+std::set<std::string> Dim::symbols() const {
+  std::set<std::string> names;
+  for (const Term& term : terms()) {
+    for (const auto& atom : term.factors) {
+      if (atom->kind == Atom::Kind::kSymbol) names.insert(atom->name);
+      names.merge(atom->left.symbols());
+      names.merge(atom->right.symbols());
+    }
+  }
+  return names;
 }
 
 bool Dim::is_nonnegative() const {

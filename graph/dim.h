@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,6 +30,7 @@ class Dim {
   [[nodiscard]] std::int64_t constant() const;
   // The symbol's name, if the size is exactly one symbol.
   [[nodiscard]] std::optional<std::string> as_symbol() const;
+  [[nodiscard]] std::set<std::string> symbols() const;
 
   // These hold only where they can be proven for all values of the symbols.
   [[nodiscard]] bool is_nonnegative() const;
@@ -96,8 +98,10 @@ constexpr std::int64_t round_up(std::int64_t a, std::int64_t step) {
 // Something needs the value of a symbolic size. Importing again with concrete sizes gets past it.
 class UnknownSize : public Error {
  public:
-  explicit UnknownSize(const std::string& message)
-      : Error(absl::StatusCode::kFailedPrecondition, message) {}
+  explicit UnknownSize(const std::string& message, Dim needed = 0)
+      : Error(absl::StatusCode::kFailedPrecondition, message), size(std::move(needed)) {}
+
+  Dim size;  // Has the symbols whose values are needed, if it is known which those are.
 };
 
 // Two sizes must be equal, and may be, but it cannot be proven. Importing again with one bound to

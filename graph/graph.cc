@@ -64,6 +64,12 @@ Node* Graph::add(Op op, Values operands, std::string name) {
   return nodes_.emplace_back(node);
 }
 
+void Graph::add_computed_size(std::string symbol, Value* value) {
+  ++edits_;
+  computed_sizes_.push_back({std::move(symbol), value});
+  ++value->output_uses_;
+}
+
 void Graph::assume_nonnegative(const Dim& size) {
   if (!size.is_nonnegative() && std::ranges::find(assumptions_, size) == assumptions_.end()) {
     assumptions_.push_back(size);
@@ -81,7 +87,10 @@ void Graph::replace_uses(Value* from, Value* to, const Node* except) {
     *std::ranges::find(user->operands_, from) = used;
     used->users_.push_back(user);
   }
-  if (from->is_output()) std::ranges::replace(outputs_, from, to);
+  if (from->is_output()) {
+    std::ranges::replace(outputs_, from, to);
+    for (ComputedSize& size : computed_sizes_) size.value = size.value == from ? to : size.value;
+  }
   to->output_uses_ += std::exchange(from->output_uses_, 0);
 }
 
@@ -139,10 +148,8 @@ void Graph::tidy() {
     for (Value* operand : node->operands_) operand->users_.push_back(node);
     nodes_.push_back(node);
   };
-  nodes_.clear();
-  for (Value* input : inputs_) input->users_.clear();
-  for (const Value* output : outputs_) {
-    enter(output);
+  const auto walk_from = [&](const Value* root) {
+    enter(root);
     while (!path.empty()) {
       auto& [node, next] = path.back();
       if (next < std::ssize(node->operands())) {
@@ -152,7 +159,11 @@ void Graph::tidy() {
         path.pop_back();
       }
     }
-  }
+  };
+  nodes_.clear();
+  for (Value* input : inputs_) input->users_.clear();
+  for (const ComputedSize& size : computed_sizes_) walk_from(size.value);
+  for (const Value* output : outputs_) walk_from(output);
   std::erase_if(node_storage_, [&](const auto& node) { return node->mark_ != finished; });
   edits_when_tidied_ = edits_;
 }
@@ -171,6 +182,9 @@ Values Graph::inline_graph(const Graph& other, const Values& arguments) {
     bind(node->results_, add(node->op_, copies_of(node->operands_), node->name_)->results_);
   }
   for (const Dim& size : other.assumptions_) assume_nonnegative(size);
+  for (const auto& [symbol, value] : other.computed_sizes_) {
+    add_computed_size(symbol, copies.at(value));
+  }
   return copies_of(other.outputs_);
 }
 

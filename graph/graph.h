@@ -90,6 +90,13 @@ const T* Value::defined_by() const {
 
 inline Value* Value::source(int index) const { return producer_->operand(index); }
 
+// A symbol that no input has. It takes the value of an int64 scalar that the graph computes, and
+// the graph is right only if that is not negative.
+struct ComputedSize {
+  std::string symbol;
+  Value* value;
+};
+
 // A function from tensors to tensors, without side effects.
 //
 // Edits only append nodes and redirect uses, so they invalidate no pointer. `tidy` then restores
@@ -103,6 +110,9 @@ class Graph {
   // Infers the result types; throws if the operands do not suit the op.
   Node* add(Op op, Values operands, std::string name = {});
 
+  // `value` may depend on the sizes that were computed before, and on no later one. It counts as
+  // an output, and in a tidy graph it comes before any node that uses the symbol.
+  void add_computed_size(std::string symbol, Value* value);
   // Records that the graph is right only for sizes that make `size` zero or more.
   void assume_nonnegative(const Dim& size);
 
@@ -128,6 +138,7 @@ class Graph {
   [[nodiscard]] const std::vector<std::string>& input_names() const { return input_names_; }
   [[nodiscard]] const std::vector<std::string>& output_names() const { return output_names_; }
   [[nodiscard]] const std::vector<Dim>& assumptions() const { return assumptions_; }
+  [[nodiscard]] const std::vector<ComputedSize>& computed_sizes() const { return computed_sizes_; }
   // Grows with every change to the nodes or the outputs.
   [[nodiscard]] std::int64_t edits() const { return edits_; }
   // `add` invalidates iterators, so a pass that edits walks a copy.
@@ -139,6 +150,7 @@ class Graph {
   std::vector<std::string> input_names_;
   std::vector<std::string> output_names_;
   std::vector<Dim> assumptions_;
+  std::vector<ComputedSize> computed_sizes_;
   std::vector<Node*> nodes_;
   std::vector<std::unique_ptr<Value>> input_storage_;
   std::vector<std::unique_ptr<Node>> node_storage_;

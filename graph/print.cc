@@ -15,6 +15,9 @@ class GraphPrinter {
       absl::StrAppend(&text_, "input ", labels_[input], " : ", input->type().to_string(), "\n");
     }
     print_nodes(graph, "");
+    for (const auto& [symbol, value] : graph.computed_sizes()) {
+      absl::StrAppend(&text_, "size ", symbol, " = ", label(value), "\n");
+    }
     for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
       absl::StrAppend(&text_, "output ", graph.output_names()[i], " = ", label(graph.outputs()[i]),
                       "\n");

@@ -1,6 +1,7 @@
 // The generator is SplitMix64 (Steele, Lea and Flood, 2014), with Stafford's 13th mixing function.
 #include "ops/random.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "graph/host_tensor.h"
@@ -15,6 +16,14 @@ Types RandomKey::infer(const Types& operands) {
 
 void RandomKey::evaluate(const Evaluation& /*evaluation*/) {
   unsupported("a random number is not known before the call");
+}
+
+bool draws_random_numbers(const Node& node) {
+  return node.as<RandomKey>() != nullptr ||
+         std::ranges::any_of(node.op().regions(), [](const Graph* region) {
+           return std::ranges::any_of(
+               region->nodes(), [](const Node* inner) { return draws_random_numbers(*inner); });
+         });
 }
 
 Value* build_word(Builder& builder, std::uint64_t bits) {

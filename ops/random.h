@@ -21,6 +21,9 @@ struct RandomKey {
   static void evaluate(const Evaluation& evaluation);
 };
 
+// Whether `node` is a RandomKey, or has one in a region.
+bool draws_random_numbers(const Node& node);
+
 // A uint64 scalar.
 Value* build_word(Builder& builder, std::uint64_t bits);
 

@@ -12,8 +12,6 @@ namespace {
 constexpr std::size_t kBindingCacheBytes = 4 << 20;
 constexpr std::size_t kCachedFeedingEngines = 4;
 
-bool is_on_gpu(const Tensor& tensor) { return tensor.device() == Device::kCuda; }
-
 void require_data(const Tensor& tensor, const char* role, const std::string& name) {
   if (tensor.data() == nullptr && tensor.size() != 0) invalid(role, " '", name, "' has null data");
 }
@@ -36,7 +34,8 @@ std::vector<Tensor> with_decisive_on_host(std::span<const Tensor> inputs,
   return read;
 }
 
-std::string binding_key(std::span<const Tensor> inputs, const std::set<std::size_t>& decisive) {
+std::string binding_key(std::span<const Tensor> inputs, const std::set<std::size_t>& decisive,
+                        const SizeFacts& facts) {
   std::string key;
   key.reserve(inputs.size() * 48);
   for (const Tensor& input : inputs) append_shape_key(key, input.shape());
@@ -44,6 +43,7 @@ std::string binding_key(std::span<const Tensor> inputs, const std::set<std::size
     element_count(inputs[i].shape());
     append_data_key(key, inputs[i]);
   }
+  if (!facts.entries().empty()) key += facts.to_string();
   return key;
 }
 
@@ -86,21 +86,6 @@ std::vector<Tensor> ordered_outputs(const Tensors& outputs, const Binding& bindi
   return ordered;
 }
 
-// Serves a call that has tensors on the GPU with an executable that takes them only on the host.
-void run_through_host(Executable& executable, const Call& call) {
-  const Stream stream = call.stream.value_or(Stream());
-  std::vector<Tensor> inputs;
-  std::vector<Tensor> outputs;
-  for (const Tensor& input : call.inputs) {
-    inputs.push_back(is_on_gpu(input) ? copy_of(input, Device::kCpu, stream) : input);
-  }
-  for (const Tensor& output : call.outputs) {
-    outputs.push_back(allocate_tensor(output.type(), output.shape(), Device::kCpu));
-  }
-  executable.run({call.sizes, inputs, outputs, std::nullopt});
-  for (std::size_t i = 0; i < outputs.size(); ++i) copy_tensor(outputs[i], call.outputs[i], stream);
-}
-
 }  // namespace
 
 EngineOptions engine_options(const SessionOptions& options, const Target& target) {
@@ -111,20 +96,28 @@ EngineOptions engine_options(const SessionOptions& options, const Target& target
 }
 
 Engine::Engine(GraphSource source, EngineOptions options)
-    : device_(options.reference ? DeviceId() : options.backend.passes.target.id()),
+    : device_(options.device()),
       specializer_(std::move(source), std::move(options)),
       decisive_(std::make_shared<std::set<std::size_t>>(specializer_.decisive_inputs())),
       bindings_(kBindingCacheBytes),
       feeding_engines_(kCachedFeedingEngines) {}
 
-template <class Attempt>
-auto Engine::within_memory(const Tensors& inputs, Stream stream, const Attempt& attempt) {
+void Engine::run_within_memory(const Tensors& inputs, OutputsOfCall outputs_of,
+                               std::optional<Stream> stream) {
   BoundCall call = bind_call(inputs, stream);
   while (true) {
     try {
-      return attempt(call.inputs, *call.binding);
+      const std::vector<Tensor> outputs = outputs_of(call);
+      run_call(*call.binding->variant->executable, device_.type,
+               {.sizes = call.binding->sizes,
+                .inputs = call.inputs,
+                .outputs = outputs,
+                .stream = stream,
+                .random_key = call.random_key});
+      return;
     } catch (const NoWorkspace& shortage) {
       const Binding& binding = *call.binding;
+      if (binding.variant->waits_for_sizes()) throw;
       const std::int64_t needed =
           binding.variant->executable->describe(binding.sizes).workspace_bytes;
       if (needed <= 1) throw;
@@ -139,29 +132,36 @@ auto Engine::within_memory(const Tensors& inputs, Stream stream, const Attempt& 
 }
 
 Tensors Engine::run(const Tensors& inputs) {
-  return within_memory(inputs, {}, [&](std::span<const Tensor> ordered, const Binding& binding) {
-    const Graph& graph = *binding.variant->graph;
-    const DeviceId home = {std::ranges::any_of(ordered, is_on_gpu) ? Device::kCuda : Device::kCpu,
-                           device_.index};
+  Tensors named;
+  const auto allocate = [&](const BoundCall& call) {
+    const Graph& graph = *call.binding->variant->graph;
+    const DeviceId home = {call.has_gpu_input ? Device::kCuda : Device::kCpu, device_.index};
     std::vector<Tensor> outputs;
     outputs.reserve(graph.outputs().size());
+    named.clear();
     for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
       outputs.push_back(
-          allocate_tensor(graph.outputs()[i]->element(), binding.output_shapes[i], home));
+          allocate_tensor(graph.outputs()[i]->element(), call.binding->output_shapes[i], home));
+      named.emplace(graph.output_names()[i], outputs.back());
     }
-    execute(binding, ordered, outputs, std::nullopt);
-    Tensors named;
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
-      named.emplace(graph.output_names()[i], std::move(outputs[i]));
-    }
-    return named;
-  });
+    return outputs;
+  };
+  run_within_memory(inputs, allocate, std::nullopt);
+  return named;
 }
 
 void Engine::run(const Tensors& inputs, const Tensors& outputs, Stream stream) {
-  within_memory(inputs, stream, [&](std::span<const Tensor> ordered, const Binding& binding) {
-    execute(binding, ordered, ordered_outputs(outputs, binding), stream);
-  });
+  run_within_memory(
+      inputs, [&](const BoundCall& call) { return ordered_outputs(outputs, *call.binding); },
+      stream);
+}
+
+void Engine::run_into_new(const Tensors& inputs,
+                          absl::FunctionRef<Tensors(const Binding&)> allocate, Stream stream) {
+  const auto ordered = [&](const BoundCall& call) {
+    return ordered_outputs(allocate(*call.binding), *call.binding);
+  };
+  run_within_memory(inputs, ordered, stream);
 }
 
 void Engine::wait(Stream stream) const {
@@ -173,16 +173,56 @@ std::shared_ptr<const Binding> Engine::bind(const Tensors& inputs, Stream stream
   return bind_call(inputs, stream).binding;
 }
 
-Engine::BoundCall Engine::bind_call(const Tensors& inputs, Stream stream, std::int64_t limit) {
+Engine::BoundCall Engine::bind_call(const Tensors& inputs, std::optional<Stream> stream,
+                                    std::int64_t limit) {
   if (inputs.size() > specializer_.source().inputs.size()) {
     const std::vector<std::string> fed = fed_optional_inputs(specializer_.source(), inputs);
     if (!fed.empty()) return engine_feeding(fed)->bind_call(inputs, stream, limit);
   }
   BoundCall call = {.inputs = ordered_inputs(inputs)};
-  call.binding = binding_for(call.inputs, stream, limit);
-  const std::vector<Tensor>& weights = call.binding->variant->weights;
-  call.inputs.insert(call.inputs.end(), weights.begin(), weights.end());
+  call.has_gpu_input = std::ranges::any_of(call.inputs, is_on_gpu);
+  std::unique_lock lock(cache_mutex_);
+  SizeFacts facts = latest_facts_;
+  lock.unlock();
+  if (!facts.entries().empty()) {
+    try {
+      if (try_to_bind(call, facts, stream, limit)) return call;
+    } catch (const Error& error) {
+      // The fault may be that of the facts. If it is not, it comes again below.
+      if (error.code() != absl::StatusCode::kInvalidArgument) throw;
+    }
+    facts = {};
+  }
+  // Each round learns more, unless two graphs round differently and so disagree on a size.
+  constexpr std::size_t kSpareRounds = 8;
+  for (std::size_t round = 0; !try_to_bind(call, facts, stream, limit); ++round) {
+    if (round < 2 * facts.entries().size() + kSpareRounds) continue;
+    invalid("the data gives other sizes each time that they are computed: ", facts.to_string());
+  }
+  if (call.binding->variant->stages != nullptr) {
+    lock.lock();
+    latest_facts_ = std::move(facts);
+  }
   return call;
+}
+
+bool Engine::try_to_bind(BoundCall& call, SizeFacts& facts, std::optional<Stream> stream,
+                         std::int64_t limit) {
+  call.inputs.resize(specializer_.source().inputs.size());
+  call.binding = binding_for(call.inputs, facts, stream.value_or(Stream()), limit);
+  const std::shared_ptr<const Variant> variant = call.binding->variant;
+  call.inputs.insert(call.inputs.end(), variant->weights.begin(), variant->weights.end());
+  if (!variant->waits_for_sizes()) return true;
+  // A call that starts again must draw the same numbers, or its sizes would never settle.
+  if (!call.random_key && !specializer_.options().reference) {
+    call.random_key = specializer_.options().backend.random_keys->next();
+  }
+  StagedExecutable::Progress progress = {call.inputs, call.binding->sizes, stream, call.random_key};
+  if (!variant->stages->run_until_sizes_are_known(progress, facts)) return false;
+  call.inputs = std::move(progress.slots);
+  call.binding =
+      std::make_shared<const Binding>(Binding::complete(variant, std::move(progress.sizes)));
+  return true;
 }
 
 std::shared_ptr<Engine> Engine::engine_feeding(const std::vector<std::string>& names) {
@@ -223,7 +263,8 @@ std::vector<Tensor> Engine::ordered_inputs(const Tensors& inputs) const {
 }
 
 // It goes round again only when another input has turned out to be decisive, and is on a GPU.
-std::shared_ptr<const Binding> Engine::binding_for(std::span<const Tensor> inputs, Stream stream,
+std::shared_ptr<const Binding> Engine::binding_for(std::span<const Tensor> inputs,
+                                                   const SizeFacts& facts, Stream stream,
                                                    std::int64_t limit) {
   while (true) {
     std::unique_lock lock(cache_mutex_);
@@ -231,22 +272,22 @@ std::shared_ptr<const Binding> Engine::binding_for(std::span<const Tensor> input
     lock.unlock();  // Reading a decisive input may wait for the stream.
     const std::vector<Tensor> read = with_decisive_on_host(inputs, *decisive, stream);
     const std::span<const Tensor> readable = read.empty() ? inputs : read;
-    const std::string key = binding_key(readable, *decisive);
+    const std::string key = binding_key(readable, *decisive, facts);
     lock.lock();
     if (const auto* cached = bindings_.find(key);
         cached != nullptr && decisive == decisive_ && limit == 0) {
       return *cached;
     }
     lock.unlock();
-    if (auto binding = bind_anew(readable, limit)) return binding;
+    if (auto binding = bind_anew(readable, facts, limit)) return binding;
   }
 }
 
 std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs,
-                                                 std::int64_t limit) {
+                                                 const SizeFacts& facts, std::int64_t limit) {
   const std::scoped_lock specializer_lock(specializer_mutex_);
   const std::int64_t evictions = specializer_.evictions();
-  std::shared_ptr<const Binding> binding = specializer_.bind(inputs, limit);
+  std::shared_ptr<const Binding> binding = specializer_.bind(inputs, limit, facts);
   const std::set<std::size_t>& decisive = specializer_.decisive_inputs();
 
   const std::scoped_lock cache_lock(cache_mutex_);
@@ -257,23 +298,11 @@ std::shared_ptr<const Binding> Engine::bind_anew(std::span<const Tensor> inputs,
     bindings_.clear();
   }
   if (binding == nullptr) return nullptr;
-  std::string key = binding_key(inputs, decisive);
+  std::string key = binding_key(inputs, decisive, facts);
   const std::size_t bytes = entry_bytes(key, *binding);
   if (bindings_.find(key) != nullptr) bindings_.erase(key);
   bindings_.insert(std::move(key), binding, bytes);
   return binding;
-}
-
-void Engine::execute(const Binding& binding, std::span<const Tensor> inputs,
-                     std::span<const Tensor> outputs, std::optional<Stream> stream) {
-  Executable& executable = *binding.variant->executable;
-  const Call call = {binding.sizes, inputs, outputs, stream};
-  if (device_.type == Device::kCpu &&
-      (std::ranges::any_of(inputs, is_on_gpu) || std::ranges::any_of(outputs, is_on_gpu))) {
-    run_through_host(executable, call);
-    return;
-  }
-  executable.run(call);
 }
 
 }  // namespace fuseline

@@ -10,7 +10,6 @@
 #include "absl/strings/str_join.h"
 #include "backends/device.h"
 #include "ops/source.h"
-#include "runtime/large_weights.h"
 
 namespace fuseline {
 namespace {
@@ -22,7 +21,7 @@ constexpr std::int64_t kFewestVariants = 4;
 constexpr std::int64_t kMostVariants = 32;
 
 void keep_wanted_outputs(Graph& graph, const std::vector<std::string>& wanted) {
-  if (wanted.empty()) return;
+  if (wanted.empty() || graph.outputs().empty()) return;
   const std::vector<std::string>& names = graph.output_names();
   std::set<int> positions;
   for (const std::string& name : wanted) {
@@ -38,11 +37,15 @@ void keep_wanted_outputs(Graph& graph, const std::vector<std::string>& wanted) {
 }
 
 // The values of the graph's symbols, if the inputs have its types and meet its assumptions.
-std::optional<Sizes> sizes_if_covered(const Graph& graph, std::span<const Tensor> inputs) {
+std::optional<Sizes> sizes_if_covered(const Variant& variant, std::span<const Tensor> inputs) {
+  const Graph& graph = *variant.graph;
   Sizes sizes;
   try {
     const std::vector<DeclaredInput> types = inputs_of(graph);
     for (std::size_t i = 0; i < inputs.size(); ++i) bind_shape(types[i], inputs[i].shape(), sizes);
+    if (variant.stages != nullptr) {
+      return variant.stages->bind(sizes) ? std::optional(sizes) : std::nullopt;
+    }
     for (const Dim& size : graph.assumptions()) {
       if (size.evaluate(sizes) < 0) return std::nullopt;
     }
@@ -118,14 +121,19 @@ std::size_t cache_cost(const Variant* variant, const Variant* before) {
 }
 
 Binding binding_of(std::shared_ptr<const Variant> variant, Sizes sizes) {
+  if (variant->waits_for_sizes()) return {std::move(variant), std::move(sizes), {}};
+  return Binding::complete(std::move(variant), std::move(sizes));
+}
+
+}  // namespace
+
+Binding Binding::complete(std::shared_ptr<const Variant> variant, Sizes sizes) {
   Binding binding = {std::move(variant), std::move(sizes), {}};
   for (const Value* output : binding.variant->graph->outputs()) {
     binding.output_shapes.push_back(evaluate(output->shape(), binding.sizes));
   }
   return binding;
 }
-
-}  // namespace
 
 void append_shape_key(std::string& key, const Extents& shape) {
   const std::size_t rank = shape.size();
@@ -154,15 +162,16 @@ std::shared_ptr<const Variant> Specializer::general_variant() {
   }
 }
 
-std::shared_ptr<const Binding> Specializer::bind(std::span<const Tensor> inputs,
-                                                 std::int64_t limit) {
+std::shared_ptr<const Binding> Specializer::bind(std::span<const Tensor> inputs, std::int64_t limit,
+                                                 const SizeFacts& sizes) {
   if (limit == 0) limit = options_.backend.memory_limit;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     require_fixed_sizes(source_.inputs[i], inputs[i].shape());
     element_count(inputs[i].shape());
   }
   while (true) {
-    InputFacts facts = {.size_names_differ = names_several_sizes(source_.inputs, inputs)};
+    InputFacts facts = {.size_names_differ = names_several_sizes(source_.inputs, inputs),
+                        .sizes = sizes};
     for (const std::size_t i : decisive_) {
       const std::string& name = source_.inputs[i].name;
       if (inputs[i].size_bytes() > kMostDecisiveBytes) {
@@ -185,7 +194,7 @@ Binding Specializer::bind_within_limit(std::span<const Tensor> inputs, const Inp
   std::int64_t least = std::numeric_limits<std::int64_t>::max();
   for (std::optional slicing = options_.backend.passes.slicing;;) {
     Binding binding = bind_with_facts(inputs, facts, *slicing);
-    if (limit == 0) return binding;
+    if (limit == 0 || binding.variant->waits_for_sizes()) return binding;
     const std::int64_t needed =
         binding.variant->executable->describe(binding.sizes).workspace_bytes;
     if (needed <= limit) return binding;
@@ -200,24 +209,23 @@ Binding Specializer::bind_within_limit(std::span<const Tensor> inputs, const Inp
 
 std::shared_ptr<const Variant> Specializer::compile(const InputFacts& facts,
                                                     const Slicing& slicing) const {
-  BackendOptions backend = options_.backend;
-  backend.passes.slicing = slicing;
-  const auto graph = std::make_shared<Graph>(source_.import(facts));
-  keep_wanted_outputs(*graph, options_.outputs);
-  std::vector<Tensor> weights = lift_large_weights(*graph, backend.passes);
-  std::vector<Remark> remarks = optimize(*graph, backend.passes);
-  if (backend.passes.target.device == Device::kCuda) {
-    restore_large_weights(*graph, std::exchange(weights, {}));  // To be uploaded.
+  EngineOptions options = options_;
+  options.backend.passes.slicing = slicing;
+  Graph graph = source_.import(facts);
+  keep_wanted_outputs(graph, options_.outputs);
+  if (graph.computed_sizes().empty()) {
+    return std::make_shared<const Variant>(
+        Variant{compile_graph(std::move(graph), options), facts});
   }
-  return std::make_shared<const Variant>(Variant{
-      facts, graph, std::move(weights), std::move(remarks),
-      options_.reference ? make_reference_executable(graph) : make_executable(graph, backend)});
+  CompiledGraph compiled = StagedExecutable::compile(graph, options);
+  const auto* stages = dynamic_cast<const StagedExecutable*>(compiled.executable.get());
+  return std::make_shared<const Variant>(Variant{std::move(compiled), facts, stages});
 }
 
 std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
                                                         const Slicing& slicing) {
   std::string key = absl::StrCat(slicing.key(), facts.size_names_differ, ",", facts.shapes.size(),
-                                 ",", facts.values.size(), ",");
+                                 ",", facts.values.size(), ",", facts.sizes.to_string(), ",");
   for (const auto& [name, shape] : facts.shapes) append_shape_key(key, shape);
   for (const auto& [name, tensor] : facts.values) {
     append_shape_key(key, tensor.shape());
@@ -241,7 +249,7 @@ std::shared_ptr<const Variant> Specializer::variant_for(const InputFacts& facts,
 Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts facts,
                                      const Slicing& slicing) {
   if (std::shared_ptr<const Variant> general = variant_for(facts, slicing)) {
-    if (std::optional<Sizes> sizes = sizes_if_covered(*general->graph, inputs)) {
+    if (std::optional<Sizes> sizes = sizes_if_covered(*general, inputs)) {
       return binding_of(std::move(general), *std::move(sizes));
     }
     if (breaks_matched_name(source_.inputs, *general->graph, inputs)) {
@@ -253,7 +261,7 @@ Binding Specializer::bind_with_facts(std::span<const Tensor> inputs, InputFacts 
   }
   try {
     std::shared_ptr<const Variant> special = variant_for(facts, slicing);
-    std::optional<Sizes> sizes = sizes_if_covered(*special->graph, inputs);
+    std::optional<Sizes> sizes = sizes_if_covered(*special, inputs);
     if (!sizes) invalid("the model does not work for these sizes");
     return binding_of(std::move(special), *std::move(sizes));
   } catch (const UnknownValues&) {

@@ -12,35 +12,33 @@
 #include <string>
 #include <vector>
 
-#include "backends/executable.h"
 #include "backends/lru_cache.h"
 #include "runtime/graph_source.h"
+#include "runtime/staged_executable.h"
 
 namespace fuseline {
-
-struct EngineOptions {
-  BackendOptions backend;
-  std::vector<std::string> outputs;  // Empty for all.
-  // Optimises for the target, but runs the result on the reference back end.
-  bool reference = false;
-};
 
 // Every call reads a decisive input on the host, and every new value costs a compilation.
 constexpr std::int64_t kMostDecisiveBytes = 64 << 10;
 
-struct Variant {
-  InputFacts facts;                    // What it was imported with.
-  std::shared_ptr<const Graph> graph;  // Optimised.
-  std::vector<Tensor> weights;         // For the graph's last inputs; see large_weights.h.
-  std::vector<Remark> remarks;
-  std::unique_ptr<Executable> executable;
+struct Variant : CompiledGraph {
+  InputFacts facts;  // What it was imported with.
+  // The executable, if the graph computes sizes.
+  const StagedExecutable* stages = nullptr;
+
+  // Whether a call must run some of the graph to learn all of its sizes.
+  [[nodiscard]] bool waits_for_sizes() const { return stages != nullptr && stages->waits(); }
 };
 
-// All that follows from the shapes of a call's inputs, and from the data of the decisive ones.
+// All that follows from the shapes of a call's inputs, and from the data of the decisive ones. If
+// the variant waits for sizes, it lacks those and the shapes of the outputs until they are known.
 struct Binding {
   std::shared_ptr<const Variant> variant;
   Sizes sizes;
   std::vector<Extents> output_shapes;  // In the graph's order.
+
+  // All of `sizes` are known.
+  static Binding complete(std::shared_ptr<const Variant> variant, Sizes sizes);
 };
 
 // Not thread-safe, but for `source` and `options`.
@@ -53,7 +51,8 @@ class Specializer {
   // suit the model, or the workspace cannot be brought under the limit. Null if it needs the data
   // of an input that is not on the host, which `decisive_inputs` then lists. A `limit` other than 0
   // takes the place of the options' memory limit.
-  std::shared_ptr<const Binding> bind(std::span<const Tensor> inputs, std::int64_t limit = 0);
+  std::shared_ptr<const Binding> bind(std::span<const Tensor> inputs, std::int64_t limit = 0,
+                                      const SizeFacts& sizes = {});
 
   // The variant for all sizes, or null if the model has none.
   std::shared_ptr<const Variant> general_variant();

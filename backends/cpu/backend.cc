@@ -81,8 +81,9 @@ class CpuExecutable final : public Executable {
     for_each_tensor(*plan, call, [&](std::size_t, const Tensor& tensor, bool is_staged) {
       if (is_staged) bytes = round_up(bytes, kCacheLineBytes) + tensor.size_bytes();
     });
-    if (memory_limit_ > 0 && bytes > memory_limit_) {
-      exhausted("the workspace needs ", bytes, " bytes, but the memory limit is ", memory_limit_);
+    if (memory_limit_ > 0 && bytes + call.held_bytes > memory_limit_) {
+      exhausted("the workspace needs ", bytes + call.held_bytes, " bytes, but the memory limit is ",
+                memory_limit_);
     }
 
     std::optional<WorkspacePool::Lease> workspace;

@@ -39,10 +39,14 @@ class Engine:
         outputs: Sequence[str],
     ) -> None: ...
     def is_on_gpu(self) -> bool: ...
-    def output_types(
-        self, inputs: Mapping[str, Tensor], stream: int, /
-    ) -> list[tuple[str, list[int], str]]:
-        """The name, shape and element type of each output that these inputs give."""
+    def run_into_new(
+        self,
+        inputs: Mapping[str, Tensor],
+        allocate: Callable[[str, list[int], str], Tensor],
+        stream: int,
+        /,
+    ) -> None:
+        """Runs into the buffer that `allocate` gives for each name, shape and element type."""
 
     def run(
         self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], stream: int, /

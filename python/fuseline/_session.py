@@ -105,11 +105,12 @@ class Session:
         stream = library.current_stream(like)
         sources = {name: borrow_input(name, array, library) for name, array in inputs.items()}
         outputs = {}
-        targets = {}
-        for name, shape, dtype in self._engine.output_types(sources, stream):
-            outputs[name] = output = library.empty(like, shape, dtype)
-            targets[name] = library.borrow(output)
-        self._engine.run(sources, targets, stream)
+
+        def allocate(name: str, shape: list[int], dtype: str) -> _native.Tensor:
+            outputs[name] = library.empty(like, shape, dtype)
+            return library.borrow(outputs[name])
+
+        self._engine.run_into_new(sources, allocate, stream)
         return outputs
 
     @property

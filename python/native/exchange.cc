@@ -58,26 +58,30 @@ std::optional<nb::dict> Exchange::run(Engine& engine, const nb::dict& inputs) co
   const Device device = first->tensor.device();
   const Stream stream = api_.current_stream(first->place);
 
-  const std::shared_ptr<const Binding> binding = [&] {
-    const nb::gil_scoped_release release;
-    return engine.bind(sources, stream);
-  }();
-  const Graph& graph = *binding->variant->graph;
+  // The inputs' GPU is not the current one.
+  struct OtherGpu : std::exception {};
   nb::dict outputs;
-  Tensors targets;
-  for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
-    const std::string& name = graph.output_names()[i];
-    if (targets.contains(name)) continue;
-    const nb::object array =
-        allocate(graph.outputs()[i]->element(), binding->output_shapes[i], device);
-    std::optional<View> view = view_of(array);
-    if (!is_beside_first(view)) return std::nullopt;  // The inputs' GPU is not the current one.
-    targets.emplace(name, std::move(view->tensor));
-    outputs[nb::cast(name)] = array;
-  }
-  {
+  const auto allocate_outputs = [&](const Binding& binding) {
+    const nb::gil_scoped_acquire gil;
+    const Graph& graph = *binding.variant->graph;
+    Tensors targets;
+    for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
+      const std::string& name = graph.output_names()[i];
+      if (targets.contains(name)) continue;
+      const nb::object array =
+          allocate(graph.outputs()[i]->element(), binding.output_shapes[i], device);
+      std::optional<View> view = view_of(array);
+      if (!is_beside_first(view)) throw OtherGpu();
+      targets.emplace(name, std::move(view->tensor));
+      outputs[nb::cast(name)] = array;
+    }
+    return targets;
+  };
+  try {
     const Interruptible interruptible;
-    engine.run(sources, targets, stream);
+    engine.run_into_new(sources, allocate_outputs, stream);
+  } catch (const OtherGpu&) {
+    return std::nullopt;
   }
   return outputs;
 }

@@ -6,7 +6,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
@@ -114,18 +113,22 @@ Stream stream_at(std::uintptr_t handle) {
   return reinterpret_cast<CUstream_st*>(handle);  // NOLINT(performance-no-int-to-ptr)
 }
 
-using OutputType = std::tuple<std::string, Extents, const char*>;
-
-std::vector<OutputType> output_types(Engine& engine, const Tensors& inputs, std::uintptr_t stream) {
-  const std::shared_ptr<const Binding> binding = engine.bind(inputs, stream_at(stream));
-  const Graph& graph = *binding->variant->graph;
-  std::vector<OutputType> types;
-  types.reserve(graph.outputs().size());
-  for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
-    types.emplace_back(graph.output_names()[i], binding->output_shapes[i],
-                       name_of(graph.outputs()[i]->element()));
-  }
-  return types;
+// `allocate` takes an output's name, shape and element type, and gives its buffer.
+void run_into_new(Engine& engine, const Tensors& inputs, const nb::callable& allocate,
+                  std::uintptr_t stream) {
+  const auto allocate_outputs = [&](const Binding& binding) {
+    const nb::gil_scoped_acquire gil;
+    const Graph& graph = *binding.variant->graph;
+    Tensors outputs;
+    for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
+      const std::string& name = graph.output_names()[i];
+      outputs[name] = nb::cast<Tensor>(
+          allocate(name, binding.output_shapes[i], name_of(graph.outputs()[i]->element())));
+    }
+    return outputs;
+  };
+  const Interruptible interruptible;
+  engine.run_into_new(inputs, allocate_outputs, stream_at(stream));
 }
 
 void define_engine(nb::module_& module) {
@@ -133,7 +136,7 @@ void define_engine(nb::module_& module) {
       .def("__init__", &construct_engine, "model"_a, "device"_a, "precision"_a, "fusion"_a,
            "threads"_a, "memory_limit"_a, "outputs"_a, WithoutGil())
       .def("is_on_gpu", [](const Engine& engine) { return engine.device() == Device::kCuda; })
-      .def("output_types", &output_types, WithoutGil())
+      .def("run_into_new", &run_into_new)
       .def(
           "run",
           [](Engine& engine, const Tensors& inputs, const Tensors& outputs, std::uintptr_t stream) {

@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <functional>
+#include <ranges>
 
 #include "ops/indexing.h"
 #include "ops/source.h"
 #include "serialization/converters/converters.h"
+#include "serialization/converters/trip_count.h"
 #include "serialization/import/scope.h"
 
 namespace fuseline {
@@ -43,6 +45,13 @@ std::optional<Values> unless_unsupported(Attempt attempt) {
   }
 }
 
+// A number that the graph's structure follows from. Where the data decides it, there is a graph for
+// each value, which a call picks once it has computed the number.
+std::int64_t decided(Conversion& node, Value* scalar) {
+  if (node.scope().region().is_setting(scalar)) return node.known_integers(scalar)[0];
+  return node.known_size(node.cast(scalar, ElementType::kInt64)).constant();
+}
+
 // Both branches must take the same inputs, so each captures all that either does.
 std::optional<Values> branch_at_run_time(Conversion& node, Value* condition) {
   Region& outer = node.scope().region();
@@ -67,9 +76,11 @@ Values convert_if(Conversion& node) {
   Region& region = node.scope().region();
   Value* condition = as_scalar(node, node.input(0), ElementType::kBool);
   if (!region.is_setting(condition)) {
-    if (auto results = branch_at_run_time(node, condition)) return *results;
+    if (auto results = unless_unsupported([&] { return branch_at_run_time(node, condition); })) {
+      return *results;
+    }
   }
-  const char* branch = node.known_scalar(condition) != 0 ? "then_branch" : "else_branch";
+  const char* branch = decided(node, condition) != 0 ? "then_branch" : "else_branch";
   return node.scope().import_subgraph(subgraph_of(node, branch), {}, region);
 }
 
@@ -85,6 +96,7 @@ struct Iteration {
   Value* limit;
   Value* go;
   Values carried;
+  std::int64_t wanted_stacks;
   std::function<Trip(Region& region, Value* number, const Values& carried)> add_trip;
 };
 
@@ -125,7 +137,7 @@ Types row_types_without_trips(Conversion& node, const Iteration& loop) {
     return types_of(*rows);
   }
   const std::vector<OnnxPort>& outputs = subgraph_of(node, "body").outputs;
-  const std::size_t count = node.output_count() - loop.carried.size();
+  const auto count = static_cast<std::size_t>(loop.wanted_stacks);
   Types stated;
   for (const OnnxPort& port : std::span(outputs).last(std::min(count, outputs.size()))) {
     if (const std::optional<Type> type = stated_type_of(port)) stated.push_back(*type);
@@ -161,32 +173,53 @@ std::optional<Values> unrolled(Conversion& node, const Iteration& loop, std::int
   }
   Values results = trip.carried;
   for (const Values& rows : stacks) results.push_back(node.concat(rows, 0));
-  if (number == 0 && node.output_count() > std::ssize(results)) {
+  if (number == 0 && loop.wanted_stacks > 0) {
     std::ranges::copy(empty_stacks(node, loop), std::back_inserter(results));
   }
   return results;
 }
 
-// One Loop op. Gives nothing if the carried values change shape, or the rows cannot be counted.
+// `body`, but it always goes on.
+std::shared_ptr<const Graph> without_condition(const Graph& body) {
+  const auto copy = std::make_shared<Graph>(body.clone());
+  const int count = static_cast<int>(body.outputs().size());
+  copy->add_output("go", Builder(*copy).scalar(ElementType::kBool, 1));
+  std::vector<int> kept = axes_between(0, count);
+  kept[0] = count;
+  copy->keep_outputs(kept);
+  copy->tidy();
+  return copy;
+}
+
+// One Loop op. Gives nothing if the carried values change shape.
 std::optional<Values> rolled(Conversion& node, const Iteration& loop) {
-  Region region(&node.scope().region());
-  const Trip trip = add_any_trip(loop, region);
-  if (types_of(trip.carried) != types_of(loop.carried)) return std::nullopt;
-  Dim trips = 0;
-  if (!trip.rows.empty()) {
-    if (scalar_of(trip.go) != 1 || node.known_scalar(loop.go) == 0) return std::nullopt;
-    trips = node.known_size(loop.limit);
-    if (trips.is_constant() && trips.constant() < 0) return std::nullopt;
-    node.graph().assume_nonnegative(trips);
-  }
-  const auto joined = [](Values first, const Values& second, const Values& third) {
+  const auto joined = [](Values first, const Values& second, const Values& third = {}) {
     first.insert(first.end(), second.begin(), second.end());
     first.insert(first.end(), third.begin(), third.end());
     return first;
   };
-  const Loop op = {finish_region(region, joined({trip.go}, trip.carried, trip.rows)),
-                   static_cast<int>(loop.carried.size()), trips};
-  return node.emit_all(op, joined({loop.limit, loop.go}, loop.carried, region.captured()));
+  Region region(&node.scope().region());
+  const Trip trip = add_any_trip(loop, region);
+  if (types_of(trip.carried) != types_of(loop.carried)) return std::nullopt;
+  const auto carried = static_cast<int>(loop.carried.size());
+  std::optional<Dim> trips =
+      counted_trips(node, loop.go, loop.carried, region, joined({trip.go}, trip.carried));
+  const bool runs_to_limit = scalar_of(trip.go) == 1 && scalar_of(loop.go) == 1;
+  const auto body = finish_region(region, joined({trip.go}, trip.carried, trip.rows));
+  Values operands = joined({loop.limit, loop.go}, loop.carried, region.captured());
+
+  const auto limit = [&] { return max(node.known_size(loop.limit), 0); };
+  if (trips) {
+    if (scalar_of(loop.limit) != static_cast<double>(kNoTripLimit)) trips = min(*trips, limit());
+  } else if (trip.rows.empty()) {
+    return node.emit_all(Loop{body, carried}, operands);
+  } else {
+    trips = runs_to_limit ? limit()
+                          : node.known_size(count_trips_by_running(node, *body, operands, carried));
+  }
+  operands[0] = node.size(*trips);
+  operands[1] = node.scalar(ElementType::kBool, 1);
+  return node.emit_all(Loop{without_condition(*body), carried, *trips}, operands);
 }
 
 // A short loop is unrolled and a longer one is not, unless nothing else can serve it.
@@ -200,34 +233,64 @@ Values lower_iteration(Conversion& node, const Iteration& loop) {
   }
   if (auto results = unless_unsupported([&] { return rolled(node, loop); })) return *results;
   std::int64_t trips = 0;
-  const auto results = unrolled(node, loop, node.known_integers(loop.limit)[0], [&](Value* go) {
+  const auto results = unrolled(node, loop, decided(node, loop.limit), [&](Value* go) {
     return ++trips <= kMostUnrolled ? std::optional(node.known_scalar(go)) : std::nullopt;
   });
   if (!results) unsupported("it must be unrolled, but runs more than ", kMostUnrolled, " times");
   return *results;
 }
 
-// Without a condition among the inputs, the body's own is ignored.
+// Whether the body's output is its input, unchanged.
+bool passes_through(const OnnxGraph& body, std::size_t input, std::size_t output) {
+  if (input >= body.inputs.size() || output >= body.outputs.size()) return false;
+  std::string name = body.outputs[output].name;
+  for (const OnnxNode& node : std::views::reverse(body.nodes)) {
+    const bool is_copy = node.op == "Identity" && node.domain.empty() && node.inputs.size() == 1;
+    if (is_copy && node.outputs == std::vector{name}) name = node.inputs[0];
+  }
+  return name == body.inputs[input].name;
+}
+
+// Without a condition among the inputs, the body's own is ignored. Exporters carry weights and
+// sizes through a loop unchanged; the body gets those as what they are outside.
 Values convert_loop(Conversion& node) {
   Value* limit = node.optional_input(0);
   Value* go = node.optional_input(1);
   if (limit == nullptr && go == nullptr) invalid("the loop never ends");
-  const auto add_trip = [&](Region& region, Value* number, Values arguments) {
+  const OnnxGraph& body = subgraph_of(node, "body");
+  Values results = node.inputs_from(2);
+  std::vector<std::size_t> changing;
+  Values carried;
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (passes_through(body, 2 + i, 1 + i)) continue;
+    changing.push_back(i);
+    carried.push_back(results[i]);
+  }
+  const auto add_trip = [&](Region& region, Value* number, const Values& state) {
     Builder builder(region.graph());
     Value* yes = builder.scalar(ElementType::kBool, 1);
-    const std::size_t carried = arguments.size();
-    arguments.insert(arguments.begin(), {number, yes});
-    const Values outputs =
-        node.scope().import_subgraph(subgraph_of(node, "body"), arguments, region);
+    Values arguments = {number, yes};
+    for (std::size_t i = 0, next = 0; i < results.size(); ++i) {
+      const bool changes = next < changing.size() && changing[next] == i;
+      arguments.push_back(changes ? state[next++]
+                                  : region.capture(results[i], node.scope().region()));
+    }
+    const Values outputs = node.scope().import_subgraph(body, arguments, region);
     if (outputs.empty()) invalid("the body has no outputs");
-    return trip_of(go != nullptr ? as_scalar(builder, outputs[0], ElementType::kBool) : yes,
-                   std::span(outputs).subspan(1), carried);
+    Trip trip = trip_of(go != nullptr ? as_scalar(builder, outputs[0], ElementType::kBool) : yes,
+                        std::span(outputs).subspan(1), results.size());
+    trip.carried.clear();
+    for (const std::size_t i : changing) trip.carried.push_back(outputs[1 + i]);
+    return trip;
   };
-  return lower_iteration(
+  const Values ends = lower_iteration(
       node,
       {limit != nullptr ? as_scalar(node, limit, ElementType::kInt64) : node.size(kNoTripLimit),
        go != nullptr ? as_scalar(node, go, ElementType::kBool) : node.scalar(ElementType::kBool, 1),
-       node.inputs_from(2), add_trip});
+       carried, node.output_count() - std::ssize(results), add_trip});
+  for (std::size_t i = 0; i < changing.size(); ++i) results[changing[i]] = ends[i];
+  results.insert(results.end(), ends.begin() + std::ssize(changing), ends.end());
+  return results;
 }
 
 std::int64_t scan_setting(const Conversion& node, const char* attribute, std::size_t index) {
@@ -274,8 +337,9 @@ Values convert_scan(Conversion& node) {
                    node.scope().import_subgraph(subgraph_of(node, "body"), arguments, region),
                    states.size());
   };
-  Values results = lower_iteration(node, {node.size(sequences[0]->shape()[0]),
-                                          node.scalar(ElementType::kBool, 1), states, add_trip});
+  Values results = lower_iteration(
+      node, {node.size(sequences[0]->shape()[0]), node.scalar(ElementType::kBool, 1), states,
+             node.output_count() - std::ssize(states), add_trip});
   for (std::size_t i = 0; states.size() + i < results.size(); ++i) {
     Value*& stack = results[states.size() + i];
     if (scan_setting(node, "scan_output_directions", i) != 0) stack = node.reverse(stack, 0);
@@ -289,10 +353,9 @@ Values convert_scan(Conversion& node) {
 
 OpFamily control_flow_ops() {
   return {
-      {"If", convert_if, 1, "else_branch then_branch",
-       "if the data decides it, both branches have the same shapes"},
+      {"If", convert_if, 1, "else_branch then_branch"},
       {"Loop", convert_loop, kAnyCount, "body",
-       "if the data decides when it ends, no scan outputs and no changing shapes"},
+       "if the data decides when it ends, no shapes that change from trip to trip"},
       {"Scan", convert_scan, kAnyCount,
        "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes "
        "scan_output_directions",

@@ -41,6 +41,7 @@ OpFamily reduction_ops();
 OpFamily resize_ops();
 OpFamily retired_ops();
 OpFamily sampling_ops();
+OpFamily selection_ops();
 OpFamily sequence_ops();
 OpFamily shape_ops();
 OpFamily signal_ops();

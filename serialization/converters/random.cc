@@ -7,14 +7,15 @@
 
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
+#include "serialization/import/scope.h"
 
 namespace fuseline {
 namespace {
 
 using enum PointwiseKind;
 
-// A seed of the node's own takes the place of the session's. Each draw also has a number, the size
-// of the graph so far, which keeps equal nodes and the trips of an unrolled loop apart.
+// A seed of the node's own takes the place of the session's. Each draw also has a number, which
+// keeps equal nodes and the trips of an unrolled loop apart, and is the same in every import.
 Value* draw_words(Conversion& node, const Shape& shape) {
   Value* key = node.emit(RandomKey{}, {});
   const auto part = [&](int index) { return node.reshape(node.slice(key, 0, index, 1), {}); };
@@ -25,7 +26,7 @@ Value* draw_words(Conversion& node, const Shape& shape) {
                                         ? std::optional<double>(node.find<std::int64_t>("seed"))
                                         : std::optional<double>(node.find<float>("seed"));
   Value* seed = own ? build_word(node, std::bit_cast<std::uint64_t>(*own)) : part(RandomKey::kSeed);
-  Value* number = build_hash(node, build_word(node, node.graph().nodes().size()));
+  Value* number = build_hash(node, build_word(node, node.scope().number_for(node.label())));
   return build_random_words(node, absorb(absorb(number, seed), part(RandomKey::kCall)), shape);
 }
 

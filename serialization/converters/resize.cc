@@ -1,19 +1,70 @@
-// Resize and Upsample: along each axis in turn, a weighted sum of gathered elements. The indices
-// and weights are computed at import, so the sizes of the axes that change must be known.
+// Resize and Upsample: along each axis in turn, a weighted sum of gathered elements. The graph
+// computes the indices and the weights, so they are constants where the sizes are.
 #include <algorithm>
 #include <cmath>
 
 #include "graph/host_tensor.h"
+#include "ops/movement.h"
+#include "ops/source.h"
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
+#include "serialization/import/scope.h"
 
 namespace fuseline {
 namespace {
 
+// Coordinates in the graph, for formulas. They are float64, and may be rounded to float32 after
+// each step, which gives float32's own results on any device and under any precision.
+class Coordinates {
+ public:
+  Coordinates(Conversion& node, Value* value, bool in_float32 = false)
+      : node_(&node), in_float32_(in_float32) {
+    if (in_float32) value = node.cast(value, ElementType::kFloat32);
+    value_ = node.cast(value, ElementType::kFloat64);
+  }
+
+  [[nodiscard]] Value* value() const { return value_; }
+  // Others with the same rounding.
+  [[nodiscard]] Coordinates like(Value* value) const { return {*node_, value, in_float32_}; }
+  [[nodiscard]] Coordinates like(double number) const {
+    return like(node_->number(value_, number));
+  }
+  [[nodiscard]] Coordinates like(const Coordinates& other) const { return like(other.value_); }
+
+  [[nodiscard]] Coordinates apply(PointwiseKind kind) const {
+    return like(node_->unary(kind, value_));
+  }
+  [[nodiscard]] Coordinates apply(PointwiseKind kind, const Coordinates& other) const {
+    return like(node_->pointwise(kind, {value_, other.value_}));
+  }
+  [[nodiscard]] Coordinates apply(PointwiseKind kind, double number) const {
+    return apply(kind, like(number));
+  }
+  Coordinates operator+(const auto& other) const { return apply(PointwiseKind::kAdd, other); }
+  Coordinates operator-(const auto& other) const { return apply(PointwiseKind::kSub, other); }
+  Coordinates operator*(const auto& other) const { return apply(PointwiseKind::kMul, other); }
+  Coordinates operator/(const auto& other) const { return apply(PointwiseKind::kDiv, other); }
+  // These where `condition` holds, and else `other`.
+  [[nodiscard]] Coordinates where(Value* condition, const auto& other) const {
+    return like(node_->select(condition, value_, like(other).value_));
+  }
+  [[nodiscard]] Value* is_below(const auto& other) const {
+    return node_->less(value_, like(other).value_);
+  }
+  [[nodiscard]] Value* is_above(const auto& other) const {
+    return node_->less(like(other).value_, value_);
+  }
+
+ private:
+  Conversion* node_;
+  bool in_float32_;
+  Value* value_;
+};
+
 struct ResizedAxis {
   int axis;
-  double scale = 1;
-  std::optional<std::int64_t> size;  // Where it is given and does not follow from the scale.
+  Value* scale = nullptr;   // A float64 scalar.
+  std::optional<Dim> size;  // Where it is given and does not follow from the scale.
   double crop_start = 0;
   double crop_end = 1;
 };
@@ -34,48 +85,87 @@ Value* resize_input(const Conversion& node, int index) {
   return value != nullptr && element_count(value->shape()) != 0 ? value : nullptr;
 }
 
-void apply_aspect_policy(const Conversion& node, std::vector<ResizedAxis>& axes) {
+Coordinates extent_of(Conversion& node, int axis) {
+  return {node, node.size(node.input(0)->shape()[axis])};
+}
+
+Dim size_in(Conversion& node, const Coordinates& number) {
+  const Dim size =
+      node.known_size(node.cast(number.apply(PointwiseKind::kFloor).value(), ElementType::kInt64));
+  node.graph().assume_nonnegative(size);
+  return size;
+}
+
+void apply_aspect_policy(Conversion& node, std::vector<ResizedAxis>& axes) {
   const std::string policy = node.text("keep_aspect_ratio_policy", "stretch");
-  if (policy == "stretch") return;
+  if (policy == "stretch" || axes.empty()) return;
   if (policy != "not_larger" && policy != "not_smaller") invalid("no such policy: ", policy);
-  const auto [least, most] = std::ranges::minmax(axes, {}, &ResizedAxis::scale);
+  const PointwiseKind extreme = policy == "not_larger" ? PointwiseKind::kMin : PointwiseKind::kMax;
+  Value* scale = axes[0].scale;
+  for (const ResizedAxis& resized : axes) scale = node.pointwise(extreme, {scale, resized.scale});
   for (ResizedAxis& resized : axes) {
-    resized.scale = policy == "not_larger" ? least.scale : most.scale;
-    const auto extent = static_cast<double>(node.input(0)->shape()[resized.axis].constant());
-    resized.size = std::llround(resized.scale * extent);
+    resized.scale = scale;
+    resized.size = size_in(node, Coordinates(node, scale) * extent_of(node, resized.axis) + 0.5);
   }
 }
 
-void read_target_sizes(const Conversion& node, Value* sizes, std::vector<ResizedAxis>& axes) {
+void read_target_sizes(Conversion& node, Value* sizes, std::vector<ResizedAxis>& axes) {
   const Shape targets = node.known_sizes(sizes);
+  const Shape& shape = node.input(0)->shape();
   require_equal(std::ssize(targets), std::ssize(axes), "the counts of sizes and of axes");
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    const Dim& extent = node.input(0)->shape()[axes[i].axis];
-    if (targets[i] == extent) continue;
-    axes[i].size = targets[i].constant();
-    axes[i].scale =
-        static_cast<double>(targets[i].constant()) / static_cast<double>(extent.constant());
+    const int axis = axes[i].axis;
+    // Sizes that come as data most likely leave the batch and the channels of images alone.
+    if (axes.size() >= 4 && axis < 2 && targets[i].as_symbol() &&
+        node.scope().region().computed_sizes().is_computed(targets[i])) {
+      require_equal(targets[i], shape[axis], "the sizes of a batch or of channels");
+    }
+    if (targets[i] == shape[axis]) continue;
+    if ((-1 - targets[i]).is_nonnegative())
+      invalid("a size in ", to_string(targets), " is negative");
+    node.graph().assume_nonnegative(targets[i]);
+    axes[i].size = targets[i];
+    const Coordinates extent = extent_of(node, axis).apply(PointwiseKind::kMax, 1);
+    axes[i].scale = (Coordinates(node, node.size(targets[i])) / extent).value();
   }
   apply_aspect_policy(node, axes);
 }
 
-std::vector<double> given_scales(const Conversion& node) {
+// Exporters join the constant scales of some axes with those that they compute for the others.
+Values elements_of_scales(Conversion& node, Value* scales) {
+  const bool is_joined = scales->defined_by<Concat>() != nullptr && scales->rank() == 1;
+  Values elements;
+  for (Value* part :
+       is_joined ? scales->producer()->operands() : Values{node.constant(node.known(scales))}) {
+    const std::int64_t count = element_count(part->shape()).constant();
+    if (count > kMostAxes) unsupported(count, " axes pass the limit of ", kMostAxes);
+    part = node.reshape(node.cast(part, ElementType::kFloat64), {count});
+    for (int i = 0; i < count; ++i) elements.push_back(node.reshape(node.slice(part, 0, i, 1), {}));
+  }
+  return elements;
+}
+
+Values given_scales(Conversion& node) {
   if (Value* scales = resize_input(node, is_legacy_resize(node) ? 1 : 2)) {
-    return reals_of(node.known(scales));
+    return elements_of_scales(node, scales);
   }
   const auto scales = node.find<std::vector<float>>("scales");
   if (!scales) invalid("it has neither scales nor sizes");
-  return {scales->begin(), scales->end()};
+  Values elements;
+  for (const float scale : *scales) elements.push_back(node.scalar(ElementType::kFloat64, scale));
+  return elements;
 }
 
-std::vector<ResizedAxis> resized_axes(const Conversion& node) {
+std::vector<ResizedAxis> resized_axes(Conversion& node) {
   const int rank = node.input(0)->rank();
   std::vector<ResizedAxis> axes;
-  for (const int axis : node.axes(4, rank).value_or(axes_between(0, rank))) axes.push_back({axis});
+  for (const int axis : node.axes(4, rank).value_or(axes_between(0, rank))) {
+    axes.push_back({axis, node.scalar(ElementType::kFloat64, 1)});
+  }
   if (Value* sizes = resize_input(node, 3)) {
     read_target_sizes(node, sizes, axes);
   } else {
-    const std::vector<double> scales = given_scales(node);
+    const Values scales = given_scales(node);
     require_equal(std::ssize(scales), std::ssize(axes), "the counts of scales and of axes");
     for (std::size_t i = 0; i < axes.size(); ++i) axes[i].scale = scales[i];
   }
@@ -86,152 +176,160 @@ std::vector<ResizedAxis> resized_axes(const Conversion& node) {
   for (std::size_t i = 0; i < axes.size(); ++i) {
     axes[i].crop_start = bounds[i];
     axes[i].crop_end = bounds[i + axes.size()];
+    if (!std::isfinite(axes[i].crop_end - axes[i].crop_start)) invalid("roi is not finite");
   }
   return axes;
 }
 
-// Where in an axis of size `in` the element `x` of the `out` resized ones lies.
-template <class Real>
-Real source_position(const std::string& geometry, const ResizedAxis& resized, Real in, Real out,
-                     Real x) {
-  constexpr Real kHalf = 0.5;
-  const auto scale = static_cast<Real>(resized.scale);
-  const Real center = (x + kHalf) / scale;
-  if (geometry == "half_pixel") return center - kHalf;
-  if (geometry == "half_pixel_symmetric") return center - kHalf + (in - out / scale) / 2;
-  if (geometry == "pytorch_half_pixel") return out > 1 ? center - kHalf : 0;
-  if (geometry == "tf_half_pixel_for_nn") return center;
-  if (geometry == "asymmetric") return x / scale;
-  if (geometry == "align_corners") return out > 1 ? x * (in - 1) / (out - 1) : 0;
-  if (geometry != "tf_crop_and_resize") unsupported("unsupported transformation '", geometry, "'");
-  const auto start = static_cast<Real>(resized.crop_start);
-  const auto end = static_cast<Real>(resized.crop_end);
-  if (out <= 1) return (start + end) / 2 * (in - 1);
-  return start * (in - 1) + x * (end - start) * (in - 1) / (out - 1);
+// The size is the floor of extent * scale in float32. For a scale that stands for a simple ratio,
+// and is not so far below it that a whole product would be rounded down, that is a quotient.
+Dim scaled_size(Conversion& node, const ResizedAxis& resized) {
+  constexpr int kLargestDenominator = 1024;
+  constexpr std::int64_t kExactProducts = 1 << 22;
+  const Dim extent = node.input(0)->shape()[resized.axis];
+  const std::optional<double> scale = scalar_of(resized.scale);
+  for (int below = 1; scale && !extent.is_constant() && below <= kLargestDenominator; ++below) {
+    const std::int64_t above = std::llround(*scale * below);
+    const double ratio = static_cast<double>(above) / below;
+    if (static_cast<float>(ratio) != *scale || *scale <= ratio * (1 - 0x1p-25)) continue;
+    node.graph().assume_nonnegative(kExactProducts - extent * above);
+    return floor_div(extent * above, below);
+  }
+  const Coordinates product = extent_of(node, resized.axis) * Coordinates(node, resized.scale);
+  return size_in(node, {node, product.value(), /*in_float32=*/true});
 }
 
+// Where in the input's axis each of the `size` resized elements lies.
+//
 // A scale or a crop that the model states is a float32 that stands for a ratio such as 1/3. Only
 // float32 arithmetic gets that ratio's whole positions back, and a hair's breadth picks another
 // element where the nearest is taken. A ratio of sizes is exact in float64.
-std::vector<double> source_positions(const Conversion& node, const ResizedAxis& resized, double in,
-                                     double out) {
+Coordinates source_positions(Conversion& node, const ResizedAxis& resized, const Dim& size) {
   const std::string geometry = resize_geometry(node);
   const bool in_float32 = node.text("mode", "nearest") == "nearest" &&
                           (!resized.size || geometry == "tf_crop_and_resize");
-  const auto position_in = [&]<class Real>(Real x) {
-    return source_position(geometry, resized, static_cast<Real>(in), static_cast<Real>(out), x);
-  };
-  std::vector<double> positions;
-  for (std::int64_t i = 0; i < static_cast<std::int64_t>(out); ++i) {
-    positions.push_back(in_float32 ? position_in(static_cast<float>(i))
-                                   : position_in(static_cast<double>(i)));
-    if (!std::isfinite(positions.back())) invalid("roi is not finite");
-  }
-  return positions;
+  const Coordinates x(node, node.iota(size), in_float32);
+  const Coordinates in = x.like(extent_of(node, resized.axis));
+  const Coordinates out = x.like(node.size(size));
+  const Coordinates scale = x.like(resized.scale);
+  const Coordinates center = (x + 0.5) / scale;
+  if (geometry == "half_pixel") return center - 0.5;
+  if (geometry == "half_pixel_symmetric") return center - 0.5 + (in - out / scale) / 2.0;
+  if (geometry == "pytorch_half_pixel") return (center - 0.5).where(out.is_above(1.0), 0.0);
+  if (geometry == "tf_half_pixel_for_nn") return center;
+  if (geometry == "asymmetric") return x / scale;
+  const Coordinates steps = (out - 1.0).apply(PointwiseKind::kMax, 1.0);
+  if (geometry == "align_corners") return x * (in - 1.0) / steps;
+  if (geometry != "tf_crop_and_resize") unsupported("unsupported transformation '", geometry, "'");
+  const Coordinates start = x.like(resized.crop_start);
+  const Coordinates end = x.like(resized.crop_end);
+  return (start * (in - 1.0) + x * (end - start) * (in - 1.0) / steps)
+      .where(out.is_above(1.0), (start + end) / 2.0 * (in - 1.0));
 }
 
-std::string nearest_rounding(const Conversion& node, double scale) {
-  if (is_legacy_resize(node)) return scale < 1 ? "ceil" : "floor";
-  return node.text("nearest_mode", "round_prefer_floor");
-}
-
-// A position that is whole or a half but for rounding counts as that.
-double nearest_index(const std::string& rounding, double position) {
-  if (const double half = std::round(2 * position) / 2; std::fabs(position - half) < 1e-9) {
-    position = half;
-  }
-  if (rounding == "floor") return std::floor(position);
-  if (rounding == "ceil") return std::ceil(position);
-  if (rounding == "round_prefer_floor") return std::ceil(position - 0.5);
-  if (rounding == "round_prefer_ceil") return std::floor(position + 0.5);
+Coordinates nearest_places(Conversion& node, const ResizedAxis& resized, Value* positions) {
+  using enum PointwiseKind;
+  // A position that is whole or a half but for rounding counts as that.
+  constexpr double kSlack = 1e-9;
+  const Coordinates at(node, positions);
+  const Coordinates down = (at + kSlack).apply(kFloor);
+  const Coordinates up = (at - kSlack).apply(kCeil);
+  if (is_legacy_resize(node)) return up.where(at.like(resized.scale).is_below(1.0), down);
+  const std::string rounding = node.text("nearest_mode", "round_prefer_floor");
+  if (rounding == "floor") return down;
+  if (rounding == "ceil") return up;
+  if (rounding == "round_prefer_floor") return (at - (0.5 + kSlack)).apply(kCeil);
+  if (rounding == "round_prefer_ceil") return (at + (0.5 + kSlack)).apply(kFloor);
   unsupported("unsupported nearest_mode '", rounding, "'");
 }
 
-Value* indices_within(Conversion& node, std::vector<double> places, Extents shape, double extent) {
-  for (double& place : places) place = std::clamp(place, 0.0, extent - 1);
-  return node.constant(tensor_of_reals(ElementType::kInt32, std::move(shape), places));
+Value* take_within(Conversion& node, Value* x, const Coordinates& places, int axis) {
+  using enum PointwiseKind;
+  const Coordinates inside = places.apply(kMin, extent_of(node, axis) - 1.0).apply(kMax, 0.0);
+  return lower_take(node, x, node.cast(inside.value(), ElementType::kInt32), axis);
+}
+
+Value* lies_outside(Conversion& node, const Coordinates& places, int axis) {
+  return node.pointwise(PointwiseKind::kOr,
+                        {places.is_below(0.0), places.is_above(extent_of(node, axis) - 1.0)});
 }
 
 // Keys' cubic convolution kernel.
-double cubic_weight(double distance, double a) {
-  if (distance >= 2) return 0;
-  if (distance > 1) return a * (((distance - 5) * distance + 8) * distance - 4);
-  return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
+Coordinates cubic_weights(const Coordinates& distance, double a) {
+  const Coordinates far = (((distance - 5.0) * distance + 8.0) * distance - 4.0) * a;
+  const Coordinates near = (distance * (a + 2) - (a + 3)) * distance * distance + 1.0;
+  return far.where(distance.is_above(1.0), near).where(distance.is_below(2.0), 0.0);
 }
 
 // Antialiasing stretches the filter by the factor that the axis shrinks by.
-Value* interpolate(Conversion& node, Value* x, const ResizedAxis& resized,
-                   const std::vector<double>& positions) {
+Value* interpolate(Conversion& node, Value* x, const ResizedAxis& resized, Value* positions) {
+  using enum PointwiseKind;
   const std::string mode = node.text("mode", "");
   if (mode != "linear" && mode != "cubic") unsupported("unsupported mode '", mode, "'");
   const bool is_cubic = mode == "cubic";
-  const double a = node.real("cubic_coeff_a", -0.75F);
-  const bool excludes_outside = node.flag("exclude_outside");
-  const double density = node.flag("antialias") ? std::min(resized.scale, 1.0) : 1;
-  const auto reach = static_cast<std::int64_t>(std::ceil((is_cubic ? 2 : 1) / density));
-  const auto extent = static_cast<double>(x->shape()[resized.axis].constant());
-
-  std::vector<double> places;
-  std::vector<double> weights;
-  for (const double position : positions) {
-    double sum = 0;
-    for (std::int64_t tap = 1 - reach; tap <= reach; ++tap) {
-      const double place = places.emplace_back(std::floor(position) + static_cast<double>(tap));
-      const double distance = std::fabs(place - position) * density;
-      const double weight = is_cubic ? cubic_weight(distance, a) : std::max(1 - distance, 0.0);
-      sum += weights.emplace_back(excludes_outside && (place < 0 || place >= extent) ? 0 : weight);
-    }
-    for (double& weight : std::span(weights).last(2 * reach)) weight /= sum;
+  const Coordinates at(node, node.insert_axis(positions, 0));  // The taps come before the elements.
+  const Coordinates density =
+      node.flag("antialias") ? at.like(resized.scale).apply(kMin, 1.0) : at.like(1.0);
+  const Dim reach = size_in(node, (at.like(is_cubic ? 2.0 : 1.0) / density).apply(kCeil));
+  const Coordinates places =
+      at.apply(kFloor) + at.like(node.sub(node.iota(2 * reach, 0, 2), node.size(reach - 1)));
+  const Coordinates distance = (places - at).apply(kAbs) * density;
+  Coordinates weights = is_cubic ? cubic_weights(distance, node.real("cubic_coeff_a", -0.75F))
+                                 : (at.like(1.0) - distance).apply(kRelu);
+  if (node.flag("exclude_outside")) {
+    weights = at.like(0.0).where(lies_outside(node, places, resized.axis), weights);
   }
-  const Extents table = {std::ssize(positions), 2 * reach};
-  Value* taps = lower_take(node, x, indices_within(node, places, table, extent), resized.axis);
-  Extents spread = table;
+  weights = weights / at.like(node.reduce(ReduceKind::kSum, weights.value(), {0}));
+
+  Value* taps = take_within(node, x, places, resized.axis);
+  Shape spread = places.value()->shape();
   spread.resize(taps->rank() - resized.axis, 1);
-  Value* terms = node.mul(taps, node.constant(tensor_of_reals(x->element(), spread, weights)));
-  return node.remove_axis(node.reduce(ReduceKind::kSum, terms, {resized.axis + 1}),
-                          resized.axis + 1);
+  Value* terms = node.mul(taps, node.reshape(node.cast(weights.value(), x->element()), spread));
+  return node.remove_axis(node.reduce(ReduceKind::kSum, terms, {resized.axis}), resized.axis);
 }
 
-// Whether each element is simply repeated, which needs no table and so no known size.
-bool only_repeats(const Conversion& node, const ResizedAxis& resized) {
-  if (node.text("mode", "nearest") != "nearest" || resized.scale != std::floor(resized.scale)) {
-    return false;
-  }
+// Whether each element is simply repeated, which needs no table.
+bool only_repeats(const Conversion& node, double scale) {
+  if (node.text("mode", "nearest") != "nearest" || scale != std::floor(scale)) return false;
   const std::string geometry = resize_geometry(node);
-  const std::string rounding = nearest_rounding(node, resized.scale);
+  const std::string rounding =
+      is_legacy_resize(node) ? "floor" : node.text("nearest_mode", "round_prefer_floor");
   return geometry == "asymmetric"
              ? rounding == "floor"
              : geometry == "half_pixel" && rounding.starts_with("round_prefer_");
 }
 
 Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
-  constexpr double kMostSize = 1 << 24;
-  if (!(resized.scale >= 1 / kMostSize && resized.scale <= kMostSize)) {
-    invalid(resized.scale, " is not a possible scale");
+  constexpr std::int64_t kMostSize = 1 << 24;
+  if (resized.size == 0) return node.slice(x, resized.axis, 0, 0);
+  if (const std::optional<double> scale = scalar_of(resized.scale)) {
+    if (!(*scale >= 1.0 / kMostSize && *scale <= kMostSize)) {
+      invalid(*scale, " is not a possible scale");
+    }
+    if (only_repeats(node, *scale) && !resized.size) {
+      return lower_repeat(node, x, resized.axis, static_cast<std::int64_t>(*scale));
+    }
   }
-  if (only_repeats(node, resized)) {
-    return lower_repeat(node, x, resized.axis, static_cast<std::int64_t>(resized.scale));
+  const Dim extent = x->shape()[resized.axis];
+  const Dim size = resized.size ? *resized.size : scaled_size(node, resized);
+  if (size == 0) return node.slice(x, resized.axis, 0, 0);
+  if (const Dim count = extent == 0 ? 0 : floor_div(size, extent);
+      count.is_constant() && count * extent == size && resized.size &&
+      only_repeats(node, static_cast<double>(count.constant()))) {
+    return lower_repeat(node, x, resized.axis, count);
   }
-  const auto in = static_cast<double>(x->shape()[resized.axis].constant());
-  const double out = resized.size ? static_cast<double>(*resized.size)
-                                  : std::floor(static_cast<float>(in * resized.scale));
-  if (std::max(in, out) > kMostSize) unsupported("an axis has more than ", kMostSize, " elements");
-  if (out == 0) return node.slice(x, resized.axis, 0, 0);
-  std::vector<double> positions = source_positions(node, resized, in, out);
-  std::vector<double> outside = positions;
-  for (double& position : outside) position = position < 0 || position > in - 1 ? 1 : 0;
-  if (node.text("mode", "nearest") == "nearest") {
-    const std::string rounding = nearest_rounding(node, resized.scale);
-    for (double& position : positions) position = nearest_index(rounding, position);
-    x = lower_take(node, x, indices_within(node, positions, {std::ssize(positions)}, in),
-                   resized.axis);
-  } else {
-    x = interpolate(node, x, resized, positions);
+  for (const Dim& room : {kMostSize - extent, kMostSize - size}) {
+    if ((-1 - room).is_nonnegative()) unsupported("an axis has more than ", kMostSize, " elements");
+    node.graph().assume_nonnegative(room);
   }
+  const Coordinates positions = source_positions(node, resized, size);
+  x = node.text("mode", "nearest") == "nearest"
+          ? take_within(node, x, nearest_places(node, resized, positions.value()), resized.axis)
+          : interpolate(node, x, resized, positions.value());
   if (resize_geometry(node) != "tf_crop_and_resize") return x;
-  Value* mask = node.constant(tensor_of_reals(ElementType::kBool, {std::ssize(outside)}, outside));
-  return node.select(node.along(mask, resized.axis, x->rank()),
-                     node.number(x, node.real("extrapolation_value", 0)), x);
+  return node.select(
+      node.along(lies_outside(node, positions, resized.axis), resized.axis, x->rank()),
+      node.number(x, node.real("extrapolation_value", 0)), x);
 }
 
 // The cast that follows truncates, as ONNX Runtime does after plain linear interpolation, but
@@ -252,7 +350,7 @@ Values convert_resize(Conversion& node) {
   }
   if (interpolates) x = has_integers ? node.cast(x, ElementType::kFloat64) : node.widened(x);
   for (const ResizedAxis& resized : resized_axes(node)) {
-    if (resized.scale != 1 || resized.crop_start != 0 || resized.crop_end != 1) {
+    if (scalar_of(resized.scale) != 1 || resized.crop_start != 0 || resized.crop_end != 1) {
       x = resize_axis(node, x, resized);
     }
   }

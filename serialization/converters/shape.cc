@@ -6,6 +6,7 @@
 #include "ops/movement.h"
 #include "ops/source.h"
 #include "serialization/converters/converters.h"
+#include "serialization/import/scope.h"
 #include "serialization/import/size_tracker.h"
 
 namespace fuseline {
@@ -58,22 +59,54 @@ Values convert_shape(Conversion& node) {
 
 Values convert_size(Conversion& node) { return {node.size(element_count(node.input(0)->shape()))}; }
 
+// A real that is a whole constant or a cast size, as that size.
+std::optional<Dim> whole_number_in(Conversion& node, const Value* x) {
+  constexpr double kExactInFloat32 = 1 << 24;
+  if (const std::optional<double> number = scalar_of(x)) {
+    if (*number != std::floor(*number) || std::fabs(*number) > kExactInFloat32) return std::nullopt;
+    return static_cast<std::int64_t>(*number);
+  }
+  if (x->defined_by<Cast>() == nullptr || is_half(x->element())) return std::nullopt;
+  const std::optional<Shape> sizes = node.scope().region().find_sizes(x->source());
+  if (!sizes) return std::nullopt;
+  node.graph().assume_nonnegative(static_cast<std::int64_t>(kExactInFloat32) - sizes->front());
+  return sizes->front();
+}
+
+// How many steps there are, in whole numbers. Unset unless the step is a constant one.
+std::optional<Dim> whole_steps_of_range(Conversion& node) {
+  const auto number = [&](int input) -> std::optional<Dim> {
+    Value* x = node.input(input);
+    return is_real(x->element()) ? whole_number_in(node, x) : node.known_size(x);
+  };
+  if (!scalar_of(node.input(2))) return std::nullopt;
+  const std::optional<Dim> start = number(0);
+  const std::optional<Dim> end = number(1);
+  const std::optional<Dim> step = number(2);
+  if (!start || !end || !step) return std::nullopt;
+  return 0 - floor_div(*start - *end, *step);
+}
+
+Dim length_of_range(Conversion& node) {
+  if (scalar_of(node.input(2)) == 0) invalid("the step is zero");
+  if (const std::optional<Dim> steps = whole_steps_of_range(node)) {
+    if (steps->is_constant() || node.scope().region().computed_sizes().clamps(*steps)) {
+      return max(*steps, 0);
+    }
+    node.graph().assume_nonnegative(*steps);
+    return *steps;
+  }
+  const auto wide = [&](int input) { return node.cast(node.input(input), ElementType::kFloat64); };
+  Value* steps = node.unary(PointwiseKind::kCeil, node.div(node.sub(wide(1), wide(0)), wide(2)));
+  if (!(std::fabs(scalar_of(steps).value_or(0)) < 0x1p62)) invalid("the range has no end");
+  return node.known_size(node.cast(node.unary(PointwiseKind::kRelu, steps), ElementType::kInt64));
+}
+
 Values convert_range(Conversion& node) {
   Value* start = node.reshape(node.input(0), {});
   Value* step = node.reshape(node.input(2), {});
-  Dim count;
-  if (is_real(start->element())) {
-    const double steps = std::ceil((node.known_scalar(node.input(1)) - node.known_scalar(start)) /
-                                   node.known_scalar(step));
-    if (!(std::fabs(steps) < 0x1p62)) invalid("the range has no end");
-    count = static_cast<std::int64_t>(steps);
-  } else {
-    const Dim distance = node.known_size(node.input(1)) - node.known_size(start);
-    const std::int64_t by = node.known_size(step).constant();
-    count = 0 - floor_div(0 - distance, by);
-  }
-  if (count.is_constant()) count = max(count, 0);
-  node.graph().assume_nonnegative(count);
+  if (element_count(node.input(1)->shape()) != 1) invalid("the limit is not one number");
+  const Dim count = length_of_range(node);
   const ElementType type = start->element();
   start = node.widened(start);
   Value* result = node.cast(node.iota(count), start->element());
@@ -127,13 +160,21 @@ Values convert_flatten(Conversion& node) {
   return {node.reshape(x, {size_between(x, 0, axis), size_between(x, axis, x->rank())})};
 }
 
+// A computed size has too many values to get a graph for each, so it is assumed to be larger.
+bool is_one(Conversion& node, const Dim& size) {
+  if (!node.scope().region().computed_sizes().is_computed(size)) return size.constant() == 1;
+  node.graph().assume_nonnegative(size - 2);
+  return false;
+}
+
 Values convert_squeeze(Conversion& node) {
   Value* x = node.input(0);
   const std::optional<std::vector<int>> axes = node.axes(1, x->rank());
   Shape shape;
   for (int axis = 0; axis < x->rank(); ++axis) {
     const Dim& size = x->shape()[axis];
-    if (axes && !axes->empty() ? std::ranges::count(*axes, axis) > 0 : size.constant() == 1) {
+    const bool has_axes = axes && !axes->empty();
+    if (has_axes ? std::ranges::count(*axes, axis) > 0 : is_one(node, size)) {
       require_equal(size, 1, "the size of an axis to remove and the size it must have");
     } else {
       shape.push_back(size);

@@ -1,11 +1,16 @@
 // Ops that cut tensors, join them and pad them.
 #include <algorithm>
+#include <array>
 
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
+#include "serialization/import/scope.h"
 
 namespace fuseline {
 namespace {
+
+// Exporters write a very large number for "to the end".
+constexpr std::int64_t kFarBound = std::int64_t{1} << 30;
 
 // Whether `size` is zero or more. Where sizes decide that, the graph assumes the `likely` answer,
 // which keeps its shapes plain.
@@ -16,20 +21,33 @@ bool holds_nonnegative(Conversion& node, const Dim& size, bool likely) {
   return likely;
 }
 
+// Whether bounds are clamped in each call, and not assumed to lie inside the axis. That is for
+// those which the data decides, or which may well pass an axis that it decides.
+bool clamps_bounds(Conversion& node, const Dim& from, const Dim& to, const Dim& extent) {
+  constexpr std::int64_t kMargin = 16;
+  ComputedSizes& computed = node.scope().region().computed_sizes();
+  return std::ranges::any_of(std::array{from, to}, [&](const Dim& bound) {
+    if (!bound.is_constant()) return computed.clamps(bound) || computed.clamps(extent);
+    const std::int64_t place = bound.constant();
+    const bool is_near = place >= -kMargin && place <= kMargin;
+    return !is_near && place > -kFarBound && place < kFarBound && computed.clamps(extent);
+  });
+}
+
 // A bound of a Slice, counted from the start and clamped to [lowest, highest].
 Dim slice_bound(Conversion& node, const Dim& bound, const Dim& extent, std::int64_t lowest,
-                const Dim& highest) {
-  // Exporters write a very large number for "to the end".
-  constexpr std::int64_t kFar = std::int64_t{1} << 30;
+                const Dim& highest, bool clamps) {
   constexpr std::int64_t kBeyondAny = std::int64_t{1} << 62;
   const bool is_far =
-      bound.is_constant() && (bound.constant() >= kFar || bound.constant() <= -kFar);
+      bound.is_constant() && (bound.constant() >= kFarBound || bound.constant() <= -kFarBound);
 
   if (is_far && bound.constant() >= kBeyondAny) return highest;
   if (is_far && bound.constant() <= -kBeyondAny) return lowest;
   if (holds_nonnegative(node, bound, /*likely=*/!(0 - bound).is_nonnegative())) {
+    if (clamps && !is_far) return min(bound, highest);
     return holds_nonnegative(node, highest - bound, !is_far) ? bound : highest;
   }
+  if (clamps && !is_far) return max(bound + extent, lowest);
   return holds_nonnegative(node, bound + extent - lowest, !is_far) ? bound + extent : Dim(lowest);
 }
 
@@ -40,10 +58,18 @@ Value* slice_axis(Conversion& node, Value* x, int axis, const Dim& from, const D
   if (extent == 0) return x;
   step = std::clamp<std::int64_t>(step, -(std::int64_t{1} << 40), std::int64_t{1} << 40);
   const Dim highest = step > 0 ? extent : extent - 1;
-  const Dim start = slice_bound(node, from, extent, 0, highest);
-  const Dim end = slice_bound(node, to, extent, step > 0 ? 0 : -1, highest);
-  const Dim distance = step > 0 ? end - start : start - end;
-  if (!holds_nonnegative(node, distance, true) || distance == 0) return node.slice(x, axis, 0, 0);
+  // A window that the data moves is most likely inside, and keeps its fixed size that way.
+  const bool is_window = !from.is_constant() && !to.is_constant() && (to - from).is_constant();
+  const bool clamps = !is_window && clamps_bounds(node, from, to, extent);
+  const Dim start = slice_bound(node, from, extent, 0, highest, clamps);
+  const Dim end = slice_bound(node, to, extent, step > 0 ? 0 : -1, highest, clamps);
+  Dim distance = step > 0 ? end - start : start - end;
+  if (clamps) {
+    distance = max(distance, 0);
+  } else if (!holds_nonnegative(node, distance, true)) {
+    distance = 0;
+  }
+  if (distance == 0) return node.slice(x, axis, 0, 0);
   const Dim size = ceil_div(distance, std::abs(step));
   return node.slice(x, axis, start, size, size == 1 ? 1 : step);
 }

@@ -13,8 +13,8 @@ const std::map<std::string, OpSupport>& supported_ops() {
              control_flow_ops(),  determinant_ops(), indexing_ops(),     loss_ops(),
              normalization_ops(), matmul_ops(),      quantization_ops(), random_ops(),
              recurrent_ops(),     reduction_ops(),   resize_ops(),       retired_ops(),
-             sampling_ops(),      sequence_ops(),    shape_ops(),        signal_ops(),
-             slicing_ops(),       window_ops(),      window_place_ops(),
+             sampling_ops(),      selection_ops(),   sequence_ops(),     shape_ops(),
+             signal_ops(),        slicing_ops(),     window_ops(),       window_place_ops(),
          }) {
       for (const OpSupport& support : family) ops.emplace(support.op, support);
     }

@@ -35,15 +35,19 @@ OnnxModel BodyWriter::write_model(const Graph& graph, const Tensors& values) {
   for (const Value* input : graph.inputs()) {
     writer.body_.inputs.push_back(port_of(graph.input_names()[input->index()], input->type()));
   }
-  writer.broken_conditions_ = writer.count_broken_conditions(graph, values);
-  writer.write(graph, graph.input_names(), graph.output_names());
+  if (graph.outputs().empty()) unsupported("the graph's structure depends on its data");
+  writer.write(graph, graph.input_names(), graph.output_names(), values);
   shared.model.graph = std::move(writer.body_);
   return std::move(shared.model);
 }
 
 void BodyWriter::write(const Graph& graph, const ValueNames& arguments,
-                       const ValueNames& output_names) {
+                       const ValueNames& output_names, const Tensors& values) {
   std::unordered_map<const Value*, ValueName> names;
+  // A computed size is looked up only by nodes that come after its value.
+  for (const auto& [symbol, value] : graph.computed_sizes()) {
+    computed_sizes_[symbol] = &names[value];
+  }
   for (const Value* input : graph.inputs()) names[input] = arguments.at(input->index());
   for (const Node* node : graph.nodes()) {
     ValueNames operands;
@@ -51,6 +55,7 @@ void BodyWriter::write(const Graph& graph, const ValueNames& arguments,
     const ValueNames results = write_node(*this, *node, operands);
     for (const Value* result : node->results()) names[result] = results.at(result->index());
   }
+  if (kind_ == Kind::kModel) broken_conditions_ = count_broken_conditions(graph, values);
   std::unordered_set<ValueName> defined(arguments.begin(), arguments.end());
   for (std::size_t i = 0; i < output_names.size(); ++i) {
     const Value* output = graph.outputs()[i];
@@ -69,9 +74,9 @@ ValueName BodyWriter::count_broken_conditions(const Graph& graph, const Tensors&
         add("ReduceSum", {cast(is_broken, ElementType::kInt64)}, {{"keepdims", std::int64_t{0}}});
     total = total.empty() ? broken : add("Add", {total, broken});
   };
-  if (const std::vector<Dim>& assumed = graph.assumptions(); !assumed.empty()) {
-    count(add("Less", {sizes({assumed.begin(), assumed.end()}), size(0)}));
-  }
+  Shape assumed(graph.assumptions().begin(), graph.assumptions().end());
+  for (const auto& [symbol, value] : graph.computed_sizes()) assumed.push_back(Dim::symbol(symbol));
+  if (!assumed.empty()) count(add("Less", {sizes(assumed), size(0)}));
   for (const auto& [input, value] : values) {
     constexpr ElementType kWide = ElementType::kFloat64;
     count(add("Not", {add("Equal", {cast(input, kWide), cast(constant(value), kWide)})}));
@@ -166,6 +171,9 @@ ValueName BodyWriter::find_symbol(const Dim& symbol) {
   if (kind_ == Kind::kFunction) {
     size_arguments_.push_back(outer_->one_size(symbol));
     return body_.inputs.emplace_back(OnnxPort{new_name()}).name;
+  }
+  if (const auto found = computed_sizes_.find(symbol.to_string()); found != computed_sizes_.end()) {
+    return reshape(*found->second, {1});
   }
   for (const OnnxPort& input : body_.inputs) {
     const auto axis = std::ranges::find(*input.shape, OnnxSize(symbol.to_string()));

@@ -53,7 +53,8 @@ class BodyWriter {
       : shared_(shared), kind_(kind), outer_(outer) {}
 
   // Writes the nodes, and gives the outputs these names.
-  void write(const Graph& graph, const ValueNames& arguments, const ValueNames& output_names);
+  void write(const Graph& graph, const ValueNames& arguments, const ValueNames& output_names,
+             const Tensors& values = {});
   // An int64 scalar: how many of the conditions fail under which `graph` is right. Empty if it has
   // none.
   ValueName count_broken_conditions(const Graph& graph, const Tensors& values);
@@ -69,8 +70,9 @@ class BodyWriter {
   BodyWriter* outer_;
   OnnxGraph body_;
   ValueName broken_conditions_;
-  std::map<std::string, ValueName> sizes_;  // By their text.
-  ValueNames size_arguments_;               // What a function's caller passes for its symbols.
+  std::map<std::string, ValueName> sizes_;                  // By their text.
+  std::map<std::string, const ValueName*> computed_sizes_;  // Valid while `write` runs.
+  ValueNames size_arguments_;  // What a function's caller passes for its symbols.
 };
 
 // Adds the ONNX nodes that compute `node` from `operands`, and returns its results.

@@ -47,7 +47,9 @@ double Conversion::known_scalar(Value* value) const {
   return real_at(tensor, 0);
 }
 
-Shape Conversion::known_sizes(Value* value) const { return scope_.region().known_sizes(value); }
+Shape Conversion::known_sizes(Value* value) const {
+  return scope_.region().known_sizes(value, node_.label());
+}
 
 Dim Conversion::known_size(Value* value) const {
   const Shape sizes = known_sizes(value);
@@ -138,7 +140,7 @@ Value* Conversion::remove_axis(Value* x, int axis) {
   return reshape(x, std::move(shape));
 }
 
-// No pass goes into the body of an If or a Loop, so there it is now or in every call.
+// Only the model's own graph has its large weights read in place.
 Value* Conversion::reorder_axes(Value* x, std::vector<int> permutation) {
   constexpr std::int64_t kFewestElements = 1 << 16;
   const Tensor* constant = constant_of(x);

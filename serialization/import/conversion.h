@@ -24,6 +24,7 @@ class Conversion : public Builder {
   Conversion(Scope& scope, const OnnxNode& node, Values inputs);
 
   [[nodiscard]] const std::string& op() const { return node_.op; }
+  [[nodiscard]] std::string label() const { return node_.label(); }
   [[nodiscard]] int opset() const;
   [[nodiscard]] Scope& scope() const { return scope_; }
 
@@ -41,7 +42,7 @@ class Conversion : public Builder {
   [[nodiscard]] Tensor known(Value* value) const;
   [[nodiscard]] Extents known_integers(Value* value) const;
   [[nodiscard]] double known_scalar(Value* value) const;
-  // Of integers, which may stay symbolic.
+  // Of integers, which may stay symbolic. Those that only the data can tell become symbols too.
   [[nodiscard]] Shape known_sizes(Value* value) const;
   [[nodiscard]] Dim known_size(Value* value) const;
 

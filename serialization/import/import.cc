@@ -40,8 +40,39 @@ bool bind_symbol(const Dim& symbol, const Dim& size, Types& inputs) {
   return found;
 }
 
-Graph import_with_types(const OnnxModel& model, const Types& types, const Tensors& values) {
-  Region region;
+// Takes two sizes to be equal in the next attempt. False if no symbol can be given up for that.
+bool resolve_conflict(const SizeConflict& conflict, ComputedSizes& computed, Types& inputs) {
+  const Dim& a = conflict.first;
+  const Dim& b = conflict.second;
+  if (computed.is_computed(a) || computed.is_computed(b)) {
+    return computed.guess_equal(a, b) || computed.guess_bounds_lie_inside();
+  }
+  return bind_symbol(b, a, inputs) || bind_symbol(a, b, inputs);
+}
+
+// What has been imported so far, as a graph that asks for the computed sizes which may get import
+// past `need`. Throws if facts about the inputs should come first.
+Graph ask_for_sizes(Region& region, const UnknownSize& need) {
+  const ComputedSizes& computed = region.computed_sizes();
+  std::set<std::string> symbols = computed.data_symbols(need.size);
+  const auto is_fixed = [](const Value* input) { return is_static(input->shape()); };
+  if (symbols.empty() && std::ranges::all_of(region.graph().inputs(), is_fixed)) {
+    symbols = computed.data_symbols();
+  }
+  if (symbols.empty()) throw UnknownSize(need.what());
+  std::vector<std::string> settings;
+  for (const std::string& symbol : symbols) {
+    std::ranges::copy(computed.origin_of(symbol).settings, std::back_inserter(settings));
+  }
+  if (!settings.empty()) throw UnknownValues(need.what(), settings);
+  for (const std::string& symbol : symbols) {
+    region.graph().assume_nonnegative(-1 - Dim::symbol(symbol));
+  }
+  return region.finish();
+}
+
+Graph import_with_types(const OnnxModel& model, const Types& types, const Tensors& values,
+                        Region& region) {
   Graph& graph = region.graph();
   Values inputs;
   for (const OnnxPort& port : model.graph.inputs) {
@@ -85,19 +116,21 @@ Graph import_graph(const Model& model, const InputFacts& facts) {
   for (const DeclaredInput& input : declared_inputs(model)) {
     types.push_back(input_type(input, facts));
   }
-  // Each round has one symbol fewer than the last.
+  ComputedSizes computed(facts.sizes);
+  // Each round has one symbol fewer than the last, or no clamped bounds.
   for (bool has_guessed = false;; has_guessed = true) {
+    computed.restart(types);
+    Region region(computed);
     try {
-      return import_with_types(ModelAccess::source(model).onnx, types, facts.values);
+      return import_with_types(ModelAccess::source(model).onnx, types, facts.values, region);
     } catch (const SizeConflict& conflict) {
-      if (!bind_symbol(conflict.second, conflict.first, types) &&
-          !bind_symbol(conflict.first, conflict.second, types)) {
-        throw;
-      }
+      if (!resolve_conflict(conflict, computed, types)) return ask_for_sizes(region, conflict);
+    } catch (const UnknownSize& need) {
+      return ask_for_sizes(region, need);
     } catch (const Error& error) {
       // Sizes that were taken to be equal may broadcast instead.
       if (!has_guessed || error.code() != absl::StatusCode::kInvalidArgument) throw;
-      throw UnknownSize(error.what());
+      return ask_for_sizes(region, UnknownSize(error.what()));
     }
   }
 }

@@ -25,7 +25,7 @@ int standard_opset(const Opsets& opsets, int fallback) {
   } catch (const SizeConflict& error) {
     throw SizeConflict(message(error), error.first, error.second);
   } catch (const UnknownSize& error) {
-    throw UnknownSize(message(error));
+    throw UnknownSize(message(error), error.size);
   } catch (const UnknownValues& error) {
     throw UnknownValues(message(error), error.inputs);
   } catch (const Error& error) {
@@ -79,6 +79,10 @@ const OnnxAttribute* Scope::resolve(const OnnxAttribute& attribute) const {
 }
 
 void Scope::require_within_limits() const { shared_.budget.add_nodes(region_.take_new_nodes()); }
+
+std::uint64_t Scope::number_for(const std::string& label) const {
+  return std::hash<std::string>()(label) + shared_.numbers_given[label]++;
+}
 
 Values Scope::import_body(const OnnxGraph& body, const Values& arguments) {
   if (arguments.size() != body.inputs.size()) {

@@ -25,12 +25,16 @@ class Scope {
   // Throws if the import has passed its limits. It is called after each node, so only a converter
   // that repeats a step for each of many inputs needs to.
   void require_within_limits() const;
+  // A number that the import has not given before. It follows from `label` and from how often that
+  // has been asked for, and not from what else has been imported.
+  [[nodiscard]] std::uint64_t number_for(const std::string& label) const;
 
  private:
   // What all scopes of one import share.
   struct Shared {
     const OnnxModel& model;
     ImportBudget budget;
+    absl::flat_hash_map<std::string, std::uint64_t> numbers_given;
   };
 
   Scope(Shared& shared, Region& region, int opset, int depth);

@@ -1,5 +1,6 @@
 #include "serialization/import/size_tracker.h"
 
+#include <algorithm>
 #include <limits>
 #include <numeric>
 
@@ -145,7 +146,43 @@ std::optional<Shape> cast_sizes(Graph& graph, Shape elements, ElementType to) {
   return elements;
 }
 
+// Whether it is worth finding the elements of the node's operands in order to find its own. It is
+// not for a node that drops most of them.
+bool passes_sizes_on(const Node& node) {
+  const bool is_arithmetic =
+      is_elementwise(node) || only_moves(node) || node.as<CheckedDivisor>() != nullptr;
+  const auto count = [](const Value* value) { return element_count(value->shape()).constant(); };
+  return is_arithmetic && std::ranges::all_of(node.operands(), [&](const Value* operand) {
+           return may_hold_sizes(operand->type()) && count(operand) <= count(node.result());
+         });
+}
+
 }  // namespace
+
+Shape SizeTracker::resolve(Value* value, const std::function<Shape(Value*)>& read) {
+  if (std::optional<Shape> elements = find(value)) return *std::move(elements);
+  std::optional<Shape> elements = follow(value, read, 0);
+  return elements ? *std::move(elements) : read(value);
+}
+
+// A bool is never read, since a tracked one is a constant.
+std::optional<Shape> SizeTracker::follow(Value* value, const std::function<Shape(Value*)>& read,
+                                         int depth) {
+  constexpr int kMostDepth = 64;
+  if (!may_hold_sizes(value->type())) return std::nullopt;
+  std::optional<Shape> elements = contents_of(value);
+  const Node* node = value->producer();
+  const auto is_found = [&](Value* x) { return follow(x, read, depth + 1).has_value(); };
+  const bool is_bool = value->element() == ElementType::kBool;
+  if (!elements && node != nullptr && depth < kMostDepth && passes_sizes_on(*node) &&
+      (!is_bool || is_pointwise(value, PointwiseKind::kEqual)) &&
+      std::ranges::all_of(node->operands(), is_found)) {
+    elements = compute(*node);
+  }
+  if (!elements && !is_bool) elements = read(value);
+  if (elements) contents_[value] = *elements;
+  return elements;
+}
 
 std::optional<Shape> SizeTracker::find(const Value* value) {
   for (; nodes_seen_ < graph_.nodes().size(); ++nodes_seen_) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <unordered_map>
 
@@ -16,7 +17,12 @@ class SizeTracker {
   // The elements of `value`, if they follow from sizes and constants alone.
   std::optional<Shape> find(const Value* value);
 
+  // The elements of integers in any case. It follows the arithmetic back to the values that only
+  // running the graph can tell, and has `read` give sizes for those.
+  Shape resolve(Value* value, const std::function<Shape(Value*)>& read);
+
  private:
+  std::optional<Shape> follow(Value* value, const std::function<Shape(Value*)>& read, int depth);
   [[nodiscard]] std::optional<Shape> contents_of(const Value* value) const;
   std::optional<Shape> compute(const Node& node);
 

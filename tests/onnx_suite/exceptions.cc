@@ -13,8 +13,8 @@ const std::vector<const char*>& refused_cases() {
       "*quantizelinear_*int[24]", "bitcast_*", "dequantizepacked_*",
       // Training.
       "adagrad*", "adam*", "*momentum*",
-      // Results whose shape the data decides.
-      "compress_*", "image_decoder_*", "nonmaxsuppression_*", "nonzero_*", "unique_*",
+      // Image files.
+      "image_decoder_*",
       // Forms of supported ops.
       "scan_sum", "scatter_elements_mean*", "scatternd_mean*",
       // Other ops.

@@ -54,10 +54,24 @@ Verdict expected_verdict(const std::string& name, SuiteRelease release) {
 
 using SourceMaker = GraphSource (*)(const Model&);
 
-// Each graph is fused for the H100, exported, and imported again.
+// The inputs that the computed sizes of `graph` follow from.
+std::vector<std::string> sources_of_sizes(const Graph& graph) {
+  Graph sizes = graph.clone();
+  sizes.keep_outputs({});
+  sizes.tidy();
+  std::vector<std::string> names;
+  for (const Value* input : sizes.inputs()) {
+    if (input->is_used()) names.push_back(sizes.input_names()[input->index()]);
+  }
+  return names;
+}
+
+// Each graph is fused for the H100, exported, and imported again. The second import would give
+// computed sizes other names, so the inputs that they follow from are made constants.
 GraphSource exported_source(const Model& model) {
   const auto import = [model](const InputFacts& facts) {
     Graph fused = import_graph(model, facts);
+    if (!fused.computed_sizes().empty()) throw UnknownValues("sizes", sources_of_sizes(fused));
     optimize(fused, {.target = Target::h100(), .precision = Precision::kStrict});
     const std::string bytes = export_onnx(fused);
     Graph again = import_graph(value_or_throw(Model::from_bytes(std::as_bytes(std::span(bytes)))));

@@ -30,6 +30,14 @@ def test_runs_at_any_size(session):
         assert_array_equal(outputs["total"], affine_result(inputs).sum(-1), strict=True)
 
 
+def test_the_data_may_decide_an_outputs_size(device):
+    model = parse("g (float[n] x) => (int64[1,k] y) { y = NonZero(x) }")
+    session = fuseline.Session(model, device=device)
+    for values in ([0, 3, 0, 5], [0, 0], [1]):
+        x = np.array(values, np.float32)
+        assert_array_equal(session.run({"x": x})["y"], np.array(x.nonzero()), strict=True)
+
+
 def test_describes_itself(session, device):
     assert session.device == device
     assert session.input_names == ["x", "b"]
@@ -186,10 +194,10 @@ def test_pickles_as_its_model_and_options(tmp_path, device):
         (b"not a model", {}, ValueError, "ONNX"),
         (42, {}, TypeError, "int"),
         (
-            parse("g (float[2] x) => (int64[1,n] y) { y = NonZero(x) }"),
+            parse("g (float[2] x) => (uint8[h,w,3] y) { y = ImageDecoder(x) }"),
             {},
             NotImplementedError,
-            "NonZero",
+            "ImageDecoder",
         ),
         (affine(), {"device": "tpu"}, ValueError, "'auto', 'cpu' or 'cuda', not 'tpu'"),
         (affine(), {"precision": "half"}, ValueError, "'fast' or 'strict', not 'half'"),

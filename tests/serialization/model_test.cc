@@ -97,14 +97,15 @@ TEST(Model, NamesEverythingUnsupportedAtOnce) {
   const OnnxGraph graph = {
       .inputs = {float_port("x", {2})},
       .outputs = {{"y"}},
-      .nodes = {{"NonZero", {"x"}, {"a"}},
+      .nodes = {{"ImageDecoder", {"x"}, {"a"}},
                 {.op = "Relu", .inputs = {"x"}, .outputs = {"b"}, .domain = "com.example"},
                 {"Relu", {"x"}, {"d"}, {{"leak", 0.5F}}},
                 {"Cast", {"x"}, {"e"}, {{"to", 8}}},
                 {"If", {"x"}, {"y"}, {{"then_branch", graph_attribute(branch)}}}}};
-  EXPECT_THAT(failure_of([&] { model_of(graph); }),
-              AllOf(HasSubstr("op NonZero"), HasSubstr("op com.example.Relu"), HasSubstr("op Adam"),
-                    HasSubstr("attribute 'leak' of Relu"), HasSubstr("type string")));
+  EXPECT_THAT(
+      failure_of([&] { model_of(graph); }),
+      AllOf(HasSubstr("op ImageDecoder"), HasSubstr("op com.example.Relu"), HasSubstr("op Adam"),
+            HasSubstr("attribute 'leak' of Relu"), HasSubstr("type string")));
 }
 
 TEST(Model, SaysWhatAWrongFileIs) {

@@ -30,6 +30,18 @@ void note_why_shapes_are_fixed(const InputFacts& facts, const GraphSource& sourc
   }
 }
 
+// The graph and all of its sizes, as a call on the CPU finds them for the given or made-up data.
+Binding bind_by_running(Specializer& specializer, const InputSpec& spec) {
+  const GraphSource& source = specializer.source();
+  const Tensors inputs = complete_inputs(source, spec);
+  const auto found = Engine(source, engine_options({}, Target())).bind(inputs);
+  std::vector<Tensor> ordered;
+  for (const DeclaredInput& input : source.inputs) ordered.push_back(inputs.at(input.name));
+  Binding binding = *specializer.bind(ordered, 0, found->variant->facts.sizes);
+  binding.sizes.insert(found->sizes.begin(), found->sizes.end());
+  return binding;
+}
+
 std::string render(const Dump& dump, const Variant& variant, const std::string& format) {
   if (format == "json") return to_json(dump);
   if (format == "dot") return to_dot(dump);
@@ -63,6 +75,10 @@ void graph_dump_command(const Flags& flags) {
     const InputSpec workable = with_workable_sizes(source, spec);
     shapes = input_shapes(source, workable);
     binding = *specializer.bind(planning_inputs(source, workable));
+  }
+  if (binding.variant->waits_for_sizes() &&
+      (planned || binding.variant->graph->outputs().empty())) {
+    binding = bind_by_running(specializer, spec);
   }
   const Variant& variant = *binding.variant;
   note_made_up_facts(variant.facts, spec);

@@ -80,7 +80,12 @@ Findings findings_of(const Model& model) {
         }
       }
     }
-    found.sizes.push_back({"one graph serves all sizes"});
+    for (const auto& [symbol, value] : graph.computed_sizes()) {
+      found.sizes.push_back({symbol + " is computed by the model"});
+    }
+    found.sizes.push_back({graph.outputs().empty()
+                               ? "compiled anew for each value of a computed size"
+                               : "one graph serves all sizes"});
     for (std::size_t i = 0; i < graph.outputs().size(); ++i) {
       found.outputs.push_back({graph.output_names()[i], graph.outputs()[i]->type().to_string()});
     }

@@ -80,6 +80,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
     require_tensors_on(gpu().device, *graph_, call);
     const std::shared_ptr<CachedPlan> cached = plan_for(call.sizes);
     const PreparedPlan& prepared = cached->prepared();
+    require_within_limit(prepared.plan, call.held_bytes);
     Staging staging = plan_staging(call, [&](int input, int output) {
       return cached->may_share_buffer(call.sizes, input, output);
     });
@@ -106,9 +107,9 @@ class Runner : public std::enable_shared_from_this<Runner> {
   void keep_for_ever() { self_ = shared_from_this(); }
 
  private:
-  void require_within_limit(const Plan& plan) const {
-    if (options_.memory_limit > 0 && plan.memory.arena_bytes > options_.memory_limit) {
-      exhausted("the call needs ", plan.memory.arena_bytes,
+  void require_within_limit(const Plan& plan, std::int64_t held_bytes = 0) const {
+    if (options_.memory_limit > 0 && plan.memory.arena_bytes + held_bytes > options_.memory_limit) {
+      exhausted("the call needs ", plan.memory.arena_bytes + held_bytes,
                 " bytes of workspace, and the memory limit is ", options_.memory_limit);
     }
   }

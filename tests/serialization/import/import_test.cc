@@ -244,14 +244,6 @@ TEST(Import, RefusesWhatCannotBeRight) {
   EXPECT_THAT(failure("Expand", int64s({17}, Extents(17, 1))), HasSubstr("limit of 16"));
 }
 
-TEST(Import, AShapeCannotDependOnBulkData) {
-  const Model model =
-      model_of({.inputs = {float_port("x", {1000})},
-                .outputs = {{"y"}},
-                .nodes = {{"ArgMax", {"x"}, {"size"}}, {"ConstantOfShape", {"size"}, {"y"}}}});
-  EXPECT_THAT(failure_of([&] { import_graph(model); }), HasSubstr("the data in input 'x'"));
-}
-
 Tensor counting(Extents shape) {
   const std::int64_t count = element_count(shape);
   return floats(std::move(shape), sliced_places(count, 0, count, 1));
