@@ -79,6 +79,18 @@ Values convert_random_uniform(Conversion& node) {
   return {node.select(node.equal(x, node.number(x, high)), node.number(x, low), x)};
 }
 
+// For angles within a quarter turn of zero. Its series is several times as fast as the function.
+Value* small_sine(Conversion& node, Value* angle) {
+  Value* square = node.mul(angle, angle);
+  Value* one = node.number(angle, 1);
+  Value* sum = one;
+  for (int power = angle->element() == ElementType::kFloat64 ? 21 : 11; power > 1; power -= 2) {
+    sum = node.add(
+        node.mul(node.mul(sum, square), node.number(angle, -1.0 / (power * (power - 1)))), one);
+  }
+  return node.mul(angle, sum);
+}
+
 // Box and Muller's transform. In float32, one word has the bits for both fractions.
 Values convert_random_normal(Conversion& node) {
   const auto [type, shape] = drawn_type(node);
@@ -90,8 +102,9 @@ Values convert_random_normal(Conversion& node) {
   const auto times = [&](Value* x, double factor) { return node.mul(x, node.number(x, factor)); };
   Value* radius =
       node.unary(kSqrt, times(node.unary(kLog, open_fraction_of_words(node, first, wide)), -2));
-  Value* angle = times(open_fraction_of_words(node, second, wide), std::numbers::pi);
-  Value* x = times(node.mul(radius, node.unary(kCos, angle)), node.real("scale", 1));
+  Value* turn = node.sub(open_fraction_of_words(node, second, wide), node.scalar(wide, 0.5));
+  Value* x = times(node.mul(radius, small_sine(node, times(turn, std::numbers::pi))),
+                   node.real("scale", 1));
   return {node.cast(node.add(x, node.number(x, node.real("mean", 0))), type)};
 }
 

@@ -49,7 +49,33 @@ Values convert_max_unpool(Conversion& node) {
   return {node.reshape(y, shape)};
 }
 
-// Adds each column into a padded image, and cuts the padding off.
+// Along one axis, the taps of the windows that may cover each place, as [overlaps..., places...].
+struct Cover {
+  Value* tap;
+  Value* window;
+  Value* is_hit;  // The others are in range, but cover nothing.
+};
+
+// Without dilation, only every stride-th tap can meet a given place.
+Cover cover_of_places(Conversion& node, const Windows& windows, int axis, const Dim& extent) {
+  using enum PointwiseKind;
+  const int spatial = static_cast<int>(windows.size());
+  const Window& window = windows[axis];
+  const std::int64_t skip = window.dilation == 1 ? window.stride : 1;
+  Value* place =
+      node.add(node.iota(extent, spatial + axis, 2 * spatial), node.size(window.pad_before));
+  Value* tap = node.add(
+      node.pointwise(kRem, {place, node.size(skip)}),
+      node.mul(node.iota(ceil_div(window.size, skip), axis, 2 * spatial), node.size(skip)));
+  Value* start = node.sub(place, node.mul(tap, node.size(window.dilation)));
+  Value* stride = node.size(window.stride);
+  Value* index = lower_clamp_index(node, node.div(start, stride), window.count(extent));
+  return {lower_clamp_index(node, tap, window.size), index,
+          node.pointwise(kAnd, {node.less(tap, node.size(window.size)),
+                                node.equal(node.mul(index, stride), start)})};
+}
+
+// Each place of the image gathers what covers it, so the sums have a fixed order.
 Values convert_col2im(Conversion& node) {
   Value* x = node.input(0);
   require_rank(x, 3, 3);
@@ -60,29 +86,27 @@ Values convert_col2im(Conversion& node) {
     invalid(to_string(block), " is not a possible block");
   }
   const Windows windows = stated_windows(node, block);
-  const std::int64_t taps = element_count(block);
-  Shape padded = {x->shape()[0], floor_div(x->shape()[1], taps)};
-  Dim columns = 1;
-  Value* offsets = node.size(0);
+  Value* taps = node.size(0);
+  Value* columns = node.size(0);
+  Value* is_hit = node.scalar(ElementType::kBool, 1);
+  Dim count = 1;
   for (int i = 0; i < std::ssize(windows); ++i) {
-    const Dim count = windows[i].count(image[i]);
-    node.graph().assume_nonnegative(count);
-    columns = columns * count;
-    padded.push_back(image[i] + windows[i].pad_before + windows[i].pad_after);
-    offsets =
-        node.add(node.mul(offsets, node.size(padded.back())), tap_places(node, windows, i, count));
+    const Cover cover = cover_of_places(node, windows, i, image[i]);
+    node.graph().assume_nonnegative(image[i]);
+    node.graph().assume_nonnegative(windows[i].count(image[i]) - 1);
+    count = count * windows[i].count(image[i]);
+    taps = node.add(node.mul(taps, node.size(block[i])), cover.tap);
+    columns = node.add(node.mul(columns, node.size(windows[i].count(image[i]))), cover.window);
+    is_hit = node.pointwise(PointwiseKind::kAnd, {is_hit, cover.is_hit});
   }
-  const Dim planes = padded[0] * padded[1];
-  Value* zeros =
-      node.filled(x->element(), {planes, element_count(std::span(padded).subspan(2))}, 0);
-  Value* sums =
-      node.emit(Scatter{1, ScatterKind::kAdd}, {zeros, node.reshape(offsets, {1, taps * columns}),
-                                                node.reshape(x, {planes, taps * columns})});
-  sums = node.reshape(sums, padded);
-  for (int i = 0; i < std::ssize(windows); ++i) {
-    sums = node.slice(sums, i + 2, windows[i].pad_before, image[i]);
-  }
-  return {sums};
+  Shape shape = {x->shape()[0], floor_div(x->shape()[1], element_count(block))};
+  const Shape flat = {size_between(taps, 0, taps->rank() / 2), element_count(image)};
+  Value* offsets = node.reshape(node.add(node.mul(taps, node.size(count)), columns), flat);
+  Value* terms = lower_take(
+      node, node.reshape(x, {shape[0] * shape[1], count * element_count(block)}), offsets, 1);
+  terms = node.select(node.reshape(is_hit, flat), terms, node.number(x, 0));
+  shape.insert(shape.end(), image.begin(), image.end());
+  return {node.reshape(node.reduce(ReduceKind::kSum, terms, {1}), shape)};
 }
 
 }  // namespace

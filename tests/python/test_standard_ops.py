@@ -93,9 +93,10 @@ def test_unpooling_restores_odd_sizes(device):
     expect_like_onnx_runtime(model, {"x": normal(3, 2, 7, 5)}, device)
 
 
-def test_col2im_adds_overlapping_blocks(device):
-    inputs = [normal(2, 18, 20), Weight([7, 6]), Weight([3, 2])]
-    case = one_node("Col2Im", inputs, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1])
+@pytest.mark.parametrize(("strides", "columns"), [([2, 1], 20), ([4, 2], 6), ([1, 3], 16)])
+def test_col2im_with_overlaps_and_gaps(device, strides, columns):
+    inputs = [normal(2, 18, columns), Weight([7, 6]), Weight([3, 2])]
+    case = one_node("Col2Im", inputs, strides=strides, dilations=[1, 2], pads=[1, 0, 2, 1])
     expect_like_onnx_runtime(*case, device)
 
 
