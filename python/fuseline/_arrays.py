@@ -35,6 +35,9 @@ class Library(Protocol):
     def borrow(self, array: Array) -> _native.Tensor:
         """A view of `array` if it is dense, and otherwise of a dense copy."""
 
+    def claim(self, array: Array) -> bool:
+        """Notes that `array` will be written. False unless `borrow` gives it as it is, writable."""
+
     def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
         """A new array on the device of `like`."""
 
@@ -63,6 +66,9 @@ class _NumPy:
         if array.dtype == _BFLOAT16:
             return _native.borrow(array.view(np.uint16), as_bfloat16=True)
         return _native.borrow(array)
+
+    def claim(self, array: Array) -> bool:
+        return isinstance(array, np.ndarray) and array.flags.carray and array.dtype.isnative
 
     def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -101,6 +107,12 @@ class _PyTorch:
     def borrow(self, array: Array) -> _native.Tensor:
         return _native.borrow(self._torch.utils.dlpack.to_dlpack(array.resolve_neg().contiguous()))
 
+    def claim(self, array: Array) -> bool:
+        if array.requires_grad or array.is_neg() or not array.is_contiguous():
+            return False
+        self._torch.autograd.graph.increment_version(array)
+        return True
+
     def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
         return like.new_empty(shape, dtype=self._dtypes[dtype])
 
@@ -134,6 +146,9 @@ class _CuPy:
         if as_bfloat16:
             array = array.view(np.uint16)
         return _native.borrow(array.__dlpack__(stream=self._NO_WAIT), as_bfloat16)
+
+    def claim(self, array: Array) -> bool:
+        return array.flags.c_contiguous
 
     def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
         return self._cupy.empty(shape, np.dtype(dtype))
@@ -181,6 +196,21 @@ def borrow_input(name: str, array: Array, leader: Library) -> _native.Tensor:
     except (TypeError, BufferError) as error:
         kind = getattr(array, "dtype", type(array).__name__)
         raise TypeError(f"cannot take input '{name}' ({kind}): {error}") from None
+
+
+def borrow_output(name: str, array: Array, leader: Library) -> _native.Tensor:
+    """A view through which the current stream of `leader` may write to `array`."""
+    library = library_of(type(array))
+    if type(library) is not type(leader) and library.is_on_gpu(array):
+        raise ValueError(f"the buffer of output '{name}' is of another library than the call")
+    if not library.claim(array):
+        raise ValueError(
+            f"the buffer of output '{name}' must be a dense, writable array that needs no gradient"
+        )
+    try:
+        return library.borrow(array)
+    except (TypeError, BufferError) as error:
+        raise TypeError(f"cannot write output '{name}' ({array.dtype}): {error}") from None
 
 
 def as_declared(name: str, array: Array, dtype: str) -> Array:

@@ -37,6 +37,7 @@ class Engine:
         threads: int,
         memory_limit: int,
         outputs: Sequence[str],
+        seed: int | None,
     ) -> None: ...
     def is_on_gpu(self) -> bool: ...
     def run_into_new(

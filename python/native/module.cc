@@ -102,11 +102,13 @@ Precision precision_named(const std::string& name) {
 
 void construct_engine(Engine* place, const Model& model, const std::string& device,
                       const std::string& precision, bool fusion, int threads,
-                      std::int64_t memory_limit, std::vector<std::string> outputs) {
+                      std::int64_t memory_limit, std::vector<std::string> outputs,
+                      std::optional<std::uint64_t> seed) {
   const SessionOptions options = {device_named(device), precision_named(precision), fusion, threads,
                                   memory_limit,         std::move(outputs)};
-  new (place)
-      Engine(source_of(model), engine_options(options, find_target(options.device, threads)));
+  EngineOptions engine = engine_options(options, find_target(options.device, threads));
+  engine.backend.random_keys = std::make_shared<RandomKeys>(seed);
+  new (place) Engine(source_of(model), std::move(engine));
 }
 
 Stream stream_at(std::uintptr_t handle) {
@@ -134,7 +136,7 @@ void run_into_new(Engine& engine, const Tensors& inputs, const nb::callable& all
 void define_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def("__init__", &construct_engine, "model"_a, "device"_a, "precision"_a, "fusion"_a,
-           "threads"_a, "memory_limit"_a, "outputs"_a, WithoutGil())
+           "threads"_a, "memory_limit"_a, "outputs"_a, "seed"_a.none(), WithoutGil())
       .def("is_on_gpu", [](const Engine& engine) { return engine.device() == Device::kCuda; })
       .def("run_into_new", &run_into_new)
       .def(

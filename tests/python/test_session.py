@@ -38,6 +38,59 @@ def test_the_data_may_decide_an_outputs_size(device):
         assert_array_equal(session.run({"x": x})["y"], np.array(x.nonzero()), strict=True)
 
 
+def test_writes_into_the_buffers_that_it_is_given(session):
+    inputs = affine_inputs(5)
+    expected = affine_result(inputs)
+    outputs = session.run(inputs, {"y": inputs["b"]})
+    assert outputs["y"] is inputs["b"]
+    assert_array_equal(inputs["b"], expected)
+    assert_array_equal(outputs["total"], expected.sum(-1))
+
+
+def test_writes_into_tensors_and_tells_autograd(session, device):
+    import torch
+
+    inputs = affine_inputs(5)
+    y = torch.zeros(5, 3, device=device)
+    loss = (torch.ones(3, device=device, requires_grad=True) * y).sum()
+    outputs = session.run({**inputs, "x": inputs["x"].astype(np.int8)}, {"y": y})
+    assert outputs["y"] is y
+    assert_array_equal(y.cpu(), affine_result(inputs))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    for buffer in (y.T.contiguous().T, y.clone().requires_grad_()):
+        with pytest.raises(ValueError, match="dense, writable"):
+            session.run(inputs, {"y": buffer})
+
+
+@pytest.mark.parametrize(
+    ("outputs", "cause"),
+    [
+        ({"z": np.zeros((5, 3), "f")}, "no output 'z'"),
+        ({"y": np.zeros((4, 3), "f")}, r"these inputs give float32\[5,3\]"),
+        ({"y": np.zeros((5, 3))}, "is float64"),
+        ({"y": np.zeros((3, 5), "f").T}, "dense, writable"),
+        ({"y": np.zeros((5, 3), ">f")}, "dense, writable"),
+        ({"y": np.frombuffer(bytes(60), "f").reshape(5, 3)}, "dense, writable"),
+        ({"total": [0.0] * 5}, "dense, writable"),
+    ],
+)
+def test_refuses_a_buffer_that_it_cannot_write(session, outputs, cause):
+    with pytest.raises(ValueError, match=cause):
+        session.run(affine_inputs(5), outputs)
+    assert not any(np.any(buffer) for buffer in outputs.values())
+
+
+def test_a_seed_repeats_the_draws_of_a_session(device):
+    model = parse("g () => (float[8] y) { y = RandomNormal<shape = [8]>() }")
+    first = fuseline.Session(model, device=device, seed=2**63)
+    draws = [first.run({})["y"] for _ in range(2)]
+    again = pickle.loads(pickle.dumps(first))
+    assert_array_equal([again.run({})["y"] for _ in range(2)], draws)
+    others = [fuseline.Session(model, device=device, seed=s).run({})["y"] for s in (1, None, None)]
+    assert len({y.tobytes() for y in draws + others}) == 5
+
+
 def test_describes_itself(session, device):
     assert session.device == device
     assert session.input_names == ["x", "b"]
