@@ -1,10 +1,15 @@
-// The passes that back ends list in their pipelines, in about that order. `simplify` comes first,
-// and each of the others matches only the spelling that it leaves.
+// The passes that back ends list in their pipelines, in about that order. Each one after
+// `simplify` matches only the spelling that it leaves.
 #pragma once
 
 #include "passes/simplify/simplify.h"
 
 namespace fuseline {
+
+// Where the same ops run on consecutive slices of an axis, and their results are concatenated,
+// assigned to slices or summed, runs them once on the whole axis. It comes before `simplify`, which
+// would spell a chunk of size 1 otherwise than a longer one.
+void join_chunks(Graph& graph, PassContext& context);
 
 // Folds constant scales and shifts of each channel, such as BatchNorm's in inference, into the
 // constant weights of the convolution or row matmul before them. At most one Add is left.

@@ -11,7 +11,8 @@ Pipeline pipeline() {
       // Every tile reads all the weights of its fusion, so these should stay in some cache.
       .most_chained_weights = 2 << 20};
   return {{.projection = kTileOfRows},
-          {{"simplify", simplify},
+          {{"join_chunks", join_chunks},
+           {"simplify", simplify},
            {"fold_channel_scales", fold_channel_scales},
            {"narrow_integer_convolutions", narrow_integer_convolutions},
            {"keep_gate_order", keep_gate_order},

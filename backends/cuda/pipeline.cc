@@ -49,6 +49,7 @@ Pipeline pipeline(const PassOptions& options) {
   const auto add = [&](const Pass& pass, bool is_wanted = true) {
     if (is_wanted) pipeline.passes.push_back(pass);
   };
+  add({"join_chunks", join_chunks});
   add({"simplify", fuseline::simplify});
   add({"fold_channel_scales", fold_channel_scales});
   add({"keep_gate_order", keep_gate_order});
