@@ -62,6 +62,20 @@ Value* slice_before_transpose(Value* root, Builder& builder, PassContext& /*cont
   return builder.emit(*transpose, {builder.emit(moved, {root->source()->source()})});
 }
 
+// Slicing before a Cast to a wider type spares a wide copy of the whole.
+Value* slice_before_widening(Value* root, Builder& builder, PassContext& /*context*/) {
+  const auto* slice = root->defined_by<Slice>();
+  if (slice == nullptr || is_weight(root)) return nullptr;
+  Value* whole = root->source();
+  const Value* wide = whole->defined_by<Reshape>() != nullptr ? whole->source() : whole;
+  if (wide->defined_by<Cast>() == nullptr ||
+      size_of(wide->element()) <= size_of(wide->source()->element())) {
+    return nullptr;
+  }
+  return builder.cast(builder.emit(*slice, {builder.reshape(wide->source(), whole->shape())}),
+                      root->element());
+}
+
 // f(transpose(x), transpose(y)) -> transpose(f(x, y)), so that elementwise work stays beside the
 // product that feeds it. Any other operand must be free to transpose back.
 Value* defer_transpose(Value* root, Builder& builder, PassContext& /*context*/) {
@@ -118,9 +132,9 @@ Value* defer_row_flattening(Value* root, Builder& builder, PassContext& /*contex
 }  // namespace
 
 std::span<const Rule> movement_rules() {
-  static constexpr std::array<Rule, 7> kRules = {
-      merge_reshapes,         merge_transposes, merge_slices,        slice_of_concat,
-      slice_before_transpose, defer_transpose,  defer_row_flattening};
+  static constexpr std::array<Rule, 8> kRules = {
+      merge_reshapes,         merge_transposes,      merge_slices,    slice_of_concat,
+      slice_before_transpose, slice_before_widening, defer_transpose, defer_row_flattening};
   return kRules;
 }
 
