@@ -105,6 +105,9 @@ class Graph:
 
     node_name: str
 
+    def joins_away(self, node_name: str, /) -> bool:
+        """Runs `join_chunks` on the complete graph. Whether that leaves no node of this name."""
+
     def add_input(
         self, name: str, element: str, shape: Sequence[_Size], is_weight: bool, /
     ) -> Value: ...

@@ -7,6 +7,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <string_view>
@@ -18,6 +19,7 @@
 #include "ops/recurrent.h"
 #include "ops/source.h"
 #include "ops/window.h"
+#include "passes/passes.h"
 
 namespace fuseline::python {
 namespace {
@@ -214,13 +216,20 @@ void define_layers(GraphMethods methods) {
   });
 }
 
+// It frees nodes, so the graph must be complete.
+bool joins_away(OpenGraph& open, const std::string& name) {
+  PassContext context;
+  join_chunks(open.graph, context);
+  return std::ranges::count(open.graph.nodes(), name, &Node::name) == 0;
+}
+
 }  // namespace
 
 void define_graph(nb::module_& module) {
   define_dim(module);
   define_value(module);
   nb::class_<OpenGraph> type(module, "Graph");
-  type.def(nb::init<>()).def_rw("node_name", &OpenGraph::node_name);
+  type.def(nb::init<>()).def_rw("node_name", &OpenGraph::node_name).def("joins_away", &joins_away);
   for (const auto define :
        {define_sources, define_elementwise, define_movement, define_reductions, define_layers}) {
     define(GraphMethods(type));

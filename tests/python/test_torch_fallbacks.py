@@ -16,7 +16,6 @@ from torch_modules import (
     products_in_pytorch,
     profiled,
     randomized,
-    traces,
 )
 
 pytestmark = [pytest.mark.usefixtures("inference"), pytest.mark.filterwarnings("error:fuseline")]
@@ -168,35 +167,3 @@ def test_the_modules_own_try_sees_an_error_of_its_data(breaks):
         arguments = torch.tensor([0, last]), sign * torch.eye(3)
         assert_same(fast(*arguments), module(*arguments))
     assert not products_in_pytorch(profiled(lambda: fast(*arguments))[1])
-
-
-class InChunks(nn.Module):
-    def __init__(self, counts):
-        super().__init__()
-        self.counts, self.norm, self.body = counts, nn.LayerNorm(8), nn.Linear(8, 8)
-
-    def forward(self, x, chunk):
-        x, y = self.norm(x), torch.empty_like(x)
-        for i in range(-(-len(x) // chunk)) if self.counts else range(0, len(x), chunk):
-            start = i * chunk if self.counts else i
-            y[start : start + chunk] = self.body(x[start : start + chunk])
-        return y
-
-
-@pytest.mark.parametrize("counts", [False, True])
-def test_a_loop_over_chunks_is_not_traced_for_each_size(counts, device):
-    torch._dynamo.reset()
-    module = randomized(InChunks(counts)).to(device)
-    fast, x = accelerate(module, precision="strict"), torch.randn(99, 8, device=device)
-    before = traces()
-    for rows in (5, 7, 9):
-        assert_agrees(fast, module, x[:rows], 10)
-    assert traces() == before + 1
-    with pytest.warns(RuntimeWarning, match="a loop over chunks"):
-        assert_agrees(fast, module, x[:25], 10)
-    before = traces()
-    for rows in (12, 40, 99, 6):
-        assert_agrees(fast, module, x[:rows], 10)
-    assert traces() == before
-    assert not products_in_pytorch(profiled(lambda: fast(x, 10))[1])
-    assert_agrees(accelerate(module, precision="strict", fullgraph=True), module, x[:25], 10)

@@ -11,6 +11,7 @@ from fuseline._session import Precision
 from fuseline.torch import _layouts as layouts
 from fuseline.torch._conversion import REFUSALS, Conversion, Trace, is_host_scalar, tensors_of
 from fuseline.torch._head_sizes import fix_head_sizes
+from fuseline.torch._later_trips import LATER_TRIPS, is_of_later_trips, require_joined
 from fuseline.torch._notices import Fallback
 from fuseline.torch._origins import line_of, module_of, op_of
 from fuseline.torch._parts import Part, scope
@@ -102,9 +103,12 @@ class Assembly:
                 needed.update(filter(self._schedule.is_shared_view, node.all_input_nodes))
         conversion = Conversion(self._trace)
         for node in filter(needed.__contains__, self._trace.graph.nodes):
-            conversion.add(node, module_of(node, self._roots))
+            name = LATER_TRIPS if is_of_later_trips(node) else module_of(node, self._roots)
+            conversion.add(node, name)
         for node in results:
             conversion.add_output(node)
+        if any(map(is_of_later_trips, needed)) and not conversion.graph.joins_away(LATER_TRIPS):
+            require_joined(needed)
         return conversion
 
     def _argument_for(self, node: fx.Node) -> fx.Node:
@@ -127,6 +131,8 @@ class Assembly:
     def _leave_to_pytorch(self, node: fx.Node) -> fx.Node:
         if node.op == "get_attr":
             return self._attribute(operator.attrgetter(node.target)(self._trace.module))
+        if tensors_of(node) or has_effects(node):
+            require_joined([node])
         copy = self._graph.node_copy(node, self._value_of)
         if node.target in (aten.view.default, aten._unsafe_view.default):
             copy.target = aten.reshape.default  # Fuseline stores no gaps, so strides may differ.

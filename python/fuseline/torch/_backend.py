@@ -19,6 +19,7 @@ from fuseline.torch._assembly import Assembly
 from fuseline.torch._conversion import Trace
 from fuseline.torch._decompositions import decompositions
 from fuseline.torch._head_start import with_head_start
+from fuseline.torch._later_trips import require_joined
 from fuseline.torch._notices import Fallback, describe, progress, warn
 from fuseline.torch._replay import mark_for_replay
 from fuseline.torch._whole_ops import whole_ops
@@ -68,6 +69,7 @@ def compile_graph(
     """Must be called by Dynamo, under `whole_ops`. `roots` is as for `module_of`."""
     _require_all_guards()
     if obstacle := _obstacle(module, example):
+        require_joined(module.graph.nodes)
         return Compiled(module.forward, [obstacle])
     made: list[tuple[Assembly, ViewAndMutationMeta]] = []
 

@@ -1,5 +1,6 @@
 """From nodes of an ATen graph to a graph of Fuseline's."""
 
+import functools
 from collections.abc import Iterable
 
 import sympy
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 from fuseline import _native
 from fuseline.torch import _layouts as layouts
 from fuseline.torch._lowering import Lowered, lower
+from fuseline.torch._lowering.equalities import Equalities
 from fuseline.torch._lowering.sizes import Sizes
 from fuseline.torch._lowering.term import Term, element_of
 
@@ -43,6 +45,12 @@ class Trace:
         self.device = next((x for x in devices if x.type == "cuda"), torch.device("cpu"))
         self.symbols = self._find_symbols(inputs)
 
+    @functools.cached_property
+    def equalities(self) -> Equalities:
+        sizes = [node.meta["val"].node for node in self.symbols.values()]
+        lengths = {x.expr for x in sizes if x.shape_env.bound_sympy(x.expr).lower >= 0}
+        return Equalities(sizes[0].shape_env if sizes else None, lengths)
+
     def _find_symbols(self, inputs: list[fx.Node]) -> dict[sympy.Symbol, fx.Node]:
         """The node that gives the value of each symbol in the inputs' sizes."""
         symbols = {
@@ -66,7 +74,7 @@ class Conversion:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.graph = _native.Graph()
-        self.sizes = Sizes(trace.symbols)
+        self.sizes = Sizes(trace.symbols, trace.equalities)
         # With the order of their axes in memory.
         self.inputs: dict[fx.Node, list[int]] = {}
         self.outputs: dict[fx.Node, list[int]] = {}

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from traceback import FrameSummary
@@ -28,19 +29,25 @@ from torch.fx.experimental import _config as shape_config
 
 from fuseline._session import Precision
 from fuseline.torch._backend import compile_graph
-from fuseline.torch._chunk_loops import IS_A_CHUNK_LOOP, chunk_loops_in_python
+from fuseline.torch._chunk_loops import IS_A_CHUNK_LOOP, ChunkLoops, Place
 from fuseline.torch._errors import UnsupportedModuleError
 from fuseline.torch._head_start import UncoveredError, call_unchecked
+from fuseline.torch._later_trips import drop_trip_numbers
+from fuseline.torch._library_kernels import library_kernels_as_formulas
 from fuseline.torch._notices import Fallback, describe, progress, users_line
 from fuseline.torch._package_probes import package_probes_answered
 from fuseline.torch._regions import SKIP_WITH_CALLEES
 from fuseline.torch._replay import replaying_frames
+from fuseline.torch._size_cache import size_arithmetic_cached
 from fuseline.torch._transformer_paths import encoders_as_if_nested
 from fuseline.torch._whole_ops import whole_ops
 from fuseline.torch._whole_trace import WholeTrace
+from fuseline.torch._window_views import window_views_as_written
 
 # For one function. Layers that know their own index take a trace each, for each kind of call.
 MOST_TRACES = 256
+# Of a real attribute, such as the rate of dropout in two stacks. Each of these is a constant.
+_MOST_SETTINGS = 2
 UNTRACED = "Python code"
 NO_WHOLE_TRACE = object()
 ENDS_A_GRAPH = "an accelerated module runs by itself"
@@ -56,6 +63,9 @@ class Settings:
 
     def __call__(self, module: fx.GraphModule, example: Sequence[Any]) -> Callable[..., Any]:
         frame = _traced_frame.get()
+        frame.loops.require_ended()
+        drop_trip_numbers(module.graph)
+        module.recompile()
         compiled = compile_graph(module, example, self.precision, frame.roots)
         frame.fallbacks += compiled.fallbacks
         frame.head_start = compiled.head_start
@@ -65,6 +75,7 @@ class Settings:
 @dataclasses.dataclass
 class _Frame:
     roots: dict[str, str]  # The names of the modules that its variables hold.
+    loops: ChunkLoops
     fallbacks: list[Fallback] = dataclasses.field(default_factory=list)
     head_start: Callable[..., Any] | None = None
 
@@ -86,6 +97,8 @@ class _Entry:
 
     function: Callable[..., Any]
     has_broken: bool = False
+    unjoinable: set[Place] = dataclasses.field(default_factory=set)
+    attributes: dict[str, set[float]] = dataclasses.field(default_factory=lambda: defaultdict(set))
     whole_traces: dict[Settings, list[WholeTrace]] = dataclasses.field(default_factory=dict)
 
 
@@ -150,15 +163,23 @@ class Tracer:
         if any(map(nn.parameter.is_lazy, module.parameters())):  # This call makes its weights.
             return ConvertFrameReturn(SKIP_WITH_CALLEES, apply_to_code=False)
         names = {id(part): name for name, part in module.named_modules()}
-        traced = _Frame({key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names})
+        roots = {key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names}
+        traced = _Frame(roots, ChunkLoops(self.entry.unjoinable, may_unroll=settings.fullgraph))
         known_breaks = len(utils.graph_break_reasons)
         token = _traced_frame.set(traced)
         try:
-            with progress(f"tracing {module._get_name()}"), _configured(settings):
+            with (
+                progress(f"tracing {module._get_name()}"),
+                _configured(self.entry),
+                traced.loops.caught(),
+            ):
                 convert = convert_frame.convert_frame_assert(settings, one_graph=settings.fullgraph)
                 result = convert(frame, *args, **kwargs)
+            traced.loops.require_ended()
             has_broken = len(utils.graph_break_reasons) > known_breaks
         except exc.TorchDynamoException as error:
+            if traced.loops.give_up():
+                return self._convert(frame, *args, **kwargs)
             result, has_broken = self._give_up(error, traced), not _may_be_the_callers(error)
         finally:
             _traced_frame.reset(token)
@@ -224,8 +245,19 @@ def _guard_unless_a_mark(manager: GuardManager, name: str, *rest: Any) -> None:
 
 
 @contextlib.contextmanager
-def _configured(settings: Settings) -> Iterator[None]:
-    wrap_real = VariableBuilder.wrap_symfloat
+def _configured(entry: _Entry) -> Iterator[None]:
+    wrap_as_dynamo = VariableBuilder.wrap_symfloat
+
+    def wrap_real(builder: VariableBuilder, value: float) -> Any:
+        """Sizes start open, but a real is a constant until it is seen to change."""
+        seen = entry.attributes[builder.source.name]
+        if builder.source.guard_source.is_unspecialized_nn_module():
+            seen.add(value)
+        with config.patch(
+            assume_static_by_default=True, specialize_float=0 < len(seen) <= _MOST_SETTINGS
+        ):
+            return wrap_as_dynamo(builder, value)
+
     has_modes = torch._C._len_torch_function_stack() > 0
     read_size = TensorPropertySource.reconstruct if has_modes else _read_size_directly
     with (
@@ -237,24 +269,19 @@ def _configured(settings: Settings) -> Iterator[None]:
             record_runtime_overhead=False,
             use_lamba_guard_for_object_aliasing=False,  # Such a guard would run Python.
         ),
-        contextlib.nullcontext() if settings.fullgraph else chunk_loops_in_python(),
         encoders_as_if_nested(),
         replaying_frames(),
         package_probes_answered(),
+        library_kernels_as_formulas(),
+        size_arithmetic_cached(),
         whole_ops(),
+        window_views_as_written(),
         # This guard runs Python in each call, for a backward pass that our graphs do not have.
         mock.patch.object(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", lambda *_: None),
         mock.patch.object(GuardManager, "add_no_hasattr_guard", _guard_unless_a_mark),
         mock.patch.object(TensorPropertySource, "reconstruct", read_size),
         # Two sizes that are equal in the first call need not be so in the next.
         shape_config.patch(use_duck_shape=False),
-        # Sizes start open, but a real is a constant until it is seen to change.
-        mock.patch.object(
-            VariableBuilder,
-            "wrap_symfloat",
-            lambda builder, value: config.patch(assume_static_by_default=True)(wrap_real)(
-                builder, value
-            ),
-        ),
+        mock.patch.object(VariableBuilder, "wrap_symfloat", wrap_real),
     ):
         yield

@@ -1,6 +1,7 @@
 """PyTorch's symbolic sizes as Fuseline's."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 
 import sympy
@@ -9,8 +10,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, guard_or_false
 from torch.utils._sympy import functions
 
 from fuseline._native import Dim
+from fuseline.torch._lowering.equalities import Equalities
 
-# A symbol that may be negative is the difference of two that are not. These give their values.
+# Gives a symbol of the IR from one of the trace. One that may be negative is the difference of two
+# that are not.
 Part = Callable[[int], int]
 
 
@@ -20,6 +23,13 @@ def positive_part(value: int) -> int:
 
 def negative_part(value: int) -> int:
     return max(-value, 0)
+
+
+def _fraction(divisor: int) -> Part:
+    def fraction(value: int) -> int:
+        return value // divisor
+
+    return fraction
 
 
 _FOLDS: Mapping[type, Callable[[Dim, Dim], Dim]] = {
@@ -36,8 +46,11 @@ _FOLDS: Mapping[type, Callable[[Dim, Dim], Dim]] = {
 class Sizes:
     """Converts the sizes of one graph, and remembers the symbols that its calls must give."""
 
-    def __init__(self, sources: Mapping[sympy.Symbol, torch.fx.Node]) -> None:
+    def __init__(
+        self, sources: Mapping[sympy.Symbol, torch.fx.Node], equalities: Equalities
+    ) -> None:
         self._sources = sources
+        self._equalities = equalities
         self.used: dict[str, tuple[torch.fx.Node, Part | None]] = {}
 
     def __call__(self, size: int | torch.SymInt) -> Dim:
@@ -45,7 +58,7 @@ class Sizes:
             return Dim(size)
         if not isinstance(size, torch.SymInt):
             raise NotImplementedError("it takes a size from a tensor")
-        return self._convert(size.node.expr, size.node.shape_env)
+        return self._convert(self._equalities.apply(size.node.expr), size.node.shape_env)
 
     def shape_of(self, tensor: torch.Tensor) -> list[Dim]:
         """An axis that is empty or broadcasts in the trace is guarded to do so in every call."""
@@ -65,6 +78,10 @@ class Sizes:
             return Dim(int(expression))
         if expression.is_Symbol:
             return self._symbol(expression, environment)
+        if isinstance(expression, functions.Min) and len(expression.args) == 2:
+            for least, other in itertools.permutations(expression.args):
+                if environment.bound_sympy(other - least).lower >= 0:  # By the trace's guards.
+                    return convert(least)
         if fold := _FOLDS.get(type(expression)):
             return functools.reduce(fold, map(convert, expression.args))
         if isinstance(expression, (sympy.Pow, functions.PowByNatural)):
@@ -80,6 +97,10 @@ class Sizes:
         raise NotImplementedError(f"Fuseline cannot compute the size {expression}")
 
     def _symbol(self, symbol: sympy.Symbol, environment: ShapeEnv) -> Dim:
+        if symbol in self._equalities.fractions:
+            whole, divisor = self._equalities.fractions[symbol]
+            self.used[symbol.name] = self._sources[whole], _fraction(divisor)
+            return Dim.symbol(symbol.name)
         if symbol not in self._sources:
             raise NotImplementedError("its sizes depend on data")
         source = self._sources[symbol]

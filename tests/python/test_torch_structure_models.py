@@ -1,0 +1,123 @@
+"""What models such as Boltz do beside their blocks: windows of atoms, and cuEquivariance's ops."""
+
+import pytest
+import torch
+from torch import nn
+
+from fuseline.torch import accelerate, explain
+from torch_modules import (
+    Function,
+    assert_agrees,
+    assert_same,
+    esmfold_triangle,
+    pair_inputs,
+    randomized,
+    traces,
+)
+
+pytestmark = [pytest.mark.usefixtures("inference"), pytest.mark.filterwarnings("error:fuseline")]
+
+
+class InWindows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(6)
+
+    def forward(self, x, other, window):
+        batch, n, _ = x.shape
+        x, other = (t.view(batch * (n // window), window, -1) for t in (x * 2, other))
+        x = self.norm(x + other)
+        halves = x.view(batch, -1, window // 2, 6).mean(2)
+        return x.view(batch, n // window * window, -1), halves
+
+
+def test_windows_of_an_open_axis_fuse_with_one_trace(device):
+    module = randomized(InWindows()).to(device)
+    fast, before = accelerate(module, precision="strict"), traces()
+    for n in (40, 16, 104):
+        arguments = *torch.randn(2, 1, n, 6, device=device), 8
+        assert_agrees(fast, module, *arguments)
+    assert traces() == before + 1
+    assert len(explain(module, *arguments).rows) == 2
+    assert_agrees(fast, module, *arguments[:2], 4)
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        fast(*torch.randn(2, 1, 41, 6, device=device), 8)
+
+
+def test_a_view_into_windows_shares_memory_as_in_pytorch():
+    def scale_second_columns(x):
+        y = x.t()[1:].t()
+        y.view(len(x) // 2, 2, -1)[:, 1].mul_(3)
+        return x + 1
+
+    x = torch.randn(10, 4)
+    expected = scale_second_columns(x.clone())
+    assert_same(accelerate(Function(scale_second_columns))(x), expected)
+
+
+class WithLibraryKernels(nn.Module):
+    def __init__(self, direction):
+        super().__init__()
+        self.direction, self.plain = direction, esmfold_triangle(direction == "outgoing", 32)
+
+    def forward(self, x, mask):
+        return x + hidden_update(self.plain, x, mask, self.direction)
+
+
+@torch.compiler.disable
+def hidden_update(plain, x, mask, direction):
+    from cuequivariance_torch import triangle_multiplicative_update
+
+    parts = {
+        "p_in": (plain.linear_a_p, plain.linear_b_p),
+        "g_in": (plain.linear_a_g, plain.linear_b_g),
+        "p_out": (plain.linear_z,),
+        "g_out": (plain.linear_g,),
+        "norm_in": (plain.layer_norm_in,),
+        "norm_out": (plain.layer_norm_out,),
+    }
+    weights = {
+        f"{name}_{kind}": torch.cat([getattr(layer, kind) for layer in layers])
+        for name, layers in parts.items()
+        for kind in ("weight", "bias")
+    }
+    return triangle_multiplicative_update(x, direction, mask, **weights)
+
+
+@pytest.mark.parametrize("direction", ["outgoing", "incoming"])
+def test_cuequivariances_triangle_update_is_fused(direction, device):
+    pytest.importorskip("cuequivariance_torch")
+    module, (x, mask) = (
+        WithLibraryKernels(direction).eval().to(device),
+        pair_inputs(2, 9, device, 32),
+    )
+    fast = accelerate(module, precision="strict", fullgraph=True)
+    assert_same(fast(x, mask), x + module.plain(x, mask))
+
+
+def test_cuequivariances_triangle_attention_is_fused(device):
+    library = pytest.importorskip("cuequivariance_torch")
+    q, k, v = torch.randn(3, 1, 7, 2, 7, 8, device=device)
+    bias = torch.randn(1, 1, 2, 7, 7, device=device)
+    mask = torch.rand(1, 7, 1, 1, 7, device=device) < 0.7
+    mask[0, 3] = False
+    module = Function(lambda *x: library.triangle_attention(*x[:4], mask=x[4]))
+    expected = nn.functional.scaled_dot_product_attention(q, k, v, bias - 1e9 * ~mask)
+    fast = accelerate(module, precision="strict", fullgraph=True)
+    assert_same(fast(q, k, v, bias, mask), expected)
+    [row] = explain(module, q, k, v, bias, mask).rows
+    assert row.what.startswith("attention")
+
+
+def test_stacks_that_differ_in_a_rate_keep_it_constant():
+    class Dropped(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            self.rate = rate
+
+        def forward(self, x):
+            return x * (torch.rand(len(x)) >= self.rate * self.training)
+
+    for rate in (0.0, 0.25):
+        x = torch.randn(5)
+        assert_same(accelerate(Dropped(rate).eval(), fullgraph=True)(x), x)
