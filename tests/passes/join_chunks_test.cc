@@ -66,12 +66,12 @@ TEST_F(JoinChunks, JoinsHeadsThatComeOneAtATime) {
 }
 
 TEST_F(JoinChunks, JoinsAssignmentsToSlices) {
-  Value* x = input({n + 4, 6});
-  Value* y = input({n + 4, 6});
-  for (const auto& [start, size] : {std::pair<Dim, Dim>{0, 2}, {2, 2}, {4, n}}) {
+  Value* x = input({n, 6});
+  Value* y = input({n, 6});
+  for (const auto& [start, size] : {std::pair<Dim, Dim>{0, 2}, {2, 2}, {4, n - 4}}) {
     Values parts = {b.emit(Softmax{}, {b.slice(x, 0, start, size)})};
     if (start != 0) parts.insert(parts.begin(), b.slice(y, 0, 0, start));
-    if (size != n) parts.push_back(b.slice(y, 0, start + size, n + 4 - start - size));
+    if (start != 4) parts.push_back(b.slice(y, 0, start + size, n - start - size));
     y = b.concat(parts, 0);
   }
   EXPECT_EQ(count_after_joining(y, "Slice"), 0) << to_string(graph);
