@@ -13,7 +13,7 @@ void SizeFacts::learn(const std::string& symbol, std::int64_t computed) {
   if (is_new) {
     if (computed >= 0) value = computed;
   } else if (value) {
-    value = scalar::add(*value, computed);
+    *value ^= computed;
   } else if (computed >= 0) {
     value = -1 - computed;
   } else {
@@ -47,11 +47,13 @@ Dim ComputedSizes::define(Graph& graph, Value* value, const std::string& label, 
   const auto fact = facts_.entries().find(name);
   const bool has_fact = fact != facts_.entries().end();
   if (has_fact && fact->second) {
-    graph.add_computed_size(name, builder.sub(value, builder.size(*fact->second)));
+    graph.add_computed_size(
+        name, builder.pointwise(PointwiseKind::kXor, {value, builder.size(*fact->second)}));
     graph.assume_nonnegative(0 - symbol);
     return *fact->second;
   }
-  graph.add_computed_size(name, has_fact ? builder.sub(builder.size(-1), value) : value);
+  graph.add_computed_size(
+      name, has_fact ? builder.pointwise(PointwiseKind::kComplement, {value}) : value);
   Dim size = symbol;
   if (const auto guess = guesses_.find(name); guess != guesses_.end() && is_known(guess->second)) {
     size = guess->second;

@@ -52,12 +52,15 @@ bool resolve_conflict(const SizeConflict& conflict, ComputedSizes& computed, Typ
 
 // What has been imported so far, as a graph that asks for the computed sizes which may get import
 // past `need`. Throws if facts about the inputs should come first.
-Graph ask_for_sizes(Region& region, const UnknownSize& need) {
+Graph ask_for_sizes(Region& region, const InputFacts& facts, const UnknownSize& need) {
   const ComputedSizes& computed = region.computed_sizes();
   std::set<std::string> symbols = computed.data_symbols(need.size);
   const auto is_fixed = [](const Value* input) { return is_static(input->shape()); };
   if (symbols.empty() && std::ranges::all_of(region.graph().inputs(), is_fixed)) {
     symbols = computed.data_symbols();
+  }
+  if (symbols.empty() && facts.shapes.size() == region.graph().inputs().size()) {
+    invalid(need.what());  // Nothing is left open.
   }
   if (symbols.empty()) throw UnknownSize(need.what());
   std::vector<std::string> settings;
@@ -124,13 +127,14 @@ Graph import_graph(const Model& model, const InputFacts& facts) {
     try {
       return import_with_types(ModelAccess::source(model).onnx, types, facts.values, region);
     } catch (const SizeConflict& conflict) {
-      if (!resolve_conflict(conflict, computed, types)) return ask_for_sizes(region, conflict);
+      if (!resolve_conflict(conflict, computed, types))
+        return ask_for_sizes(region, facts, conflict);
     } catch (const UnknownSize& need) {
-      return ask_for_sizes(region, need);
+      return ask_for_sizes(region, facts, need);
     } catch (const Error& error) {
       // Sizes that were taken to be equal may broadcast instead.
       if (!has_guessed || error.code() != absl::StatusCode::kInvalidArgument) throw;
-      return ask_for_sizes(region, UnknownSize(error.what()));
+      return ask_for_sizes(region, facts, UnknownSize(error.what()));
     }
   }
 }

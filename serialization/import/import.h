@@ -25,8 +25,8 @@ struct DeclaredInput {
 };
 
 // What a call has found of the sizes that a graph computes, by their symbols: a value, or only that
-// it is negative. The graph still computes each, as the distance from that value or from -1, and so
-// shows whether the fact holds for another call.
+// it is negative. The graph still computes each, as the bits that differ from that value or from
+// -1, and so shows whether the fact holds for another call.
 class SizeFacts {
  public:
   using Entries = std::map<std::string, std::optional<std::int64_t>>;

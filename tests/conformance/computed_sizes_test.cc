@@ -190,6 +190,10 @@ CONFORMANCE_TEST(ComputedSizes, ImpossibleOnesAreErrorsThatPass) {
   Engine engine(source_of(model), engine_options_of_test(/*memory_limit=*/1 << 20));
   const auto failure = [&](double size) { return failure_of([&] { engine.run(on_x({size})); }); };
   EXPECT_THAT(failure(-3), HasSubstr("'fill': a size in [-3] is negative"));
+  EXPECT_TRUE(absl::IsInvalidArgument(guarded([&] {
+    engine.run(on_x({-1e30}));
+    return absl::OkStatus();
+  })));
   EXPECT_THAT(failure(0x1p50), AllOf(HasSubstr("fill#0 = 1125899906842624"), HasSubstr("bytes")));
   EXPECT_THAT(failure(1e30), HasSubstr("the data gives the sizes"));
   EXPECT_THAT(failure(1 << 20), HasSubstr("the memory limit is 1048576"));
