@@ -21,10 +21,13 @@ namespace {
 
 Lowering lower_convolution(const Node& node) {
   if (Lowering in_parts = lower_long_convolution(node)) return in_parts;
-  return [small = lower_patch_convolution(node), large = lower_library_convolution(node)](
-             const Sizes& sizes, int threads) {
-    Step step = small(sizes, threads);
-    return step.run ? step : large(sizes, threads);
+  const std::array ways = {lower_signal_convolution(node), lower_patch_convolution(node),
+                           lower_library_convolution(node)};
+  return [ways](const Sizes& sizes, int threads) {
+    for (const Lowering& way : ways) {
+      if (Step step = way(sizes, threads); step.run) return step;
+    }
+    return Step();
   };
 }
 

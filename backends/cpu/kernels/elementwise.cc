@@ -63,6 +63,19 @@ HWY_INLINE void map_vector(float* result, const float* operand) {
   store(kFunction(load(operand)), result);
 }
 
+// Highway's sine and cosine hold for arguments of moderate size.
+template <bool kIsSine>
+HWY_INLINE void map_wave(float* result, const float* operand) {
+  constexpr float kLargest = 30000;
+  const Floats x = load(operand);
+  if (hn::AllTrue(kFloats, hn::Abs(x) < splat(kLargest))) {
+    store(kIsSine ? hn::Sin(kFloats, x) : hn::Cos(kFloats, x), result);
+    return;
+  }
+  for (int i = 0; i < kLanes; ++i)
+    result[i] = kIsSine ? std::sin(operand[i]) : std::cos(operand[i]);
+}
+
 // The functions that the compiler cannot vectorise by itself. Null for the others.
 ElementKernel transcendental_kernel(PointwiseKind kind) {
   switch (kind) {
@@ -70,6 +83,10 @@ ElementKernel transcendental_kernel(PointwiseKind kind) {
       return blockwise<kLanes, map_vector<vector_exp>, float, float>;
     case PointwiseKind::kLog:
       return blockwise<kLanes, map_vector<vector_log>, float, float>;
+    case PointwiseKind::kSin:
+      return blockwise<kLanes, map_wave<true>, float, float>;
+    case PointwiseKind::kCos:
+      return blockwise<kLanes, map_wave<false>, float, float>;
     case PointwiseKind::kErf:
       return blockwise<kLanes, map_vector<vector_erf>, float, float>;
     case PointwiseKind::kTanh:

@@ -1,5 +1,5 @@
-// The two ways to convolve. oneDNN's is the usual one; the other has no fixed cost to speak of, for
-// the few thousand elements of one frame of a streaming model.
+// The ways to convolve. oneDNN's is the general one. Signals have their own, and so have the few
+// thousand elements of one frame of a streaming model, where any fixed cost would show.
 #pragma once
 
 #include "backends/cpu/lowering.h"
@@ -15,6 +15,11 @@ Lowering lower_long_convolution(const Node& node);
 // Gathers the input into a matrix of patches and multiplies it by the weights, on one thread. Gives
 // no step unless the weights are constant and the sizes are small.
 Lowering lower_patch_convolution(const Node& node);
+
+// Gives no step unless there is one spatial axis, not too short, and one group. A plain convolution
+// must have a stride of 1, and a transposed one constant weights, and a whole number of taps for
+// each place in a stride.
+Lowering lower_signal_convolution(const Node& node);
 
 // Turns float64 convolutions of small whole numbers into float32 ones with the same results.
 void narrow_integer_convolutions(Graph& graph, PassContext& context);

@@ -97,6 +97,31 @@ TEST(CpuConvolution, SmallAndLarge) {
   expect_kernels_conform(graph.graph());
 }
 
+TEST(CpuConvolution, SignalsKeepTheirLayout) {
+  struct Case {
+    Convolution op;
+    Extents input;
+    Extents weights;
+  };
+  const std::vector<Case> cases = {
+      {{{{7, 1, 12, 36, 36}}}, {2, 37, 301}, {13, 37, 7}},
+      {{{{1}}}, {1, 150, 17}, {400, 150, 1}},           // Slices.
+      {{{{3, 1, 1, 200, 150}}}, {1, 2, 5}, {1, 2, 3}},  // Tiles of padding alone.
+      {{{{16, 8, 1, 4, 4}}, 1, true}, {2, 33, 140}, {33, 7, 16}},
+      {{{{6, 3, 1, 7, -2}}, 1, true}, {1, 5, 30}, {5, 131, 6}},
+      {{{{5, 1, 1, 1, 0}}, 1, true}, {1, 3, 129}, {3, 2, 5}}};
+  for (const auto& [op, input, weights] : cases) {
+    TestGraph graph;
+    Value* x = graph.input(shape_of(input));
+    graph.output({graph.emit(op, {x, graph.weight(weights)}),
+                  graph.emit(op, {x, graph.input(shape_of(weights))})});
+    expect_kernels_conform(graph.graph());
+    const auto executable =
+        cpu::make_executable(std::make_shared<Graph>(graph.graph().clone()), {});
+    EXPECT_EQ(executable->describe({}).steps.at(0).action, "taps");
+  }
+}
+
 TEST(CpuConvolution, ThreadsTakePieces) {
   struct Case {
     Convolution op;
