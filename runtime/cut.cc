@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <set>
 
 #include "absl/container/flat_hash_map.h"
 #include "ops/random.h"
@@ -84,7 +85,15 @@ class Cutter {
 
   void find_first_turns() {
     std::map<std::string, const Value*> values;
-    for (const auto& [symbol, value] : graph_.computed_sizes()) values[symbol] = value;
+    // A size that must be zero guards what follows, such as the branch that it stands for.
+    std::set<const Node*> guards;
+    for (const auto& [symbol, value] : graph_.computed_sizes()) {
+      values[symbol] = value;
+      if (std::ranges::count(graph_.assumptions(), 0 - Dim::symbol(symbol)) > 0) {
+        guards.insert(value->producer());
+      }
+    }
+    int unguarded = 0;
     for (const Node* node : graph_.nodes()) {
       int turn = kBeforeAnyTurn;
       for (const Value* operand : node->operands()) turn = std::max(turn, first_turn_of(operand));
@@ -96,7 +105,8 @@ class Cutter {
       const bool is_formula = turn == kBeforeAnyTurn && node->op().regions().empty() &&
                               !draws_random_numbers(*node) &&
                               std::ranges::all_of(node->results(), is_small);
-      first_turns_[node] = is_formula ? turn : own_turn(*node, std::max(turn, 0), 1);
+      first_turns_[node] = is_formula ? turn : own_turn(*node, std::max(turn, unguarded), 1);
+      if (guards.contains(node) && !is_formula) unguarded = first_turns_[node] + 1;
     }
   }
 

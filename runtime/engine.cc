@@ -189,7 +189,7 @@ Engine::BoundCall Engine::bind_call(const Tensors& inputs, std::optional<Stream>
       if (try_to_bind(call, facts, stream, limit)) return call;
     } catch (const Error& error) {
       // The fault may be that of the facts. If it is not, it comes again below.
-      if (error.code() != absl::StatusCode::kInvalidArgument) throw;
+      if (error.code() == absl::StatusCode::kInternal) throw;
     }
     facts = {};
   }

@@ -247,13 +247,17 @@ void StagedExecutable::run(const Call& call) { run_stage(stages_.back(), call); 
 PlanSummary StagedExecutable::describe(const Sizes& sizes) const {
   PlanSummary whole;
   for (const Stage& stage : stages_) {
-    std::unordered_map<const Node*, const Node*> joined = {{nullptr, nullptr}};
+    std::unordered_map<const Node*, const Node*> joined;
     for (std::size_t at = stage.first_node; const Node* node : stage.compiled.graph->nodes()) {
       joined[node] = whole_->nodes()[at++];
     }
+    // The nodes of a region are shared.
+    const auto in_whole = [&](const Node* node) {
+      return joined.try_emplace(node, node).first->second;
+    };
     PlanSummary plan = stage.compiled.executable->describe(sizes);
     for (PlanSummary::Step& step : plan.steps) {
-      step.node = joined.at(step.node);
+      step.node = in_whole(step.node);
       whole.steps.push_back(std::move(step));
     }
     if (!stage.sizes.empty()) {
@@ -261,7 +265,7 @@ PlanSummary StagedExecutable::describe(const Sizes& sizes) const {
           {nullptr, "read sizes", absl::StrJoin(stage.sizes, ", "), Device::kCpu});
     }
     for (ArenaSlice& slice : plan.slices) {
-      slice.owner = joined.at(slice.owner);
+      slice.owner = in_whole(slice.owner);
       slice.first += static_cast<int>(stage.first_node);
       slice.last += static_cast<int>(stage.first_node);
       whole.slices.push_back(slice);

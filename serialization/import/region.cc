@@ -62,6 +62,8 @@ Tensor Region::known(Value* value) {
   const std::string problem = "a shape or a choice that must be known in advance depends on ";
   if (dependencies.on_loop_state) unsupported(problem, "the state of a loop");
   if (dependencies.on_chance) unsupported(problem, "random numbers");
+  // The branch is then picked, or the loop unrolled, which takes fewer graphs than the data would.
+  if (!is_outermost() && !is_setting(value)) unsupported(problem, "data, in a branch or a loop");
   if (const std::set<std::string> symbols = data_symbols(dependencies); !symbols.empty()) {
     throw UnknownSize(problem + "a size that the data decides", Dim::symbol(*symbols.begin()));
   }
@@ -84,12 +86,8 @@ Tensor Region::known(Value* value) {
 Shape Region::known_sizes(Value* value, const std::string& label) {
   if (!is_integer(value->element())) invalid("expected integers, got ", value->type().to_string());
   if (std::optional<Shape> elements = sizes_.find(value)) return *std::move(elements);
-  if (constant_of(value) != nullptr) return shape_of(integers_of(known(value)));
-  if (is_outermost()) {
-    return sizes_.resolve(value, [&](Value* unknown) { return compute_sizes(unknown, label); });
-  }
-  if (!is_setting(value)) unsupported("a size inside a branch or a loop depends on the data");
-  return shape_of(integers_of(known(value)));
+  if (constant_of(value) != nullptr || !is_outermost()) return shape_of(integers_of(known(value)));
+  return sizes_.resolve(value, [&](Value* unknown) { return compute_sizes(unknown, label); });
 }
 
 Shape Region::compute_sizes(Value* value, const std::string& label) {

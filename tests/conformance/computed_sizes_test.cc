@@ -169,6 +169,29 @@ CONFORMANCE_TEST(ComputedSizes, ABranchMayComputeOne) {
                  /*imports=*/3);  // Up to the condition, and then with each branch.
 }
 
+// The loop would never end on the data of the second call, which first tries the first one's graph.
+CONFORMANCE_TEST(ComputedSizes, ABranchThatIsNotTakenNeverRuns) {
+  const OnnxGraph body = {
+      .inputs = {{"trip"}, {"go"}, {"sum"}},
+      .outputs = {{"more"}, {"next"}, {"next"}},
+      .nodes = {{"Add", {"sum", "total"}, {"next"}}, {"Less", {"next", "ten"}, {"more"}}}};
+  const OnnxGraph climb = {
+      .outputs = {{"sums"}},
+      .nodes = {
+          {"Loop", {"", "condition", "zero"}, {"", "sums"}, {{"body", graph_attribute(body)}}}}};
+  const OnnxGraph negate = {.outputs = {{"minus"}}, .nodes = {{"Neg", {"x"}, {"minus"}}}};
+  OnnxGraph graph = graph_on_vector(
+      {{"ReduceSum", {"x"}, {"total"}, {{"keepdims", 0}}},
+       {"Greater", {"total", "zero"}, {"rises"}},
+       {"If",
+        {"rises"},
+        {"y"},
+        {{"then_branch", graph_attribute(climb)}, {"else_branch", graph_attribute(negate)}}}});
+  graph.initializers["condition"] = tensor_of_integers(ElementType::kBool, {}, Extents{1});
+  expect_results(graph, {{on_x({6}), vector_of({6, 12})}, {on_x({-1}), vector_of({1})}},
+                 /*imports=*/3);
+}
+
 CONFORMANCE_TEST(ComputedSizes, BoxesAreSuppressedForEachClass) {
   const OnnxGraph graph = {
       {float_port("boxes", {1, "n", 4}), float_port("scores", {1, 2, "n"})},
