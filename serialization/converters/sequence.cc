@@ -7,16 +7,21 @@ namespace {
 
 [[noreturn]] void refuse_open_sequence() {
   unsupported("a sequence must be resolved at import, but this one is a result of the model, or ",
-              "passes through a branch or a loop that the data decides");
+              "passes through a loop that the data ends");
 }
 
 // Stands for the sequence of its operands. Its result means nothing, and only the ops here read it.
+// Each has a type of its own, so an If or a Loop that gives one is taken to change shapes, and is
+// resolved at import too.
 struct Sequence {
+  std::int64_t mark;
+
   static constexpr OpTraits kTraits = {.is_costly = true};  // It must not be folded.
   static std::string name() { return "Sequence"; }
-  static Types infer(const Types& operands) {
+  [[nodiscard]] std::string attributes() const { return absl::StrCat(mark); }
+  [[nodiscard]] Types infer(const Types& operands) const {
     for (const Type& type : operands) require_same_element(operands.front(), type);
-    return {{ElementType::kUInt8, {}}};
+    return {{ElementType::kUInt8, {mark}}};
   }
   static void evaluate(const Evaluation& /*evaluation*/) { refuse_open_sequence(); }
 };
@@ -27,7 +32,9 @@ Values members_of(const Value* sequence) {
 }
 
 Values as_sequence(Conversion& node, Values members) {
-  return {node.emit(Sequence{}, std::move(members))};
+  constexpr std::uint64_t kMarks = 1 << 16;  // A rare clash only has the model refused.
+  const auto mark = static_cast<std::int64_t>(node.scope().number_for("sequence") % kMarks) + 1;
+  return {node.emit(Sequence{mark}, std::move(members))};
 }
 
 // The position that an input gives, or else the last of the `places` that are possible.

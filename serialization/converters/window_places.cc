@@ -82,7 +82,8 @@ Values convert_col2im(Conversion& node) {
   const Shape image = node.known_sizes(node.input(1));
   const Extents block = node.known_integers(node.input(2));
   require_equal(std::ssize(image), std::ssize(block), "the sizes of image_shape and block_shape");
-  if (block.empty() || block.size() > kMostAxes / 2 || std::ranges::min(block) < 1) {
+  if (block.empty() || block.size() > kMostAxes / 2 || std::ranges::min(block) < 1 ||
+      std::ranges::max(block) > std::numeric_limits<std::int32_t>::max()) {
     invalid(to_string(block), " is not a possible block");
   }
   const Windows windows = stated_windows(node, block);

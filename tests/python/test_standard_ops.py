@@ -150,6 +150,29 @@ def test_sequences_are_resolved(device):
     expect_like_onnx_runtime(model, {"x": normal(4, 7)}, device)
 
 
+def test_a_branch_chooses_a_sequence(device):
+    model = parse(
+        """g (float[300] x) => (float[m] y) {
+            total = ReduceSum<keepdims = 0>(x)
+            is_negative = Less(total, zero)
+            parts = If<
+                then_branch = once () => (seq(float) one) { one = SequenceConstruct(x) },
+                else_branch = twice () => (seq(float) two) { two = SequenceConstruct(x, x) }
+            >(is_negative)
+            y = ConcatFromSequence<axis = 0>(parts)
+        }""",
+        zero=np.array(0, "f"),
+    )
+    for x in (normal(300) - 1, normal(300) + 1):
+        expect_like_onnx_runtime(model, {"x": x}, device)
+
+
+def test_a_sequence_is_no_output():
+    model, feeds = one_node("SequenceConstruct", [normal(3)])
+    with pytest.raises(NotImplementedError, match="sequence"):
+        fuseline.Session(model, device="cpu").run(feeds)
+
+
 def appending_loop(condition):
     return parse(
         f"""g (float[n, 3] x) => (float[m, 3] y) {{
