@@ -130,6 +130,11 @@ ElementKernel chain_after(std::span<const PointwiseKind> kinds) {
   return nullptr;
 }
 
+HWY_INLINE void select_less(float* result, const float* a, const float* b, const float* c,
+                            const float* d) {
+  store(hn::IfThenElse(load(a) < load(b), load(c), load(d)), result);
+}
+
 // The domains and signatures of the pointwise table. Booleans are stored as bytes.
 template <class T>
 struct Domains {
@@ -193,6 +198,12 @@ HWY_INLINE To converted(From value) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
                 !std::is_same_v<To, bool>) {
     using Limits = std::numeric_limits<To>;
+    if constexpr (sizeof(To) < sizeof(std::int32_t)) {  // Narrow only once, at the end.
+      value = value == value ? value : 0;
+      value = value < Limits::max() ? value : Limits::max();
+      return static_cast<To>(
+          static_cast<std::int32_t>(value > Limits::min() ? value : Limits::min()));
+    }
     if (value >= static_cast<From>(Limits::max())) return Limits::max();
     if (value <= static_cast<From>(Limits::min())) return Limits::min();
     return std::isnan(value) ? 0 : static_cast<To>(value);
@@ -245,6 +256,10 @@ ElementKernel find_pointwise(PointwiseKind kind, ElementType type) {
 
 ElementKernel find_chain(std::span<const PointwiseKind> kinds) { return chain_after<>(kinds); }
 
+ElementKernel find_select_less() {
+  return blockwise<kLanes, select_less, float, float, float, float, float>;
+}
+
 ElementKernel find_cast(ElementType from, ElementType to) {
   using enum ElementType;
   if (from == kFloat16 || to == kFloat16) return float16_kernel(from == kFloat16);
@@ -265,6 +280,7 @@ namespace fuseline::cpu {
 
 HWY_EXPORT(find_pointwise);
 HWY_EXPORT(find_chain);
+HWY_EXPORT(find_select_less);
 HWY_EXPORT(find_cast);
 
 ElementKernel pointwise_kernel(PointwiseKind kind, ElementType type) {
@@ -274,6 +290,8 @@ ElementKernel pointwise_kernel(PointwiseKind kind, ElementType type) {
 ElementKernel chain_kernel(std::span<const PointwiseKind> kinds) {
   return HWY_DYNAMIC_DISPATCH(find_chain)(kinds);
 }
+
+ElementKernel select_less_kernel() { return HWY_DYNAMIC_DISPATCH(find_select_less)(); }
 
 ElementKernel cast_kernel(ElementType from, ElementType to) {
   return HWY_DYNAMIC_DISPATCH(find_cast)(from, to);

@@ -36,6 +36,9 @@ constexpr bool fits_chain(PointwiseKind kind) {
 
 ElementKernel chain_kernel(std::span<const PointwiseKind> kinds);
 
+// a < b ? c : d in float32, without the booleans in between.
+ElementKernel select_less_kernel();
+
 // The 16-bit reals convert only to and from float32.
 ElementKernel cast_kernel(ElementType from, ElementType to);
 

@@ -69,6 +69,17 @@ HWY_INLINE Floats keep_nan(Floats x, Floats result) {
   return hn::IfThenElse(hn::IsNaN(x), x, result);
 }
 
+// It passes NaN on. So do x86's minimum and maximum, from their second operand.
+template <class Vector>
+HWY_INLINE Vector bounded(Vector x, Vector lowest, Vector highest) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  return hn::Min(highest, hn::Max(lowest, x));
+#else
+  x = hn::IfThenElse(x < lowest, lowest, x);
+  return hn::IfThenElse(highest < x, highest, x);
+#endif
+}
+
 HWY_INLINE Floats vector_exp(Floats x) {
   return keep_nan(x, hn::Exp(kFloats, hn::Min(x, splat(100))));
 }
@@ -142,8 +153,16 @@ HWY_INLINE Floats vector_erf(Floats x) {
   return hn::IfThenElse(square < splat(0.25F), near, hn::CopySign(far, x));
 }
 
+// The logarithm of the normal distribution's tail is nearly a parabola. This minimax fit gives the
+// tail to within 4e-8, and past 6 that is less.
 HWY_INLINE Floats vector_gelu(Floats x) {
-  return splat(0.5F) * x * (splat(1) + vector_erf(x * splat(std::numbers::sqrt2_v<float> / 2)));
+  const Floats size = hn::Abs(x);
+  const ExpParts parts = exp_parts(
+      size * polynomial(size, -0.797887862F, -0.318268448F, -0.0365057103F, 0.00510373013F,
+                        -2.82097608e-4F, -3.99923956e-5F, 6.14016244e-6F));
+  const Floats tail = hn::IfThenElseZero(
+      size < splat(6), parts.power * hn::MulAdd(parts.excess, splat(0.5F), splat(0.5F)));
+  return x * hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
 }
 
 }  // namespace fuseline::cpu::HWY_NAMESPACE

@@ -21,8 +21,16 @@ constexpr int kMostRows = 6;
 constexpr int kMostVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 constexpr std::int64_t kWidth = kMostVectors * kLanes;
 constexpr std::int64_t kRowsAhead = 16;
-// The longest float32 sum. So much of a panel also stays in the second-level cache.
+// The longest float32 sum.
 constexpr std::int64_t kLongestRun = 1024;
+// Several blocks take so much of a panel in turn, which keeps it in the nearest cache.
+constexpr std::int64_t kCachedDepth = 384;
+
+// Memory that a block prefetches as it goes: `step` more bytes with each term.
+struct Upcoming {
+  const char* bytes;
+  std::int64_t step;
+};
 
 template <int kRows, int kVectors>
 using Sums = Floats[kRows][kVectors];
@@ -43,8 +51,8 @@ HWY_INLINE void add_outer_product(Sums<kRows, kVectors>& sums, const float* lhs,
 
 // One block at (row, column), whose last vector holds `tail` columns.
 template <int kRows, int kVectors>
-void multiply_block(const PanelMatmul& p, std::int64_t row, std::int64_t column,
-                    std::int64_t tail) {
+void multiply_block(const PanelMatmul& p, std::int64_t row, std::int64_t column, std::int64_t tail,
+                    Upcoming upcoming) {
   // Eight sums in flight hide the latency of a multiply-add, so a thin block keeps several sets.
   constexpr int kSets = std::clamp(8 / (kRows * kVectors), 1, 4);
   Sums<kRows, kVectors> sets[kSets];
@@ -64,6 +72,10 @@ void multiply_block(const PanelMatmul& p, std::int64_t row, std::int64_t column,
   std::int64_t k = 0;
 #pragma GCC unroll 2
   for (; k + kSets <= p.depth; k += kSets) {
+    if constexpr (kRows > kMostRows / 2) {
+      __builtin_prefetch(upcoming.bytes, 0, 2);
+      upcoming.bytes += upcoming.step;
+    }
 #pragma GCC unroll 4
     for (int set = 0; set < kSets; ++set, rhs += p.rhs_stride) {
       // Only a matrix in place is this wide, and its rows may lie pages apart.
@@ -103,27 +115,52 @@ std::int64_t multiply_wide_blocks(const PanelMatmul& p) {
   constexpr std::int64_t kColumns = kVectors * kLanes;
   std::int64_t column = 0;
   for (; kVectors > kMostVectors && column + kColumns <= p.columns; column += kColumns) {
-    multiply_block<kRows, kVectors>(p, 0, column, kLanes);
+    multiply_block<kRows, kVectors>(p, 0, column, kLanes, {});
   }
   return column;
 }
 
-void multiply_blocks(const PanelMatmul& p) {
+void multiply_cached_blocks(const PanelMatmul& p) {
   static constexpr auto kBlocks =
       block_table(std::make_integer_sequence<int, kMostRows * kMostVectors>());
   const std::int64_t done = p.rows == 1   ? multiply_wide_blocks<1>(p)
                             : p.rows == 2 ? multiply_wide_blocks<2>(p)
                                           : 0;
+  // What follows a packed panel is used next. The blocks each fetch a share of it from memory, for
+  // which the first would otherwise wait alone.
+  Upcoming upcoming = {reinterpret_cast<const char*>(p.rhs), 0};
+  if (p.rhs_stride == kWidth && p.rows > kMostRows) {
+    constexpr std::int64_t kRowBytes = kWidth * sizeof(float);
+    upcoming = {upcoming.bytes + p.depth * kRowBytes, (kRowBytes * kMostRows - 1) / p.rows + 1};
+  }
   for (std::int64_t column = done; column < p.columns; column += kWidth) {
     const std::int64_t last = std::min(kWidth, p.columns - column) - 1;
-    for (std::int64_t row = 0; row < p.rows;) {
+    for (std::int64_t row = 0; row < p.rows; upcoming.bytes += upcoming.step * p.depth) {
       // The last two blocks share their rows evenly, since a thin one wastes loads.
       const std::int64_t left = p.rows - row;
       const std::int64_t rows =
           left <= kMostRows ? left : std::min<std::int64_t>(kMostRows, (left + 1) / 2);
-      kBlocks[(rows - 1) * kMostVectors + last / kLanes](p, row, column, last % kLanes + 1);
+      kBlocks[(rows - 1) * kMostVectors + last / kLanes](p, row, column, last % kLanes + 1,
+                                                         upcoming);
       row += rows;
     }
+  }
+}
+
+void multiply_blocks(const PanelMatmul& p) {
+  if (p.depth <= kCachedDepth || p.rows <= kMostRows) {
+    multiply_cached_blocks(p);
+    return;
+  }
+  const std::int64_t parts = (p.depth - 1) / kCachedDepth + 1;
+  PanelMatmul part = p;
+  for (std::int64_t i = 0; i < parts; ++i) {
+    part.depth = p.depth * (i + 1) / parts - p.depth * i / parts;
+    multiply_cached_blocks(part);
+    part.lhs += part.depth;
+    part.rhs += part.depth * p.rhs_stride;
+    part.start = p.result;
+    part.start_stride = p.result_stride;
   }
 }
 

@@ -20,7 +20,8 @@ namespace {
 template <ReduceKind kKind, class T>
 class Reduction {
  public:
-  using Accumulator = std::conditional_t<std::is_floating_point_v<T>, double, T>;
+  static constexpr bool kSelects = kKind == ReduceKind::kMin || kKind == ReduceKind::kMax;
+  using Accumulator = std::conditional_t<std::is_floating_point_v<T> && !kSelects, double, T>;
 
   static Reducer reducer() {
     return {begin, add, merge, finish, element_type_of<T>(), element_type_of<Accumulator>()};
@@ -49,7 +50,7 @@ class Reduction {
   }
 
   static HWY_INLINE Accumulator neutral(Accumulator member) {
-    if constexpr (kKind == ReduceKind::kMin || kKind == ReduceKind::kMax) return member;
+    if constexpr (kSelects) return member;
     return kKind == ReduceKind::kProduct ? 1 : 0;
   }
 

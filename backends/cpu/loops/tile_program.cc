@@ -78,8 +78,18 @@ int TileProgram::Builder::compute(ElementKernel kernel, ElementType type,
 
 int TileProgram::Builder::pointwise(PointwiseKind kind, ElementType type,
                                     std::span<const Register> operands) {
+  const bool takes_float32 = registers_[operands.back()].type == ElementType::kFloat32;
+  if (kind == PointwiseKind::kSelect && takes_float32) {
+    if (const std::vector<Register>& less = registers_[operands[0]].compared; !less.empty()) {
+      return compute(select_less_kernel(), type,
+                     std::array{less[0], less[1], operands[1], operands[2]});
+    }
+  }
   const Register result =
       compute(pointwise_kernel(kind, registers_[operands.back()].type), type, operands);
+  if (kind == PointwiseKind::kLess && takes_float32) {
+    registers_[result].compared = {operands[0], operands[1]};
+  }
   if (type == ElementType::kFloat32 && fits_chain(kind)) registers_[result].chain = {kind};
   program_.work_ += (relative_cost(kind) - 1) * kElementWork;
   return result;
@@ -177,6 +187,13 @@ std::vector<int> TileProgram::Builder::count_uses() const {
   return uses;
 }
 
+void TileProgram::Builder::drop_unused() {
+  const std::vector<int> uses = count_uses();
+  std::erase_if(program_.instructions_, [&](const Instruction& instruction) {
+    return instruction.opcode == Opcode::kCompute && uses[instruction.result] == 0;
+  });
+}
+
 // Moves arithmetic whose result goes only into more arithmetic down into that instruction.
 void TileProgram::Builder::join_chains() {
   const std::vector<int> uses = count_uses();
@@ -240,6 +257,7 @@ void TileProgram::Builder::assign_slots() {
 }
 
 TileProgram TileProgram::Builder::build() && {
+  drop_unused();
   join_chains();
   assign_slots();
   return std::move(program_);

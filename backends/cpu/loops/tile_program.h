@@ -76,6 +76,7 @@ class TileProgram::Builder {
     ElementType type;
     int constant = -1;
     std::vector<PointwiseKind> chain;  // The ops of its instruction, if they fit a chain.
+    std::vector<Register> compared;    // The operands of a Less of float32.
   };
 
   Register define(ElementType type, Instruction instruction);
@@ -84,6 +85,7 @@ class TileProgram::Builder {
   Register pointwise(PointwiseKind kind, ElementType type, std::span<const Register> operands);
   Register power(Register base, Register exponent);
   [[nodiscard]] std::vector<int> count_uses() const;
+  void drop_unused();
   void join_chains();
   void assign_slots();
 

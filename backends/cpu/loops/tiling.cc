@@ -12,6 +12,7 @@ constexpr std::int64_t kLongRow = 512;
 // A tile is at most this wide where it transposes, so that both sides use whole cache lines.
 constexpr std::int64_t kTransposedWidth = 64;
 constexpr std::int64_t kSmallTile = 256;
+constexpr std::int64_t kFewColumns = 4;
 
 struct LoopAxis {
   std::int64_t extent;
@@ -56,7 +57,10 @@ void choose_rows(std::vector<LoopAxis>& axes) {
   auto rows = std::find_if(axes.begin(), columns,
                            [&](const LoopAxis& axis) { return is_transposed(axis, *columns); });
   if (rows == columns) --rows;
-  if (rows->extent * columns->extent < kSmallTile) {
+  // Rows of a few elements each are better kept together than gathered from far apart.
+  const bool is_together =
+      columns->extent <= kFewColumns && rows->strides.back() == columns->extent;
+  if (rows->extent * columns->extent < (is_together ? kSmallTile / 4 : kSmallTile)) {
     rows = std::ranges::max_element(axes.begin(), columns, {}, &LoopAxis::extent);
   }
   std::rotate(rows, rows + 1, columns);
