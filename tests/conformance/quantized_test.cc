@@ -11,7 +11,7 @@ namespace {
 
 using enum ElementType;
 
-enum class Bytes : std::uint8_t { kUniform, kNearLargest };
+enum class Bytes : std::uint8_t { kUniform, kNearLargest, kSevenBits };
 
 struct ByteOperand {
   ElementType type;
@@ -57,10 +57,13 @@ class QuantizedCase {
  private:
   Tensor draw(ElementType type, const Extents& shape, Bytes bytes) {
     const Tensor tensor = host_tensor(type, shape);
-    const std::int64_t largest = type == kInt8 ? 127 : 255;
-    const std::uint64_t spread = bytes == Bytes::kUniform ? 256 : 3;
+    // The weights of a model with a reduced range, which lie at either end of it.
+    const bool is_reduced = bytes == Bytes::kSevenBits && type == kInt8;
+    const std::int64_t largest = is_reduced ? 64 : type == kInt8 ? 127 : 255;
+    const std::uint64_t spread = bytes == Bytes::kUniform ? 256 : is_reduced ? 2 : 3;
     for (std::int64_t i = 0; i < tensor.size(); ++i) {
-      set_integer(tensor, i, largest - static_cast<std::int64_t>(random_() % spread));
+      set_integer(tensor, i,
+                  largest - static_cast<std::int64_t>(random_() % spread) * (is_reduced ? 128 : 1));
     }
     return tensor;
   }
@@ -107,6 +110,26 @@ CONFORMANCE_TEST(Quantized, MatmulsOfVectors) {
 CONFORMANCE_TEST(Quantized, MatmulsOfTheLargestValues) {
   expect_exact_matmul({kUInt8, {19, 4501}}, {kInt8, {4501, 37}, {}, true}, Bytes::kNearLargest);
   expect_exact_matmul({kUInt8, {1, 4501}}, {kUInt8, {4501, 37}}, Bytes::kNearLargest);
+}
+
+// Two such products just fit 16 bits.
+CONFORMANCE_TEST(Quantized, MatmulsOfSevenBitWeights) {
+  expect_exact_matmul({kUInt8, {7, 2051}, kScalar}, {kInt8, {2051, 37}, {}, true},
+                      Bytes::kSevenBits);
+  expect_exact_matmul({kUInt8, {1, 6}}, {kInt8, {6, 3}, {}, true}, Bytes::kSevenBits);
+}
+
+CONFORMANCE_TEST(Quantized, ConvolutionsOfManyFilters) {
+  QuantizedCase().expect_exact(
+      "ConvInteger", "Conv",
+      {{{kUInt8, {2, 33, 5, 6}, kScalar}, {kUInt8, {65, 33, 3, 2}, Extents{65}, true}}},
+      {{"pads", {1, 0, 2, 1}}, {"strides", {2, 1}}, {"dilations", {1, 2}}});
+  QuantizedCase().expect_exact("ConvInteger", "Conv",
+                               {{{kInt8, {1, 130, 9}, kScalar}, {kInt8, {64, 130, 1}, {}, true}}});
+  QuantizedCase(Bytes::kNearLargest)
+      .expect_exact("ConvInteger", "Conv",
+                    {{{kUInt8, {1, 75, 3, 3}}, {kInt8, {64, 75, 3, 3}, {}, true}}},
+                    {{"pads", {1, 1, 1, 1}}});
 }
 
 CONFORMANCE_TEST(Quantized, Convolutions) {

@@ -31,16 +31,41 @@ View bytes_at(void* data, const MatrixLayout& layout, std::int64_t row, std::int
   return {static_cast<std::byte*>(data) + row * down + column * across, down, across};
 }
 
-std::int64_t byte_panel_size(std::int64_t depth) { return round_up(depth, 2) * kBytePanelColumns; }
+// `group` terms lie side by side.
+std::int64_t byte_panel_size(std::int64_t depth, std::int64_t group) {
+  return round_up(depth, group) * kBytePanelColumns;
+}
 
 // Pads with zeros.
-void pack_byte_panel(const View& from, std::int64_t depth, std::int64_t columns, std::int8_t* to) {
-  std::fill_n(to, byte_panel_size(depth), 0);
-  for (const std::int64_t odd : {0, 1}) {
-    const View rows = {static_cast<std::byte*>(from.data) + odd * from.row_stride,
-                       2 * from.row_stride, from.column_stride};
-    copy_view(1, rows, {to + odd, 2 * kBytePanelColumns, 2}, (depth + 1 - odd) / 2, columns);
+void pack_byte_panel(const View& from, std::int64_t depth, std::int64_t columns, std::int64_t group,
+                     std::int8_t* to) {
+  std::fill_n(to, byte_panel_size(depth, group), 0);
+  for (std::int64_t term = 0; term < group; ++term) {
+    const View rows = {static_cast<std::byte*>(from.data) + term * from.row_stride,
+                       group * from.row_stride, from.column_stride};
+    copy_view(1, rows, {to + term, group * kBytePanelColumns, group},
+              (depth + group - 1 - term) / group, columns);
   }
+}
+
+// PackedBytes::corrections, unless some pair of the weights could saturate.
+std::optional<Tensor> unsigned_corrections(const View& weights, const MatrixLayout& layout) {
+  const Tensor corrections = host_tensor(ElementType::kInt32, {layout.columns});
+  const std::span<std::int32_t> totals = corrections.values<std::int32_t>();
+  std::ranges::fill(totals, 0);
+  const auto at = [&](std::int64_t row, std::int64_t column) -> int {
+    const auto* data = static_cast<const std::int8_t*>(weights.data);
+    return row < layout.rows ? data[row * weights.row_stride + column * weights.column_stride] : 0;
+  };
+  for (std::int64_t row = 0; row < layout.rows; row += 2) {
+    for (std::int64_t column = 0; column < layout.columns; ++column) {
+      const int first = at(row, column);
+      const int second = at(row + 1, column);
+      if (std::abs(first) + std::abs(second) > kHeaviestBytePair) return std::nullopt;
+      totals[column] = scalar::sub(totals[column], 128 * (first + second));
+    }
+  }
+  return corrections;
 }
 
 // The same matmuls, with results that are row-major.
@@ -59,7 +84,7 @@ Gemm with_dense_result_rows(Gemm gemm) {
 
 class ByteGemm {
  public:
-  ByteGemm(Gemm gemm, const Tensor* packed, int threads)
+  ByteGemm(Gemm gemm, const PackedBytes* packed, int threads)
       : gemm_(std::move(gemm)), packed_(packed), threads_(threads) {
     const auto& [a, b, c] = gemm_.layouts;
     const auto side = [&](std::int64_t extent) {
@@ -68,12 +93,12 @@ class ByteGemm {
     grid_ = choose_grid(gemm_.batch(), gemm_.work() / static_cast<double>(gemm_.batch()),
                         side(c.rows), side(c.columns), threads);
     if (uses_library_) return;
-    const std::int64_t depth = round_up(std::min(b.rows, kByteBlockDepth), 2);
+    const std::int64_t depth = round_up(std::min(b.rows, kByteBlockDepth), 4);
     const std::int64_t block =
         std::max<std::int64_t>(std::min(a.rows, kByteBlockRows) * depth, kShortestRun);
     own_.add(block);
-    widened_at_ = own_.add_array<std::int16_t>(block);
-    panel_at_ = own_.add(byte_panel_size(depth));
+    converted_at_ = own_.add_array<std::int16_t>(block);
+    panel_at_ = own_.add(byte_panel_size(depth, 2));
   }
 
   [[nodiscard]] bool uses_library() const { return uses_library_; }
@@ -142,60 +167,80 @@ class ByteGemm {
   // Whatever pads the left operand meets the zeros that pad the panels.
   void multiply_by_panels(const Block& block, std::byte* own) const {
     const auto& [a, b, c] = gemm_.layouts;
-    const std::int64_t stride = round_up(block.terms, 2);
+    const bool is_unsigned = packed_ != nullptr && packed_->corrections;
+    const std::int64_t group = is_unsigned ? 4 : 2;
+    const std::int64_t stride = round_up(block.terms, group);
     copy_view(1, block.lhs, {own, stride}, block.rows, block.terms);
-    auto* lhs = reinterpret_cast<std::int16_t*>(own + widened_at_);
+    std::byte* lhs = own + converted_at_;
     const std::int64_t count = std::max<std::int64_t>(block.rows * stride, kShortestRun);
-    cast_kernel(ElementType::kInt8, ElementType::kInt16)(lhs, {own, -1}, {}, {}, {}, count);
+    if (is_unsigned) {
+      std::array<std::uint8_t, kShortestRun> offset;  // NOLINT(*-member-init)
+      offset.fill(128);
+      pointwise_kernel(PointwiseKind::kAdd, ElementType::kUInt8)(lhs, {own, -1}, {offset.data(), 0},
+                                                                 {}, {}, count);
+    } else {
+      cast_kernel(ElementType::kInt8, ElementType::kInt16)(lhs, {own, -1}, {}, {}, {}, count);
+    }
     for (std::int64_t done = 0; done < block.columns; done += kBytePanelColumns) {
       const std::int64_t column = block.first_column + done;
-      const std::int64_t columns = std::min(kBytePanelColumns, block.columns - done);
-      auto* panel = reinterpret_cast<std::int8_t*>(own + panel_at_);
+      BytePanelMatmul matmul = {.lhs = lhs,
+                                .is_unsigned = is_unsigned,
+                                .result = block.result + done,
+                                .result_stride = c.stride,
+                                .rows = block.rows,
+                                .groups = stride / group,
+                                .columns = std::min(kBytePanelColumns, block.columns - done)};
       if (packed_ != nullptr) {
-        panel =
-            &packed_->values<std::int8_t>()[column / kBytePanelColumns * byte_panel_size(b.rows) +
-                                            byte_panel_size(block.first_term)];
+        matmul.rhs = packed_->panels.values<std::int8_t>().data() +
+                     column / kBytePanelColumns * byte_panel_size(b.rows, group) +
+                     byte_panel_size(block.first_term, group);
       } else {
-        pack_byte_panel(bytes_at(block.rhs, b, block.first_term, column), block.terms, columns,
-                        panel);
+        auto* panel = reinterpret_cast<std::int8_t*>(own + panel_at_);
+        pack_byte_panel(bytes_at(block.rhs, b, block.first_term, column), block.terms,
+                        matmul.columns, group, panel);
+        matmul.rhs = panel;
       }
-      multiply_byte_panel({.lhs = lhs,
-                           .rhs = panel,
-                           .result = block.result + done,
-                           .result_stride = c.stride,
-                           .rows = block.rows,
-                           .pairs = stride / 2,
-                           .columns = columns,
-                           .adds = block.first_term > 0});
+      if (block.first_term > 0) {
+        matmul.start = matmul.result;
+        matmul.start_stride = c.stride;
+      } else if (is_unsigned) {
+        matmul.start = &packed_->corrections->values<std::int32_t>()[column];
+      }
+      multiply_byte_panel(matmul);
     }
   }
 
   Gemm gemm_;
-  const Tensor* packed_;
+  const PackedBytes* packed_;
   int threads_;
   bool uses_library_ = library_sums_bytes_exactly();
   PieceGrid grid_ = {};
   ScratchLayout own_;
-  std::int64_t widened_at_ = 0;
+  std::int64_t converted_at_ = 0;
   std::int64_t panel_at_ = 0;
 };
 
 }  // namespace
 
-std::optional<Tensor> pack_byte_weights(const Tensor& weights, const MatrixLayout& layout) {
+std::optional<PackedBytes> pack_byte_weights(const Tensor& weights, const MatrixLayout& layout) {
   if (library_sums_bytes_exactly()) return std::nullopt;
-  const std::int64_t size = byte_panel_size(layout.rows);
+  std::optional<Tensor> corrections;
+  if (multiplies_unsigned_bytes()) {
+    corrections = unsigned_corrections(bytes_at(weights.data(), layout, 0, 0), layout);
+  }
+  const std::int64_t group = corrections ? 4 : 2;
+  const std::int64_t size = byte_panel_size(layout.rows, group);
   const Tensor panels =
       host_tensor(ElementType::kInt8, {ceil_div(layout.columns, kBytePanelColumns), size});
   for (std::int64_t column = 0; column < layout.columns; column += kBytePanelColumns) {
     pack_byte_panel(bytes_at(weights.data(), layout, 0, column), layout.rows,
-                    std::min(kBytePanelColumns, layout.columns - column),
+                    std::min(kBytePanelColumns, layout.columns - column), group,
                     &panels.values<std::int8_t>()[column / kBytePanelColumns * size]);
   }
-  return shared_copy(panels);
+  return PackedBytes{shared_copy(panels), std::move(corrections)};
 }
 
-Step byte_gemm_step(Gemm gemm, const Tensor* packed, int threads) {
+Step byte_gemm_step(Gemm gemm, const PackedBytes* packed, int threads) {
   const std::string detail = gemm.describe(threads);
   const ByteGemm step(with_dense_result_rows(std::move(gemm)), packed, threads);
   return {step.uses_library() ? "dnnl_gemm_u8s8s32" : "byte matmul", detail, step.scratch_bytes(),

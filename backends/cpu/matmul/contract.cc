@@ -57,7 +57,7 @@ class ContractLowering {
     const auto& [lhs, rhs, result] = gemm.layouts;
     if (is_of_bytes_) {
       const bool packs = weights_ != nullptr && gemm.batch() == 1 && !result.is_transposed;
-      const Tensor* panels = packs ? packed_bytes(rhs) : nullptr;
+      const PackedBytes* panels = packs ? packed_bytes(rhs) : nullptr;
       return byte_gemm_step(std::move(gemm), panels, threads);
     }
     if (weights_ == nullptr || gemm.batch() > 1 || lhs.rows > kFewRows || gemm.factor != 1 ||
@@ -76,7 +76,7 @@ class ContractLowering {
     return packed_.emplace(matrix, layout.rows, layout.columns);
   }
 
-  const Tensor* packed_bytes(const MatrixLayout& layout) {
+  const PackedBytes* packed_bytes(const MatrixLayout& layout) {
     const std::scoped_lock lock(mutex_);
     if (!packed_bytes_) packed_bytes_ = pack_byte_weights(*weights_, layout);
     return packed_bytes_ ? &*packed_bytes_ : nullptr;
@@ -87,7 +87,7 @@ class ContractLowering {
   bool is_of_bytes_;
   std::mutex mutex_;
   std::optional<PackedWeights> packed_;
-  std::optional<Tensor> packed_bytes_;
+  std::optional<PackedBytes> packed_bytes_;
 };
 
 }  // namespace

@@ -1,10 +1,10 @@
-// Import spells a convolution of bytes in float64, which holds its sums exactly. So does float32
-// while they stay within 2^24, and that has fast kernels on every processor. oneDNN's int8
-// convolutions are exact only on those with VNNI.
+// Import spells a convolution of bytes in float64, which holds its sums exactly. A large one
+// becomes a matmul of bytes. The others run in float32, which is exact while sums stay within 2^24.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
+#include "backends/cpu/window/byte_convolution.h"
 #include "backends/cpu/window/convolution.h"
 #include "backends/cpu/window/convolution_tree.h"
 #include "graph/host_tensor.h"
@@ -75,6 +75,9 @@ Value* narrow_integer_convolution(Value* root, Builder& builder, PassContext& /*
   const bool has_lone_cast =
       sums->has_one_use() && !sums->is_output() && sums->users()[0]->as<Cast>() != nullptr;
   if (has_lone_cast == (root == sums)) return nullptr;
+  if (Value* exact = convolve_as_byte_matmul(builder, sums)) {
+    return builder.cast(exact, root->element());
+  }
   const double input_bound = whole_number_bound(sums->source(0));
   const double weight_bound = whole_number_bound(sums->source(1));
   if (std::max(input_bound, weight_bound) > kLargestFactor) return nullptr;

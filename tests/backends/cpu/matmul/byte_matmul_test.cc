@@ -8,7 +8,7 @@
 namespace fuseline::cpu {
 namespace {
 
-// Each contraction with an input on the right, and with a constant.
+// Each contraction with an input on the right, and with constants of eight and seven bits.
 void expect_byte_contracts_conform(const std::vector<Contract>& ops,
                                    const std::map<char, std::int64_t>& sizes) {
   std::mt19937_64 random(ops.size());
@@ -31,6 +31,9 @@ void expect_byte_contracts_conform(const std::vector<Contract>& ops,
     Value* lhs = input(draw(op.lhs));
     graph.output({graph.emit(op, {lhs, input(draw(op.rhs))}),
                   graph.emit(op, {lhs, graph.constant(draw(op.rhs))})});
+    const Tensor halved = draw(op.rhs);
+    for (std::int8_t& x : halved.values<std::int8_t>()) x /= 2;
+    graph.output({graph.emit(op, {lhs, graph.constant(halved)})});
   }
   expect_kernels_conform(graph.graph(), spec);
 }
