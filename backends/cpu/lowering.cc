@@ -5,6 +5,7 @@
 #include "backends/cpu/loops/loop_schedule.h"
 #include "backends/cpu/rows/row_schedule.h"
 #include "backends/cpu/window/convolution.h"
+#include "backends/cpu/window/convolution_fusion.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/fused/library_call.h"
@@ -19,16 +20,22 @@
 namespace fuseline::cpu {
 namespace {
 
-Lowering lower_convolution(const Node& node) {
-  if (Lowering in_parts = lower_long_convolution(node)) return in_parts;
-  const std::array ways = {lower_signal_convolution(node), lower_patch_convolution(node),
-                           lower_library_convolution(node)};
-  return [ways](const Sizes& sizes, int threads) {
+// The first of `ways` that gives a step for the sizes.
+Lowering first_of(std::vector<Lowering> ways) {
+  return [ways = std::move(ways)](const Sizes& sizes, int threads) {
     for (const Lowering& way : ways) {
       if (Step step = way(sizes, threads); step.run) return step;
     }
     return Step();
   };
+}
+
+Lowering lower_convolution(const Node& node) {
+  if (is_long_convolution(node)) return lower_long_convolution(node);
+  std::vector ways = {lower_signal_convolution(node), lower_patch_convolution(node),
+                      lower_library_convolution(node)};
+  if (may_run_directly(node)) ways.insert(ways.begin(), lower_direct_convolution(node));
+  return first_of(std::move(ways));
 }
 
 // Null if `node` has no float32 kernel.
@@ -79,6 +86,10 @@ Lowering lower(const Node& node) {
                : lower_graph(graph_of(node));
   }
   if (const Graph* body = fusion_body(node, kAttentionFusion)) return lower_attention(*body);
+  if (fusion_body(node, kConvolutionFusion) != nullptr) {
+    return first_of({unless_empty(node, lower_direct_convolution(node)),
+                     lower_graph(convolution_in_parts(node))});
+  }
   if (is_byte_contract(node)) return unless_empty(node, lower_contract(node));
   if (const auto kernel = float32_kernel(node)) {
     const ElementType from = node.operand(0)->element();

@@ -1,5 +1,6 @@
 #include "backends/cpu/backend.h"
 #include "backends/cpu/window/convolution.h"
+#include "backends/cpu/window/convolution_fusion.h"
 #include "passes/passes.h"
 
 namespace fuseline::cpu {
@@ -24,6 +25,7 @@ Pipeline pipeline() {
            {"read_weights_in_place", read_weights_in_place},
            {"chain_projections", chain_projections},
            {"slice_rows", slice_rows},
+           {"fuse_convolutions", fuse_convolutions},
            {"fuse_loops", fuse_loops},
            {"fuse_views", fuse_views}}};
 }

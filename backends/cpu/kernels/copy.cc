@@ -8,13 +8,12 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/copy.cc"
 #include "hwy/foreach_target.h"
-#include "hwy/highway.h"
+// Must follow foreach_target.h.
+#include "backends/cpu/kernels/strided-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fuseline::cpu::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 // Vectors narrower than this gain nothing over single elements.
 constexpr int kFewestLanes = 4;
@@ -69,6 +68,27 @@ void copy_rows(const Copy<T> c) {
         }
         hn::StoreU(hn::LoadU(tag, from + last), tag, to + last);
       }
+    }
+  }
+}
+
+// Each row is dense in the destination, and every second element of the source.
+template <int kWidth, class T>
+void copy_alternate(const Copy<T> c) {
+  if constexpr (kWidth < kFewestLanes || sizeof(T) != 4) {
+    copy_elements(c);
+  } else if (c.columns <= kWidth) {
+    copy_alternate<kWidth / 2>(c);
+  } else {
+    const hn::CappedTag<T, kWidth> tag;
+    const std::int64_t last = c.columns - kWidth;
+    for (std::int64_t row = 0; row < c.rows; ++row) {
+      const T* from = c.from + row * c.from_row;
+      T* to = c.to + row * c.to_row;
+      for (std::int64_t i = 0; i < last; i += kWidth) {
+        hn::StoreU(load_every<2, false>(tag, from + 2 * i), tag, to + i);
+      }
+      hn::StoreU(load_every<2, true>(tag, from + 2 * last), tag, to + last);
     }
   }
 }
@@ -129,8 +149,13 @@ HWY_INLINE void copy_as(const View& from, const View& to, std::int64_t rows, std
                rows,
                columns};
   if (columns == 1 || (c.to_column != 1 && c.to_row == 1 && rows > 1)) c.swap_axes();
+  if (c.from_row == c.columns * c.from_column && c.to_row == c.columns * c.to_column) {
+    c.columns *= std::exchange(c.rows, 1);
+  }
   if (c.to_column == 1 && (c.from_column == 0 || c.from_column == 1)) {
     copy_rows<kWidth>(c);
+  } else if (c.to_column == 1 && c.from_column == 2) {
+    copy_alternate<kWidth>(c);
   } else if (c.to_column == 1 && c.from_row == 1) {
     transpose<std::min(kWidth, sizeof(T) == 2 ? 8 : 16)>(c);
   } else {

@@ -1,5 +1,5 @@
-// The ways to convolve. oneDNN's is the general one. Signals have their own, and so have the few
-// thousand elements of one frame of a streaming model, where any fixed cost would show.
+// The ways to convolve. The direct one is the usual one. Patches have no fixed cost to speak of,
+// for the few elements of one frame of a streaming model, and oneDNN takes the rest.
 #pragma once
 
 #include "backends/cpu/lowering.h"
@@ -7,9 +7,15 @@
 
 namespace fuseline::cpu {
 
+// Whether `node` is a Convolution that `lower_direct_convolution` takes at some sizes.
+bool may_run_directly(const Node& node);
+// Also takes a kConvolutionFusion. Gives no step where its vectors would be mostly padding.
+Lowering lower_direct_convolution(const Node& node);
+
 Lowering lower_library_convolution(const Node& node);
 
-// Empty unless each result sums more terms than float32 can add up in a row.
+// Whether each result sums more terms than float32 can add up in a row.
+bool is_long_convolution(const Node& node);
 Lowering lower_long_convolution(const Node& node);
 
 // Gathers the input into a matrix of patches and multiplies it by the weights, on one thread. Gives

@@ -109,10 +109,13 @@ Value* convolve_in_parts(Builder& builder, const ShortConvolution& leaf, const C
   return ConvolutionTree(builder, leaf).convolve(op, x, weights);
 }
 
+bool is_long_convolution(const Node& node) {
+  // The parts cost copies, which the common layers of up to 910 channels and 9 taps are spared.
+  return terms_of(*node.as<Convolution>(), node.operand(1)) > 2 * kLongestLibrarySum;
+}
+
 Lowering lower_long_convolution(const Node& node) {
   const Convolution& op = *node.as<Convolution>();
-  // The parts cost copies, which the common layers of up to 910 channels and 9 taps are spared.
-  if (terms_of(op, node.operand(1)) <= 2 * kLongestLibrarySum) return {};
   return lower_graph(graph_of(node, [&](Builder& builder, const Values& operands) -> Values {
     const auto leaf = [&](const Convolution& part, Value* x, Value* weights) {
       return terms_of(part, weights) <= kLongestLibrarySum ? builder.emit(part, {x, weights})

@@ -318,10 +318,10 @@ TEST(CpuBackend, CachedPlansAreBoundedInBytes) {
     return graph.emit(Contract{"bik", "bkj", "bij"}, {rows, rows});
   };
   const auto library_code = [](TestGraph& graph, Value* x) {
-    x = graph.reshape(x, {1, 4, Dim::symbol("n"), 1});
+    x = graph.reshape(x, {1, 4, Dim::symbol("n"), 1, 1});
     for (std::int64_t taps = 5; taps < 15; ++taps) {
-      x = graph.emit(Convolution{{{taps}, {1}}},
-                     {x, graph.weight({16, x->shape()[1].constant(), taps, 1}, 0.1)});
+      x = graph.emit(Convolution{{{taps}, {1}, {1}}},
+                     {x, graph.weight({16, x->shape()[1].constant(), taps, 1, 1}, 0.1)});
     }
     return x;
   };

@@ -118,7 +118,8 @@ TEST(CpuConvolution, SignalsKeepTheirLayout) {
     expect_kernels_conform(graph.graph());
     const auto executable =
         cpu::make_executable(std::make_shared<Graph>(graph.graph().clone()), {});
-    EXPECT_EQ(executable->describe({}).steps.at(0).action, "taps");
+    EXPECT_EQ(executable->describe({}).steps.at(0).action,
+              op.transposed ? "taps" : "direct convolution");
   }
 }
 
@@ -136,7 +137,12 @@ TEST(CpuConvolution, ThreadsTakePieces) {
       {{{{3, 1, 1, 1, 1}, {3}}}, {13, 10, 14, 14}, {20, 10, 3, 3}},              // Images.
       {{{{3, 1, 1, 1, 1}, {3, 1, 1, 1, 1}}}, {1, 230, 3, 3}, {192, 230, 3, 3}},  // Slices.
       {{{{3, 2}, {3, 2}}, 1, true}, {1, 230, 3, 3}, {230, 192, 3, 3}}};
-  for (const auto& [op, input, weights] : cases) {
+  for (auto [op, input, weights] : cases) {
+    if (!op.transposed) {  // Three axes keep it on oneDNN.
+      op.windows.resize(3);
+      input.resize(5, 1);
+      weights.resize(5, 1);
+    }
     TestGraph graph;
     Value* x = graph.input(shape_of(input));
     graph.output({graph.emit(op, {x, graph.weight(weights)}),
@@ -171,6 +177,22 @@ TEST(CpuPool, EveryKindAndRank) {
     const Tensor holed = random_tensor(kFloat32, {2, 2, 9, 19}, 1);
     holed.values<float>()[40] = std::nanf("");
     spec.values[graph.graph().input_names().back()] = holed;
+  }
+  expect_kernels_conform(graph.graph(), spec, {.allow_nan = true});
+}
+
+TEST(CpuPool, LongRowsOfEachStride) {
+  TestGraph graph;
+  Value* x = graph.input({1, 2, 3, 85});
+  const Tensor holed = random_tensor(kFloat32, {1, 2, 3, 85}, 1);
+  holed.values<float>()[100] = std::nanf("");
+  const InputSpec spec = {.values = {{graph.graph().input_names()[0], holed}}};
+  for (const PoolKind kind : {PoolKind::kMax, PoolKind::kMean}) {
+    for (const std::int64_t stride : {1, 2, 3, 4}) {
+      graph.output({graph.emit(Pool{kind, {{1}, {stride, stride}}}, {x}),
+                    graph.emit(Pool{kind, {{2}, {3, stride, 2, 2, 1}}}, {x})});
+    }
+    graph.output({graph.emit(Pool{kind, {{1100, 50, 1, 60, 0}}}, {graph.input({1, 2, 1200})})});
   }
   expect_kernels_conform(graph.graph(), spec, {.allow_nan = true});
 }

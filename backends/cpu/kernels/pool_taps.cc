@@ -1,0 +1,82 @@
+#include "backends/cpu/kernels/pool_taps.h"
+
+#include "backends/cpu/kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/kernels/pool_taps.cc"
+#include "hwy/foreach_target.h"
+// Must follow foreach_target.h.
+#include "backends/cpu/kernels/strided-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fuseline::cpu::HWY_NAMESPACE {
+namespace {
+
+template <bool kIsMax, int kStep, bool kEndsRow, class Tag>
+HWY_INLINE void pool_vector(Tag tag, const PoolTaps& work, const float* from, float* to) {
+  const auto share = hn::Set(tag, work.share);
+  auto total = load_every<kStep, kEndsRow>(tag, from);
+  if constexpr (!kIsMax) total = total * share;
+  for (std::int64_t tap = 1; tap < work.taps; ++tap) {
+    const auto values = load_every<kStep, kEndsRow>(tag, from + tap * work.tap_stride);
+    if constexpr (kIsMax) {
+      total = hn::IfThenElse(hn::Or(values > total, hn::IsNaN(values)), values, total);
+    } else {
+      total = hn::MulAdd(values, share, total);
+    }
+  }
+  hn::StoreU(total, tag, to);
+}
+
+// Takes the widest vector that fits; the last one in a row overlaps the one before it. A width of 1
+// takes any step.
+template <bool kIsMax, int kStep, int kWidth = hn::MaxLanes(hn::ScalableTag<float>())>
+void pool_rows(const PoolTaps work) {
+  if constexpr (kWidth > 1) {
+    if (work.columns < kWidth + (kStep > 1 ? 1 : 0)) {
+      pool_rows<kIsMax, kStep, (kWidth > 4 ? kWidth / 2 : 1)>(work);
+      return;
+    }
+  }
+  constexpr hn::CappedTag<float, kWidth> kTag;
+  constexpr int kLaneStep = kWidth > 1 ? kStep : 1;
+  const std::int64_t last = work.columns - kWidth;
+  for (std::int64_t row = 0; row < work.rows; ++row) {
+    const float* from = work.from + row * work.from_stride;
+    float* to = work.to + row * work.to_stride;
+    for (std::int64_t i = 0; i < last; i += kWidth) {
+      pool_vector<kIsMax, kLaneStep, false>(kTag, work, from + i * work.step, to + i);
+    }
+    pool_vector<kIsMax, kLaneStep, true>(kTag, work, from + last * work.step, to + last);
+  }
+}
+
+template <bool kIsMax>
+void pool_by_step(const PoolTaps& work) {
+  const auto kernel = work.step == 1   ? &pool_rows<kIsMax, 1>
+                      : work.step == 2 ? &pool_rows<kIsMax, 2>
+                      : work.step == 4 ? &pool_rows<kIsMax, 4>
+                                       : &pool_rows<kIsMax, 1, 1>;
+  kernel(work);
+}
+
+}  // namespace
+
+void pool_any_taps(const PoolTaps& work) {
+  (work.is_max ? pool_by_step<true> : pool_by_step<false>)(work);
+}
+
+}  // namespace fuseline::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace fuseline::cpu {
+
+HWY_EXPORT(pool_any_taps);
+
+void pool_taps(const PoolTaps& work) {
+  if (work.columns > 0) HWY_DYNAMIC_DISPATCH(pool_any_taps)(work);
+}
+
+}  // namespace fuseline::cpu
+#endif
