@@ -11,6 +11,7 @@ from torch_modules import (
     assert_same,
     esmfold_triangle,
     pair_inputs,
+    profiled,
     randomized,
     traces,
 )
@@ -53,6 +54,20 @@ def test_a_view_into_windows_shares_memory_as_in_pytorch():
     x = torch.randn(10, 4)
     expected = scale_second_columns(x.clone())
     assert_same(accelerate(Function(scale_second_columns))(x), expected)
+
+
+def test_columns_of_a_wider_tensor_are_read_in_place(device):
+    module = Function(lambda x: (x * torch.arange(8, device=device)).movedim(3, 1).softmax(-1))
+    fast, wide = accelerate(module, precision="strict"), torch.randn(2, 5, 7, 40, device=device)
+    for start in (8, 0, 32):
+        x = wide[..., start : start + 8]
+        assert_same(fast(x), module(x))
+        assert "aten::contiguous" not in profiled(lambda x=x: fast(x))[1]
+    ends_early = wide.flatten()[:-32].clone().as_strided((2, 5, 7, 8), wide.stride())
+    straddles = wide.as_strided((2, 5, 6, 8), (1200, 240, 40, 1), 36)
+    odd_rows = torch.randn(2, 5, 7, 41, device=device)[..., 4:12]
+    for x in (wide[..., 3:11], wide[:, :, ::2, :8], ends_early, straddles, odd_rows):
+        assert_same(fast(x), module(x))
 
 
 class WithLibraryKernels(nn.Module):

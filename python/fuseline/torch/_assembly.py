@@ -88,7 +88,7 @@ class Assembly:
             for node in members:
                 self._value_of(node)
             return
-        arguments = [*map(self._argument_for, conversion.inputs)]
+        arguments = [self._argument_for(node, conversion) for node in conversion.inputs]
         for source, part in conversion.sizes.used.values():
             value = self._value_of(source)
             arguments.append(self._graph.call_function(part, (value,)) if part else value)
@@ -111,8 +111,10 @@ class Assembly:
             require_joined(needed)
         return conversion
 
-    def _argument_for(self, node: fx.Node) -> fx.Node:
+    def _argument_for(self, node: fx.Node, conversion: Conversion) -> fx.Node:
         value = self._value_of(node)
+        if columns := conversion.columns.get(node):
+            return self._graph.call_function(columns.whole, (value,))
         if is_host_scalar(node, self._trace.device):
             return self._graph.call_function(_scalar_on, (value, self._trace.device))
         return value

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from fuseline import _native
 from fuseline.torch import _layouts as layouts
+from fuseline.torch._columns import Columns
 from fuseline.torch._lowering import Lowered, lower
 from fuseline.torch._lowering.equalities import Equalities
 from fuseline.torch._lowering.sizes import Sizes
@@ -78,6 +79,7 @@ class Conversion:
         # With the order of their axes in memory.
         self.inputs: dict[fx.Node, list[int]] = {}
         self.outputs: dict[fx.Node, list[int]] = {}
+        self.columns: dict[fx.Node, Columns] = {}  # The inputs that are given as a wider tensor.
         self._lowered: dict[fx.Node, Lowered] = {}
 
     def add(self, node: fx.Node, module: str = "") -> None:
@@ -117,11 +119,29 @@ class Conversion:
         self._require_plain(fake)
         shape = self.sizes.shape_of(fake)
         order = self.inputs[node] = layouts.axis_order(fake)
+        is_weight = node in self.trace.weights and all(size.constant is not None for size in shape)
+        is_guarded = node.op == "placeholder"  # Only then are its strides as they were traced.
+        if (
+            is_guarded
+            and not is_weight
+            and shape
+            and (columns := Columns.of(fake, shape[-1].constant))
+        ):
+            return self._columns(node, shape, columns)
         broadcast = layouts.broadcast_axes(fake)
         stored = [_native.Dim(1) if i in broadcast and shape[i] != 0 else shape[i] for i in order]
-        is_weight = node in self.trace.weights and all(size.constant is not None for size in shape)
         value = self.graph.add_input(node.name, element_of(fake.dtype), stored, is_weight)
         return Term(self.graph, value).permute(layouts.inverse(order)).expand(shape)
+
+    def _columns(self, node: fx.Node, shape: list[_native.Dim], columns: Columns) -> Term:
+        self.columns[node] = columns
+        start, others = (
+            self.sizes.measure(node, part) * columns.unit
+            for part in (columns.start, columns.others)
+        )
+        wider = [*shape[:-1], others + columns.count]
+        value = self.graph.add_input(node.name, element_of(node.meta["val"].dtype), wider, False)
+        return Term(self.graph, value).slice(len(shape) - 1, start, columns.count)
 
     def _require_plain(self, fake: Tensor) -> None:
         if fake.device != self.trace.device:

@@ -31,5 +31,19 @@ def is_dense(fake: Tensor) -> bool:
     return _hint(fake.storage_offset()) == 0
 
 
+def has_gaps_between_rows_only(fake: Tensor) -> bool:
+    """Whether it is contiguous in every call, but for a gap after each run of its last axis."""
+    if fake.ndim < 2 or not statically_known_true(fake.stride(-1) == 1):
+        return False
+    if _hint(fake.shape[-2]) < 2 or _hint(fake.stride(-2)) <= _hint(fake.shape[-1]):
+        return False
+    expected = fake.stride(-2)
+    for size, stride in zip(fake.shape[-2::-1], fake.stride()[-2::-1], strict=True):
+        if not (statically_known_true(size == 1) or statically_known_true(stride == expected)):
+            return False
+        expected *= size
+    return True
+
+
 def inverse(order: list[int]) -> list[int]:
     return [*map(order.index, range(len(order)))]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -12,9 +13,9 @@ from torch.utils._sympy import functions
 from fuseline._native import Dim
 from fuseline.torch._lowering.equalities import Equalities
 
-# Gives a symbol of the IR from one of the trace. One that may be negative is the difference of two
-# that are not.
-Part = Callable[[int], int]
+# Gives a symbol of the IR from a value of the trace. One that may be negative is the difference of
+# two that are not.
+Part = Callable[[Any], int]
 
 
 def positive_part(value: int) -> int:
@@ -59,6 +60,12 @@ class Sizes:
         if not isinstance(size, torch.SymInt):
             raise NotImplementedError("it takes a size from a tensor")
         return self._convert(self._equalities.apply(size.node.expr), size.node.shape_env)
+
+    def measure(self, source: torch.fx.Node, part: Part) -> Dim:
+        """A symbol of its own, for which each call applies `part` to the value of `source`."""
+        name = f"{source.name}_{part.__name__}"
+        self.used[name] = source, part
+        return Dim.symbol(name)
 
     def shape_of(self, tensor: torch.Tensor) -> list[Dim]:
         """An axis that is empty or broadcasts in the trace is guarded to do so in every call."""
