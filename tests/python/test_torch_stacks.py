@@ -1,6 +1,8 @@
 """Models whose repeated blocks share a trace, and `explain`."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -69,6 +71,28 @@ def test_repeated_blocks_share_one_trace(device):
     assert not products_in_pytorch(names)
     assert any(name.startswith("fuseline::") and "blocks.47" in name for name in names)
     assert not any("_compiled_call_impl" in vars(part) for part in module.modules())
+
+
+def test_a_first_call_keeps_no_tensor_of_its_python_code():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    class Outer(Deep):
+        def forward(self, x):
+            held = x + 1
+            self.held = weakref.ref(held)
+            return super().forward(held)
+
+    module = Outer(16)
+    module.head = Branching()
+    gc.disable()
+    try:
+        with pytest.warns(RuntimeWarning, match="cannot trace"):
+            accelerate(module)(torch.randn(3, 64))
+        assert module.held() is None
+    finally:
+        gc.enable()
 
 
 def test_other_threads_run_the_original_as_it_is():

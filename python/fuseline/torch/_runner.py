@@ -1,6 +1,7 @@
 """Runs a module's calls through Fuseline."""
 
 import functools
+import gc
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,7 +47,10 @@ class Runner:
         runs = self._root.runs_below()
         if not self._is_split:
             runs = {**runs, self.module: self._root.run}
+        attempts = Tracer.attempts
         result = call_catching(runs, functools.partial(method, *args, **kwargs))
+        if Tracer.attempts != attempts:
+            gc.collect()  # Dynamo leaves cycles that hold the frames above it, with their tensors.
         if self._untold:
             self._tell()
         return result

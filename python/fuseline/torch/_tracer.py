@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from traceback import FrameSummary
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
 import torch
@@ -119,6 +119,8 @@ def _structure_of(module: nn.Module) -> tuple[object, ...]:
 class Tracer:
     """Dynamo calls it with each frame that no trace covers."""
 
+    attempts: ClassVar[int] = 0  # At a trace, in this process.
+
     def __init__(self, module: nn.Module, settings: Settings, fallbacks: list[Fallback]) -> None:
         """What a new trace leaves to PyTorch is appended to `fallbacks`."""
         self._module = module
@@ -165,6 +167,7 @@ class Tracer:
         names = {id(part): name for name, part in module.named_modules()}
         roots = {key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names}
         traced = _Frame(roots, ChunkLoops(self.entry.unjoinable, may_unroll=settings.fullgraph))
+        Tracer.attempts += 1
         known_breaks = len(utils.graph_break_reasons)
         token = _traced_frame.set(traced)
         try:
