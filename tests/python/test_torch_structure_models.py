@@ -45,6 +45,29 @@ def test_windows_of_an_open_axis_fuse_with_one_trace(device):
         fast(*torch.randn(2, 1, 41, 6, device=device), 8)
 
 
+def attend_to_chosen(x, mask, choice):
+    x, halves = x.view(len(x) // 4, 4, 8), mask.view(len(x) // 4 * 2, 2)
+    scores = x @ x.mT + torch.einsum("jw,jk->kw", halves, choice).reshape(len(x), 1, 4)
+    return scores.softmax(-1) @ x
+
+
+def test_the_number_of_windows_is_no_width_of_a_head():
+    module = Function(attend_to_chosen)
+    fast, before = accelerate(module), traces()
+    for n in (24, 40):
+        assert_agrees(fast, module, torch.randn(n, 8), torch.randn(n), torch.randn(n // 2, n // 2))
+    assert traces() == before + 1
+
+
+def test_an_einsum_of_three_keeps_its_sizes_open():
+    pytest.importorskip("opt_einsum")
+    module = Function(lambda *x: torch.einsum("ijd,ki,lj->kld", *x))
+    fast, before = accelerate(module), traces()
+    for n, m in ((7, 9), (11, 13)):
+        assert_agrees(fast, module, torch.randn(n, n, 3), *torch.randn(2, m, n))
+    assert traces() == before + 1
+
+
 def test_a_view_into_windows_shares_memory_as_in_pytorch():
     def scale_second_columns(x):
         y = x.t()[1:].t()
@@ -120,7 +143,7 @@ def test_cuequivariances_triangle_attention_is_fused(device):
     expected = nn.functional.scaled_dot_product_attention(q, k, v, bias - 1e9 * ~mask)
     fast = accelerate(module, precision="strict", fullgraph=True)
     assert_same(fast(q, k, v, bias, mask), expected)
-    [row] = explain(module, q, k, v, bias, mask).rows
+    [row] = [x for x in explain(module, q, k, v, bias, mask).rows if "Contract" in x.what]
     assert row.what.startswith("attention")
 
 

@@ -48,6 +48,10 @@ class Trace:
 
     @functools.cached_property
     def equalities(self) -> Equalities:
+        """As they are when the first node is converted."""
+        return self.find_equalities()
+
+    def find_equalities(self) -> Equalities:
         sizes = [node.meta["val"].node for node in self.symbols.values()]
         lengths = {x.expr for x in sizes if x.shape_env.bound_sympy(x.expr).lower >= 0}
         return Equalities(sizes[0].shape_env if sizes else None, lengths)

@@ -1,11 +1,13 @@
 """Fixes the sizes that an attention is fused for, where a module's arguments left them open."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import fx
 
 from fuseline.torch._conversion import Trace
+from fuseline.torch._lowering.equalities import Equalities
 
 _SOFTMAXES = {"aten::_softmax", "aten::_safe_softmax"}
 _MATMULS = {"fuseline::matmul", "fuseline::einsum", "aten::mm", "aten::bmm", "aten::baddbmm"}
@@ -15,6 +17,7 @@ _WIDEST_HEAD = 256  # A longer axis is more likely a length, which would be trac
 
 
 def fix_head_sizes(trace: Trace) -> None:
+    equalities = functools.cache(trace.find_equalities)
     for node in trace.graph.nodes:
         if _name(node) == _ATTENTION:
             query, key, value = (x.meta["val"].shape for x in node.args[:3])
@@ -25,7 +28,8 @@ def fix_head_sizes(trace: Trace) -> None:
             before = [*_matmuls(node, lambda x: x.all_input_nodes, _FURTHEST_MATMUL)]
             after = [*_matmuls(node, lambda x: x.users, _FURTHEST_MATMUL)]
             if before and after:
-                _fix(size for matmul in before + after for size in _channels(matmul, node))
+                for matmul in before + after:
+                    _fix(_channels(matmul, node, equalities()))
 
 
 def _name(node: fx.Node) -> str:
@@ -55,11 +59,14 @@ def _matmuls(
         frontier -= found
 
 
-def _channels(matmul: fx.Node, softmax: fx.Node) -> Iterator[torch.SymInt]:
-    """The open sizes of its operands that the scores do not have."""
-    scores = softmax.meta["val"].shape
-    of_scores = {s for x in scores if isinstance(x, torch.SymInt) for s in x.node.expr.free_symbols}
+def _channels(matmul: fx.Node, softmax: fx.Node, equalities: Equalities) -> Iterator[torch.SymInt]:
+    """The open sizes of its operands that do not follow from those of the scores."""
+
+    def symbols_of(size: int | torch.SymInt) -> set[object]:
+        return set() if isinstance(size, int) else equalities.apply(size.node.expr).free_symbols
+
+    of_scores = set().union(*map(symbols_of, softmax.meta["val"].shape))
     for operand in matmul.all_input_nodes:
         for size in getattr(operand.meta["val"], "shape", ()):
-            if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols & of_scores:
+            if isinstance(size, torch.SymInt) and not symbols_of(size) & of_scores:
                 yield size

@@ -10,13 +10,15 @@ import functools
 import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.backends import opt_einsum
+from torch.fx.experimental.symbolic_shapes import size_hint, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -273,6 +275,17 @@ def _redirect(op: torch._ops.OpOverload) -> None:
         op.py_kernels[DispatchKey.Autograd] = kernel
 
 
+class _EinsumPlanner:
+    """opt_einsum orders the products of a long einsum, and would fix each size that it read."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+
+    def contract_path(self, equation: str, *operands: Tensor, **options: Any) -> Any:
+        shapes = [[size_hint(size, fallback=2) for size in x.shape] for x in operands]
+        return self._library.contract_path(equation, *shapes, shapes=True, **options)
+
+
 @contextlib.contextmanager
 def whole_ops() -> Iterator[None]:
     """It affects only PyTorch's Python dispatcher, which is off outside of tracing."""
@@ -281,7 +294,9 @@ def whole_ops() -> Iterator[None]:
         for op in _KEEPERS:
             _redirect(op)
             op._dispatch_cache.clear()
-        yield
+        planner = _EinsumPlanner(opt_einsum.get_opt_einsum())
+        with mock.patch.object(opt_einsum, "get_opt_einsum", lambda: planner):
+            yield
     finally:
         for op, kernels in saved.items():
             op.py_kernels.clear()
