@@ -283,6 +283,17 @@ Dim floor_div(const Dim& a, const Dim& b) {
   const Dim whole = floor_quotient(a.constant_, b.constant_);
   const Dim rest = a - whole * b;
   if (std::optional<Dim> exact = (rest - rest.constant_).divide_exactly(b)) return whole + *exact;
+  // And a quotient of a quotient is one, as after two strided layers. Its divisor stays small.
+  constexpr std::int64_t kLargestMerged = 1 << 20;
+  const auto merges = [](const Dim& divisor) {
+    return divisor.is_constant() && divisor.constant_ > 0 && divisor.constant_ <= kLargestMerged;
+  };
+  if (const Dim inner = rest - rest.constant_; !inner.as_symbol() && merges(b)) {
+    const auto [operation, dividend, divisor] = inner.parts();
+    if (operation == Dim::Operation::kQuotient && merges(divisor)) {
+      return whole + floor_div(dividend + divisor * rest.constant_, divisor * b);
+    }
+  }
   return whole + Dim::from_atom({Dim::Atom::Kind::kQuotient, "", rest, b});
 }
 

@@ -28,6 +28,7 @@ TEST_F(DimTest, DividesExactlyWhereItCan) {
   EXPECT_EQ(floor_div(n * n + 1, n + 1).evaluate({{"n", 0}}), 1);
   EXPECT_EQ(floor_div(4 * n + 3, 4), n);
   EXPECT_EQ(floor_div(n - 3, 2) + 2, floor_div(n + 1, 2));
+  EXPECT_EQ(floor_div(floor_div(n + 1, 2) - 3, 3), floor_div(n - 5, 6));
   EXPECT_TRUE(round_up(n, 16).is_multiple_of(8));
   EXPECT_FALSE((n * 4).is_multiple_of(8));
 }
@@ -37,6 +38,7 @@ TEST_F(DimTest, EvaluatesAsIntegersDo) {
     const Sizes sizes = {{"n", value}, {"b", 3}};
     EXPECT_EQ(round_up(n, 16).evaluate(sizes), (value + 15) / 16 * 16);
     EXPECT_EQ(floor_div(n - 9, b).evaluate(sizes), value / 3 - 3);
+    EXPECT_EQ(floor_div(floor_div(n, 4) + 5, 3).evaluate(sizes), (value / 4 + 5) / 3);
     EXPECT_EQ(max(min(n, 7), b).evaluate(sizes), std::clamp<std::int64_t>(value, 3, 7));
   }
 }
