@@ -38,9 +38,15 @@ struct ProjectionLimits {
   bool computes_sizes = false;  // A body may hold a SizeValue.
 };
 
+// Whether a node is a convolution or a pool that can run as a window fusion.
+enum class ChannelsLast : std::uint8_t { kNo, kAlone, kWithEpilogue };
+
 struct Capabilities {
   // Whether a node that has an expansion runs better as it is.
   std::function<bool(const Node&)> has_kernel = [](const Node& /*node*/) { return false; };
+  std::function<ChannelsLast(const Node&)> channels_last = [](const Node& /*node*/) {
+    return ChannelsLast::kNo;
+  };
   std::optional<ProjectionLimits> projection;
   std::vector<FusionKind> half_operand_fusions;  // Their kernels multiply only 16-bit operands.
   std::int64_t most_attention_width = kNoLimit;  // Of a head's keys, and of its values.

@@ -15,6 +15,13 @@ void join_chunks(Graph& graph, PassContext& context);
 // constant weights of the convolution or row matmul before them. At most one Add is left.
 void fold_channel_scales(Graph& graph, PassContext& context);
 
+// Makes a window fusion (see passes/windows/body.h) of each large convolution that the back end can
+// take with its channels last. The ops after it follow, so only the ends of a network transpose.
+void lay_channels_last(Graph& graph, PassContext& context);
+
+// Moves the elementwise ops after each window fusion into it.
+void fuse_window_epilogues(Graph& graph, PassContext& context);
+
 // A framework keeps a recurrent layer's gates in an order of its own, and slices and joins them
 // into ONNX's. This has the layer take them in the order in which they lie, so that no call copies
 // them.
@@ -62,6 +69,10 @@ void fold_factors(Graph& graph, PassContext& context);
 // Moves what one projection fusion computes only for another into that other, so that it is never
 // stored, as far as the kernel can take a tile of rows through their matmuls in turn.
 void chain_projections(Graph& graph, PassContext& context);
+
+// A CumSum along a short axis that is not the last, with the Transposes there and back.
+constexpr FusionKind kColumnScanFusion = {"column_scan"};
+void fuse_column_scans(Graph& graph, PassContext& context);
 
 // Fuses a matmul with a matrix, or a convolution, with the bias and the ReLU that follow it; see
 // ops/fused/library_call.h. A chain that goes on into other elementwise ops is left whole for a

@@ -11,7 +11,9 @@
 #include "ops/recurrent.h"
 #include "passes/attention/body.h"
 #include "passes/outer_product/body.h"
+#include "passes/passes.h"
 #include "passes/projection/body.h"
+#include "passes/windows/body.h"
 
 namespace fuseline::cuda {
 
@@ -27,11 +29,14 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (fusion_body(node, kOuterProductFusion) != nullptr) return lower_outer_product(node, context);
   if (node.as<ScaledContract>() != nullptr) return lower_scaled_contract(node, context);
   if (node.as<Recurrent>() != nullptr) return lower_recurrent(node, context);
+  if (fusion_body(node, kWindowFusion) != nullptr) return lower_window_fusion(node, context);
+  if (fusion_body(node, kPixelPaddingFusion) != nullptr) return lower_pixel_padding(node);
   if (node.as<Pool>() != nullptr) return lower_pool(node);
   if (node.as<Gather>() != nullptr) return lower_gather(node);
   if (node.as<Scatter>() != nullptr) return lower_scatter(node);
   if (node.as<TopK>() != nullptr) return lower_top_k(node);
   if (node.as<CumSum>() != nullptr) return lower_cumulative_sum(node);
+  if (fusion_body(node, kColumnScanFusion) != nullptr) return lower_column_scan(node);
   if (node.as<CheckedDivisor>() != nullptr) return lower_checked_divisor(node);
   if (node.as<If>() != nullptr) return lower_if(node, context);
   if (node.as<Loop>() != nullptr) return lower_host_loop(node, context);

@@ -29,11 +29,12 @@ std::unique_ptr<Lowering> lower_recurrent(const Node& node, const LoweringContex
 
 std::unique_ptr<Lowering> lower_recurrent_stack(const Node& node, const LoweringContext& context);
 
-// The ops of ops/indexing.h, each as one plain kernel.
+// The ops of ops/indexing.h.
 std::unique_ptr<Lowering> lower_gather(const Node& node);
 std::unique_ptr<Lowering> lower_scatter(const Node& node);
 std::unique_ptr<Lowering> lower_top_k(const Node& node);
 std::unique_ptr<Lowering> lower_cumulative_sum(const Node& node);
+std::unique_ptr<Lowering> lower_column_scan(const Node& node);
 
 std::unique_ptr<Lowering> lower_checked_divisor(const Node& node);
 
@@ -51,6 +52,10 @@ std::unique_ptr<Lowering> lower_convolution(const LibraryCall& call,
                                             const LoweringContext& context);
 
 std::unique_ptr<Lowering> lower_pool(const Node& node);
+
+// The fusions of passes/windows/body.h; see window/kernels.h.
+std::unique_ptr<Lowering> lower_window_fusion(const Node& node, const LoweringContext& context);
+std::unique_ptr<Lowering> lower_pixel_padding(const Node& node);
 
 // Generated kernels: loop and reduction fusions, and each node that they may hold when it is alone.
 bool has_codegen(const Node& node);

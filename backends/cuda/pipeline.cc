@@ -1,6 +1,7 @@
 // The passes for a GPU, and what its kernels can take.
 #include "backends/cuda/backend.h"
 #include "backends/cuda/recurrent/limits.h"
+#include "backends/cuda/window/kernels.h"
 #include "ops/fused/scaled.h"
 #include "passes/passes.h"
 #include "passes/projection/body.h"
@@ -34,6 +35,9 @@ Capabilities capabilities_of(const PassOptions& options) {
     capabilities.projection = kWarpgroupProjection;
     capabilities.outer_product_widths = {16, 32};
   }
+  capabilities.channels_last = [options](const Node& node) {
+    return channels_last_support(node, options.precision);
+  };
   capabilities.stacks_recurrent_layers = [options](std::int64_t hidden, ElementType element) {
     return fits_cluster(hidden, element, options);
   };
@@ -52,6 +56,8 @@ Pipeline pipeline(const PassOptions& options) {
   add({"join_chunks", join_chunks});
   add({"simplify", fuseline::simplify});
   add({"fold_channel_scales", fold_channel_scales});
+  add({"lay_channels_last", lay_channels_last});
+  add({"fuse_window_epilogues", fuse_window_epilogues});
   add({"keep_gate_order", keep_gate_order});
   add({"read_final_states", read_final_states});
   add({"fuse_recurrent", fuse_recurrent});
@@ -65,6 +71,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"narrow_operands", narrow_operands}, narrows);
   add({"fold_factors", fold_factors}, narrows);
   add({"expand_ops", expand_ops});
+  add({"fuse_column_scans", fuse_column_scans});
   add({"read_weights_in_place", read_weights_in_place});
   add({"fuse_epilogues", fuse_epilogues});
   add({"slice_rows", slice_rows});

@@ -5,21 +5,11 @@
 #include <limits>
 
 #include "absl/strings/substitute.h"
+#include "backends/cuda/plan/divisor.h"
 #include "ops/source.h"
 
 namespace fuseline::cuda {
 namespace {
-
-// Granlund and Montgomery's constants for `divide_index` in kernels/codegen/pack.cuh.
-std::int64_t division_shift(std::int64_t divisor) {
-  return std::bit_width(static_cast<std::uint64_t>(std::max<std::int64_t>(divisor, 1) - 1));
-}
-
-std::int64_t division_multiplier(std::int64_t divisor) {
-  if (divisor < 1) return 0;
-  const std::uint64_t excess = (std::uint64_t{1} << division_shift(divisor)) - divisor;
-  return static_cast<std::int64_t>((__uint128_t{excess} << 64) / divisor + 1);
-}
 
 std::function<Argument(const NodePlanner&)> argument_for(const BodyParameter& parameter,
                                                          const LoweringContext& context) {

@@ -21,6 +21,12 @@ FUSELINE_PTX unsigned opaque(unsigned value) {
   return value;
 }
 
+template <class T>
+FUSELINE_PTX T* opaque(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 // Tells the compiler that all lanes have the same `value`, which then needs no register of theirs.
 FUSELINE_PTX unsigned warp_uniform(unsigned value) { return __shfl_sync(~0U, value, 0); }
 
@@ -148,8 +154,30 @@ FUSELINE_PTX void start_cached_copy(SharedAddress to, const void* from, int byte
                : "memory");
 }
 
+// Starts to copy 4, 8 or 16 bytes, or to write zeros in their place. Only 16 can go around L1.
+template <int kBytes, bool kThroughL1>
+FUSELINE_PTX void start_copy_or_zeros(SharedAddress to, const void* from, bool copies) {
+  const int bytes = copies ? kBytes : 0;
+  if constexpr (kThroughL1 || kBytes < 16) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  }
+}
+
 // Waits for this thread's `start_copy` calls.
 FUSELINE_PTX void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Closes a group of them, and waits for all but the latest `kPending` groups.
+FUSELINE_PTX void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+FUSELINE_PTX void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 // sm_90. Both arguments are multiples of 16.
 FUSELINE_PTX void prefetch_to_l2(const void* from, unsigned bytes) {
@@ -325,6 +353,11 @@ FUSELINE_PTX unsigned load_in_cluster(SharedAddress from) {
 
 FUSELINE_PTX void arrive_in_cluster(SharedAddress barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+FUSELINE_PTX void store_in_cluster(SharedAddress to, float first, float second) {
+  asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(first), "f"(second)
+               : "memory");
 }
 
 // Stores in a block of the cluster, and counts the 4 bytes on a barrier of that block.

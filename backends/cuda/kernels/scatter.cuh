@@ -1,10 +1,9 @@
-// Scatter: a thread for each update. The result may be of a wider type than the updates.
+// Scatter. The result may be of a wider type than the updates.
 //
 // Left open: Element, Accumulator, kReplaces, kAdds, `combine`, and what indexed_elements.cuh
 // leaves open.
 #pragma once
 
-#include "backends/cuda/kernels/codegen/pack.cuh"
 #include "backends/cuda/kernels/indexed_elements.cuh"
 
 namespace fuseline::cuda {
@@ -46,16 +45,21 @@ __device__ void combine_atomically(S* target, Compute<S> update) {
 extern "C" __global__ void scatter(const Element* updates, const Index* indices,
                                    Accumulator* result,
                                    const __grid_constant__ IndexedElements elements, Alarm alarm) {
-  const int64_t element = thread_in_grid();
-  take_turn();
-  if (element >= elements.count) return;
-  const int64_t offset = elements.data_offset(element, indices);
-  if (offset < 0) {
-    alarm.raise();
-  } else if constexpr (kReplaces) {
-    reinterpret_cast<Element*>(result)[offset] = updates[element];
-  } else {
-    combine_atomically(result + offset, widen(updates[element]));
+  int64_t offsets[kThreadElements];
+  elements.find(offsets, indices, alarm);
+  Element values[kThreadElements];
+#pragma unroll
+  for (int i = 0; i < kThreadElements; ++i) {
+    values[i] = updates[min(element_of_thread(i), elements.count - 1)];
+  }
+#pragma unroll
+  for (int i = 0; i < kThreadElements; ++i) {
+    if (offsets[i] < 0) continue;
+    if constexpr (kReplaces) {
+      reinterpret_cast<Element*>(result)[offsets[i]] = values[i];
+    } else {
+      combine_atomically(result + offsets[i], widen(values[i]));
+    }
   }
 }
 

@@ -69,6 +69,19 @@ __device__ __forceinline__ T sum_over_lanes(T value, int lanes) {
   return value;
 }
 
+// The sum of this lane's value and those before it in such a run.
+template <class T>
+__device__ __forceinline__ T scan_over_lanes(T value, int lanes) {
+  const int lane = threadIdx.x & (lanes - 1);
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    if (distance >= lanes) break;
+    const T earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane >= distance) value += earlier;
+  }
+  return value;
+}
+
 struct OffsetPair {
   int64_t first = 0;
   int64_t second = 0;

@@ -68,6 +68,9 @@ FUSELINE_PTX unsigned long long operand_in_lines(unsigned place) {
 #define FUSELINE_FIRST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define FUSELINE_FIRST32 FUSELINE_FIRST16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FUSELINE_FIRST64 FUSELINE_FIRST32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FUSELINE_WGMMA(shape, type, keep, operands, ...)                                       \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0;\n"                           \
                "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands "; }"  \
@@ -103,10 +106,14 @@ FUSELINE_PTX void warpgroup_mma(float (&d)[kSums], unsigned long long a, unsigne
   if constexpr (kSums == 16) {
     FUSELINE_TYPED_WGMMA("m64n32k16", "%18", "{" FUSELINE_FIRST16 "}, %16, %17, keep, 1, 1, 0, 0",
         FUSELINE_SUMS16(0) : "l"(a), "l"(b), "r"(accumulate))
-  } else {
-    static_assert(kSums == 32);
+  } else if constexpr (kSums == 32) {
     FUSELINE_TYPED_WGMMA("m64n64k16", "%34", "{" FUSELINE_FIRST32 "}, %32, %33, keep, 1, 1, 0, 0",
         FUSELINE_SUMS16(0), FUSELINE_SUMS16(16) : "l"(a), "l"(b), "r"(accumulate))
+  } else {
+    static_assert(kSums == 64);
+    FUSELINE_TYPED_WGMMA("m64n128k16", "%66", "{" FUSELINE_FIRST64 "}, %64, %65, keep, 1, 1, 0, 0",
+        FUSELINE_SUMS16(0), FUSELINE_SUMS16(16), FUSELINE_SUMS16(32), FUSELINE_SUMS16(48)
+        : "l"(a), "l"(b), "r"(accumulate))
   }
 }
 

@@ -114,6 +114,7 @@ struct LibraryConvolution {
   Extents weight_shape;
   Extents result_shape;
   bool tf32 = false;
+  bool channels_last = false;  // In memory, for all three. The shapes have them second either way.
   Location input;
   Location weights;
   Location result;

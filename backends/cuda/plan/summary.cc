@@ -39,7 +39,8 @@ StepSummary summary_of(const LibraryConvolution& convolution) {
   return launch_summary(
       convolution.op.transposed ? "cudnnConvolutionBackwardData" : "cudnnConvolutionForward",
       absl::StrCat(convolution.tf32 ? "tf32" : name_of(convolution.type), " ",
-                   to_string(convolution.input_shape), " * ", to_string(convolution.weight_shape)));
+                   to_string(convolution.input_shape), " * ", to_string(convolution.weight_shape),
+                   convolution.channels_last ? " channels last" : ""));
 }
 
 StepSummary summary_of(const LibraryAttention& attention) {

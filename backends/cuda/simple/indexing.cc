@@ -1,5 +1,11 @@
 #include "ops/indexing.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
 #include "backends/cuda/dispatch.h"
+#include "backends/cuda/plan/divisor.h"
 #include "backends/cuda/simple/simple_kernel.h"
 #include "graph/host_tensor.h"
 #include "ops/pointwise.h"
@@ -9,39 +15,75 @@ namespace {
 
 constexpr const char* kIndexOutOfRange = "an index is out of range";
 
-std::string declare_indexed_elements(const Node& node) {
-  return declare_type("Element", node.operand(0)->element()) +
-         declare_type("Index", node.operand(1)->element()) +
+constexpr std::int64_t kIndexedByAThread = 4;  // Of kernels/indexed_elements.cuh.
+
+std::string declare_indices(const Node& node) {
+  return declare_type("Index", node.operand(1)->element()) +
          declare_axis_capacity(axis_capacity(node.operand(0)->rank()));
 }
 
-// The argument for IndexedElements in kernels/indexed_elements.cuh.
-Extents pack_indexed_elements(const NodePlanner& planner, int axis, const Extents& elements) {
-  const Extents data = extents_of(planner.node.operand(0), planner.sizes);
-  const Extents data_strides = dense_strides(data);
-  const Extents index_strides =
-      broadcast_strides(extents_of(planner.node.operand(1), planner.sizes));
-  const int rank = static_cast<int>(data.size());
-  std::vector<PairedAxis> axes(rank);
-  for (int i = 0; i < rank; ++i) {
-    axes[i] = {elements[i], i == axis ? 0 : data_strides[i], index_strides[i]};
+// The elements that a node gathers or scatters: IndexedElements in kernels/indexed_elements.cuh.
+struct IndexedElements {
+  IndexedElements(const NodePlanner& planner, int axis, const Extents& elements)
+      : count(element_count(elements)) {
+    const Extents data = extents_of(planner.node.operand(0), planner.sizes);
+    const Extents data_strides = dense_strides(data);
+    const Extents index_strides =
+        broadcast_strides(extents_of(planner.node.operand(1), planner.sizes));
+    std::vector<PairedAxis> all(data.size());
+    for (int i = 0; i < std::ssize(all); ++i) {
+      all[i] = {elements[i], i == axis ? 0 : data_strides[i], index_strides[i]};
+    }
+    is_small = std::max(count, element_count(data)) <= std::numeric_limits<std::int32_t>::max();
+    extent = data[axis];
+    stride = data_strides[axis];
+    axes = merge_paired_axes(all);
   }
-  Extents packed = pack_paired_axes(axes, axis_capacity(rank));
-  packed.insert(packed.begin(), {element_count(elements), data[axis], data_strides[axis]});
-  return packed;
-}
+
+  // Makes one element of each run of up to `most` that shares an index, and returns its length.
+  std::int64_t join_runs(std::int64_t most) {
+    if (axes[0].first != 1 || axes[0].second != 0) return 1;
+    std::int64_t run = std::gcd(std::gcd(most, axes[0].extent), stride);
+    for (const PairedAxis& outer : std::span(axes).subspan(1)) run = std::gcd(run, outer.first);
+    for (PairedAxis& outer : std::span(axes).subspan(1)) outer.first /= run;
+    for (std::int64_t* size : {&count, &stride, &axes[0].extent}) *size /= run;
+    return run;
+  }
+
+  // Each of the kernels takes `from`, the indices, `to`, these elements and an alarm.
+  [[nodiscard]] KernelLaunch launch(std::shared_ptr<const Kernel> kernel,
+                                    const NodePlanner& planner, Location from, Location to) const {
+    Extents packed = {count, extent, stride, static_cast<std::int64_t>(is_small), std::ssize(axes)};
+    for (const PairedAxis& axis : axes) {
+      std::ranges::copy(pack_divisors({axis.extent}), std::back_inserter(packed));
+      packed.insert(packed.end(), {axis.first, axis.second});
+    }
+    packed.resize(5 + 5 * axis_capacity(planner.node.operand(0)->rank()));
+    return launch_of_threads(
+        std::move(kernel), ceil_div(count, kIndexedByAThread),
+        {from, planner.operand(1), to, std::move(packed), Alarm(planner.node, kIndexOutOfRange)});
+  }
+
+  std::int64_t count;
+  std::int64_t extent;
+  std::int64_t stride;
+  bool is_small;
+  std::vector<PairedAxis> axes;
+};
 
 class GatherLowering final : public OneKernelLowering {
  public:
   using OneKernelLowering::OneKernelLowering;
 
   void plan(const NodePlanner& planner) const override {
-    const Extents result = extents_of(planner.node.result(), planner.sizes);
-    planner.add(
-        launch_of_threads(kernel(), element_count(result),
-                          {planner.operand(0), planner.operand(1), planner.result(0),
-                           pack_indexed_elements(planner, planner.node.as<Gather>()->axis, result),
-                           Alarm(planner.node, kIndexOutOfRange)}));
+    const Value* result = planner.node.result();
+    IndexedElements words(planner, planner.node.as<Gather>()->axis,
+                          extents_of(result, planner.sizes));
+    const int element_bytes = size_of(result->element());
+    const std::int64_t run = words.join_runs(kValueAlignment / element_bytes);
+    KernelLaunch launch = words.launch(kernel(), planner, planner.operand(0), planner.result(0));
+    launch.arguments.emplace_back(static_cast<std::int32_t>(run * element_bytes));
+    planner.add(std::move(launch));
   }
 };
 
@@ -64,8 +106,10 @@ ElementType scatter_accumulator(const Node& node) {
   return is_half(type) ? ElementType::kFloat32 : ElementType::kFloat64;
 }
 
-std::shared_ptr<const Kernel> conversion_kernel(ElementType from, ElementType to) {
-  return configured_kernel("convert", declare_type("From", from) + declare_type("To", to));
+std::shared_ptr<const Kernel> conversion_kernel(const Node& node, ElementType from,
+                                                ElementType to) {
+  return configured_kernel(
+      "convert", declare_indices(node) + declare_type("From", from) + declare_type("To", to));
 }
 
 class ScatterLowering final : public Lowering {
@@ -73,11 +117,12 @@ class ScatterLowering final : public Lowering {
   explicit ScatterLowering(const Node& node)
       : node_(node),
         accumulator_(scatter_accumulator(node)),
-        scatter_(configured_kernel("scatter", declare_indexed_elements(node) +
-                                                  declare_type("Accumulator", accumulator_) +
-                                                  declare_combine(node.as<Scatter>()->kind))),
-        widen_(conversion_kernel(node.result()->element(), accumulator_)),
-        narrow_(conversion_kernel(accumulator_, node.result()->element())) {}
+        scatter_(configured_kernel(
+            "scatter", declare_indices(node) + declare_type("Element", node.result()->element()) +
+                           declare_type("Accumulator", accumulator_) +
+                           declare_combine(node.as<Scatter>()->kind))),
+        widen_(conversion_kernel(node, node.result()->element(), accumulator_)),
+        narrow_(conversion_kernel(node, accumulator_, node.result()->element())) {}
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
     return widens() ? std::vector{widen_, scatter_, narrow_} : std::vector{scatter_};
@@ -89,28 +134,30 @@ class ScatterLowering final : public Lowering {
 
   void plan(const NodePlanner& planner) const override {
     const std::int64_t count = element_count(extents_of(node_.result(), planner.sizes));
-    if (widens()) {
-      planner.add(launch_of_threads(widen_, count, {planner.operand(0), planner.scratch(), count}));
-      plan_updates(planner, planner.scratch());
-      planner.add(launch_of_threads(narrow_, count, {planner.scratch(), planner.result(0), count}));
-    } else {
-      planner.add(MemoryCopy{planner.operand(0), planner.result(0), count * size_of(accumulator_)});
-      plan_updates(planner, planner.result(0));
+    const IndexedElements updates(planner, node_.as<Scatter>()->axis,
+                                  extents_of(node_.operand(2), planner.sizes));
+    // An element costs several times as much to convert by its index as in order.
+    const bool converts_all = widens() && updates.count > count / 16;
+    if (!converts_all) {
+      planner.add(MemoryCopy{planner.operand(0), planner.result(0),
+                             count * size_of(node_.result()->element())});
     }
+    if (updates.count == 0) return;
+    const auto convert = [&](const auto& kernel, Location from, Location to) {
+      IndexedElements converted = updates;
+      if (converts_all) converted.count = count;
+      KernelLaunch launch = converted.launch(kernel, planner, from, to);
+      launch.arguments.emplace_back(std::int32_t{converts_all});
+      planner.add(std::move(launch));
+    };
+    const Location sums = widens() ? planner.scratch() : planner.result(0);
+    if (widens()) convert(widen_, planner.operand(0), sums);
+    planner.add(updates.launch(scatter_, planner, planner.operand(2), sums));
+    if (widens()) convert(narrow_, sums, planner.result(0));
   }
 
  private:
   [[nodiscard]] bool widens() const { return accumulator_ != node_.result()->element(); }
-
-  void plan_updates(const NodePlanner& planner, const Location& into) const {
-    const Extents updates = extents_of(node_.operand(2), planner.sizes);
-    if (element_count(updates) == 0) return;
-    planner.add(
-        launch_of_threads(scatter_, element_count(updates),
-                          {planner.operand(2), planner.operand(1), into,
-                           pack_indexed_elements(planner, node_.as<Scatter>()->axis, updates),
-                           Alarm(node_, kIndexOutOfRange)}));
-  }
 
   const Node& node_;
   ElementType accumulator_;
@@ -119,77 +166,14 @@ class ScatterLowering final : public Lowering {
   std::shared_ptr<const Kernel> narrow_;
 };
 
-struct RowExtents {
-  std::int64_t count;
-  std::int64_t length;
-};
-
-RowExtents row_extents(const Value* value, const Sizes& sizes) {
-  const Extents shape = extents_of(value, sizes);
-  return {element_count(std::span(shape).first(shape.size() - 1)), shape.back()};
-}
-
-class TopKLowering final : public OneKernelLowering {
- public:
-  TopKLowering(const Node& node, std::shared_ptr<const Kernel> kernel)
-      : OneKernelLowering(std::move(kernel)), node_(node) {}
-
-  [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
-    if (!sorts(sizes)) return 0;
-    return element_count(extents_of(node_.operand(0), sizes)) * size_of(ElementType::kInt64);
-  }
-
-  void plan(const NodePlanner& planner) const override {
-    const auto [rows, length] = row_extents(node_.operand(0), planner.sizes);
-    const bool sorted = sorts(planner.sizes);
-    planner.add(launch_of_rows(kernel(), rows, length,
-                               {planner.operand(0), planner.result(0), planner.result(1),
-                                sorted ? planner.scratch() : Location(), rows, length,
-                                count(planner.sizes), std::int32_t{sorted}}));
-  }
-
- private:
-  static constexpr std::int64_t kMostSelected = 64;
-
-  [[nodiscard]] std::int64_t count(const Sizes& sizes) const {
-    return node_.as<TopK>()->count.evaluate(sizes);
-  }
-  [[nodiscard]] bool sorts(const Sizes& sizes) const { return count(sizes) > kMostSelected; }
-
-  const Node& node_;
-};
-
-class CumulativeSumLowering final : public OneKernelLowering {
- public:
-  using OneKernelLowering::OneKernelLowering;
-
-  void plan(const NodePlanner& planner) const override {
-    const auto [rows, length] = row_extents(planner.node.result(), planner.sizes);
-    planner.add(launch_of_rows(kernel(), rows, length,
-                               {planner.operand(0), planner.result(0), rows, length}));
-  }
-};
-
 }  // namespace
 
 std::unique_ptr<Lowering> lower_gather(const Node& node) {
-  return std::make_unique<GatherLowering>(
-      configured_kernel("gather", declare_indexed_elements(node)));
+  return std::make_unique<GatherLowering>(configured_kernel("gather", declare_indices(node)));
 }
 
 std::unique_ptr<Lowering> lower_scatter(const Node& node) {
   return std::make_unique<ScatterLowering>(node);
-}
-
-std::unique_ptr<Lowering> lower_top_k(const Node& node) {
-  return std::make_unique<TopKLowering>(
-      node, configured_kernel("top_k", declare_type("Element", node.operand(0)->element()) +
-                                           declare_flag("kLargest", node.as<TopK>()->largest)));
-}
-
-std::unique_ptr<Lowering> lower_cumulative_sum(const Node& node) {
-  return std::make_unique<CumulativeSumLowering>(
-      configured_kernel("cumulative_sum", declare_type("Element", node.result()->element())));
 }
 
 }  // namespace fuseline::cuda

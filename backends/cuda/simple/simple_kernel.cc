@@ -9,12 +9,16 @@
 
 namespace fuseline::cuda {
 
-std::shared_ptr<const Kernel> configured_kernel(const std::string& entry,
-                                                const std::string& declarations) {
+std::shared_ptr<const Kernel> configured_kernel(const std::string& path,
+                                                const std::string& declarations,
+                                                const std::string& prelude) {
+  const auto include = [](const std::string& header) {
+    return absl::StrCat("#include \"backends/cuda/kernels/", header, ".cuh\"\n");
+  };
   return std::make_shared<const Kernel>(
-      Kernel{entry, absl::StrCat("#include \"backends/cuda/kernels/simple.cuh\"\n",
-                                 "namespace fuseline::cuda {\n", declarations, "}\n",
-                                 "#include \"backends/cuda/kernels/", entry, ".cuh\"\n")});
+      Kernel{path.substr(path.rfind('/') + 1),
+             absl::StrCat(include(prelude), "namespace fuseline::cuda {\n", declarations, "}\n",
+                          include(path))});
 }
 
 std::string declare_type(const char* name, ElementType type) {
@@ -25,18 +29,21 @@ std::string declare_flag(const char* name, bool value) {
   return absl::StrCat("constexpr bool ", name, " = ", value ? "true" : "false", ";\n");
 }
 
+std::string declare_number(const char* name, std::int64_t value) {
+  return absl::StrCat("constexpr int ", name, " = ", value, ";\n");
+}
+
 std::string declare_axis_capacity(int capacity) {
-  return absl::StrCat("constexpr int kAxisCapacity = ", capacity, ";\n");
+  return declare_number("kAxisCapacity", capacity);
 }
 
 KernelLaunch launch_of_threads(std::shared_ptr<const Kernel> kernel, std::int64_t threads,
-                               std::vector<Argument> arguments) {
-  constexpr int kBlock = 256;
-  const std::int64_t blocks = ceil_div(threads, std::int64_t{kBlock});
+                               std::vector<Argument> arguments, int block_threads) {
+  const std::int64_t blocks = ceil_div(threads, std::int64_t{block_threads});
   if (blocks > std::numeric_limits<int>::max()) exhausted("no GPU holds ", threads, " elements");
   return {.kernel = std::move(kernel),
           .grid = {static_cast<int>(blocks), 1, 1},
-          .threads = kBlock,
+          .threads = block_threads,
           .is_dependent_launch = true,
           .arguments = std::move(arguments)};
 }
@@ -58,8 +65,8 @@ std::int32_t lanes_for_sums(std::int64_t sums, std::int64_t terms) {
   return lanes;
 }
 
-Extents pack_paired_axes(const std::vector<PairedAxis>& axes, int capacity) {
-  std::vector<PairedAxis> merged;  // Innermost first.
+std::vector<PairedAxis> merge_paired_axes(const std::vector<PairedAxis>& axes) {
+  std::vector<PairedAxis> merged;
   for (const PairedAxis& axis : std::views::reverse(axes)) {
     if (axis.extent == 1) continue;
     if (!merged.empty() && axis.first == merged.back().first * merged.back().extent &&
@@ -70,6 +77,11 @@ Extents pack_paired_axes(const std::vector<PairedAxis>& axes, int capacity) {
     }
   }
   if (merged.empty()) merged.push_back({1, 0, 0});
+  return merged;
+}
+
+Extents pack_paired_axes(const std::vector<PairedAxis>& axes, int capacity) {
+  const std::vector<PairedAxis> merged = merge_paired_axes(axes);
   Extents packed = {std::ssize(merged)};
   for (const PairedAxis& axis : merged) {
     packed.insert(packed.end(), {axis.extent, axis.first, axis.second});

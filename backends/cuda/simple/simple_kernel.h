@@ -10,19 +10,21 @@
 
 namespace fuseline::cuda {
 
-// The kernel `entry`, from kernels/ENTRY.cuh, compiled after `declarations` of the types and
-// constants that the header leaves open.
-std::shared_ptr<const Kernel> configured_kernel(const std::string& entry,
-                                                const std::string& declarations);
+// The kernel in kernels/PATH.cuh, which is named after its file. It is compiled after the header
+// `prelude`, and `declarations` of the types and constants that it leaves open.
+std::shared_ptr<const Kernel> configured_kernel(const std::string& path,
+                                                const std::string& declarations,
+                                                const std::string& prelude = "simple");
 
 // Declarations such as "using Name = float;".
 std::string declare_type(const char* name, ElementType type);
 std::string declare_flag(const char* name, bool value);
+std::string declare_number(const char* name, std::int64_t value);
 std::string declare_axis_capacity(int capacity);
 
 // A dependent launch with at least `threads` threads in all.
 KernelLaunch launch_of_threads(std::shared_ptr<const Kernel> kernel, std::int64_t threads,
-                               std::vector<Argument> arguments);
+                               std::vector<Argument> arguments, int block_threads = 256);
 
 // A dependent launch whose blocks take rows of `length` elements in turn.
 KernelLaunch launch_of_rows(std::shared_ptr<const Kernel> kernel, std::int64_t rows,
@@ -39,6 +41,8 @@ struct PairedAxis {
   std::int64_t second;
 };
 
+// The same space in as few axes as can be, but at least one. They come innermost first.
+std::vector<PairedAxis> merge_paired_axes(const std::vector<PairedAxis>& axes);
 // The argument for PairedAxes<kAxisCapacity> in kernels/simple.cuh, from axes outermost first.
 Extents pack_paired_axes(const std::vector<PairedAxis>& axes, int capacity);
 // Rounded up, so that most ranks share a kernel.

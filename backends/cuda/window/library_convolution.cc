@@ -9,20 +9,26 @@ namespace {
 
 std::vector<int> as_ints(const Extents& extents) { return {extents.begin(), extents.end()}; }
 
-CudnnDescriptor<cudnnTensorDescriptor_t> describe_image(ElementType type, const Extents& shape) {
+cudnnTensorFormat_t cudnn_format(const LibraryConvolution& convolution) {
+  return convolution.channels_last ? CUDNN_TENSOR_NHWC : CUDNN_TENSOR_NCHW;
+}
+
+CudnnDescriptor<cudnnTensorDescriptor_t> describe_image(const LibraryConvolution& c,
+                                                        const Extents& shape) {
   const Cudnn& api = cudnn();
   auto tensor =
       create_descriptor(api.cudnnCreateTensorDescriptor, api.cudnnDestroyTensorDescriptor);
-  check(api.cudnnSetTensorNdDescriptorEx(tensor.get(), CUDNN_TENSOR_NCHW, cudnn_type(type),
+  check(api.cudnnSetTensorNdDescriptorEx(tensor.get(), cudnn_format(c), cudnn_type(c.type),
                                          static_cast<int>(shape.size()), as_ints(shape).data()));
   return tensor;
 }
 
-CudnnDescriptor<cudnnFilterDescriptor_t> describe_filter(ElementType type, const Extents& shape) {
+CudnnDescriptor<cudnnFilterDescriptor_t> describe_filter(const LibraryConvolution& c,
+                                                         const Extents& shape) {
   const Cudnn& api = cudnn();
   auto filter =
       create_descriptor(api.cudnnCreateFilterDescriptor, api.cudnnDestroyFilterDescriptor);
-  check(api.cudnnSetFilterNdDescriptor(filter.get(), cudnn_type(type), CUDNN_TENSOR_NCHW,
+  check(api.cudnnSetFilterNdDescriptor(filter.get(), cudnn_type(c.type), cudnn_format(c),
                                        static_cast<int>(shape.size()), as_ints(shape).data()));
   return filter;
 }
@@ -61,16 +67,18 @@ bool sums_directly(cudnnConvolutionBwdDataAlgo_t algorithm) {
   return algorithm <= CUDNN_CONVOLUTION_BWD_DATA_ALGO_1;
 }
 
-// The first acceptable one of what `list` ranks.
+// The first acceptable one of what `list` ranks. Those that repeat their bits come first.
 template <class Candidate, class List>
 auto choose_cudnn_algorithm(const LibraryConvolution& convolution, List list) {
   std::array<Candidate, 16> candidates = {};
   int count = 0;
   check(list(CudnnHandle().get(), static_cast<int>(candidates.size()), &count, candidates.data()));
-  for (const Candidate& candidate : std::span(candidates).first(count)) {
-    if (candidate.status == CUDNN_STATUS_SUCCESS && sums_directly(candidate.algo) &&
-        candidate.memory <= convolution.workspace_bytes) {
-      return candidate.algo;
+  for (const auto determinism : {CUDNN_DETERMINISTIC, CUDNN_NON_DETERMINISTIC}) {
+    for (const Candidate& candidate : std::span(candidates).first(count)) {
+      if (candidate.status == CUDNN_STATUS_SUCCESS && candidate.determinism == determinism &&
+          sums_directly(candidate.algo) && candidate.memory <= convolution.workspace_bytes) {
+        return candidate.algo;
+      }
     }
   }
   unsupported("cuDNN has no kernel that convolves ", to_string(convolution.input_shape), " with ",
@@ -85,9 +93,9 @@ constexpr float kConvolutionBeta = 0;
 // A transposed convolution is the gradient of a plain one, with the images in each other's place.
 Command prepare(const LibraryConvolution& convolution, const Preparation& /*preparation*/) {
   const LibraryConvolution& c = convolution;
-  const auto input = describe_image(c.type, c.input_shape);
-  const auto result = describe_image(c.type, c.result_shape);
-  const auto filter = describe_filter(c.type, c.weight_shape);
+  const auto input = describe_image(c, c.input_shape);
+  const auto result = describe_image(c, c.result_shape);
+  const auto filter = describe_filter(c, c.weight_shape);
   const auto windows = describe_windows(c);
 
   if (c.op.transposed) {

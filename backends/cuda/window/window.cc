@@ -4,48 +4,11 @@
 #include "backends/cuda/codegen/epilogue.h"
 #include "backends/cuda/dispatch.h"
 #include "backends/cuda/simple/simple_kernel.h"
+#include "backends/cuda/window/cudnn_convolution.h"
+#include "backends/cuda/window/window_text.h"
 
 namespace fuseline::cuda {
 namespace {
-
-// In multiply-adds. Below it, the plain kernel finishes within the latency of a call of cuDNN.
-constexpr double kLeastCudnnWork = 1 << 23;
-constexpr std::int64_t kLargestCudnnTensor = std::numeric_limits<std::int32_t>::max();
-
-std::string declare_windows(const Node& node, const std::vector<Window>& windows) {
-  std::string rows;
-  for (const Window& w : windows) {
-    absl::StrAppend(&rows, "{", w.size, ", ", w.stride, ", ", w.dilation, ", ", w.pad_before,
-                    "}, ");
-  }
-  return absl::StrCat(declare_type("Element", node.result()->element()),
-                      "constexpr int kRank = ", windows.size(),
-                      ";\nconstexpr Window window(int axis) {\n  constexpr Window kAll[] = {", rows,
-                      "};\n  return kAll[axis];\n}\n");
-}
-
-Extents spatial_part(const Extents& shape) { return {shape.begin() + 2, shape.end()}; }
-
-// cuDNN pads both ends alike, and insists on the size that follows from that.
-bool cudnn_pads_suffice(const LibraryConvolution& c) {
-  const Extents& windowed = c.op.transposed ? c.result_shape : c.input_shape;
-  const Extents& counts = c.op.transposed ? c.input_shape : c.result_shape;
-  for (std::size_t axis = 0; axis < c.op.windows.size(); ++axis) {
-    Window even = c.op.windows[axis];
-    even.pad_after = even.pad_before;
-    if (even.count(windowed[2 + axis]) != counts[2 + axis]) return false;
-  }
-  return true;
-}
-
-// Otherwise the input is copied into a padded one, and cuDNN pads nothing.
-void pad_beforehand(LibraryConvolution& c) {
-  for (std::size_t axis = 0; axis < c.op.windows.size(); ++axis) {
-    Window& window = c.op.windows[axis];
-    c.input_shape[2 + axis] += window.pad_before + window.pad_after;
-    window.pad_before = window.pad_after = 0;
-  }
-}
 
 std::shared_ptr<const Kernel> pool_kernel(const Node& node, const Pool& op) {
   return configured_kernel("pool",
@@ -67,14 +30,6 @@ KernelLaunch pool_launch(std::shared_ptr<const Kernel> kernel, Location from, co
                            {from, to, count, spatial_part(input), spatial_part(result)});
 }
 
-// cuDNN has no convolution over one axis.
-void add_unit_axis(LibraryConvolution& c) {
-  c.op.windows.insert(c.op.windows.begin(), Window());
-  for (Extents* shape : {&c.input_shape, &c.weight_shape, &c.result_shape}) {
-    shape->insert(shape->begin() + 2, 1);
-  }
-}
-
 class ConvolutionLowering final : public Lowering {
  public:
   ConvolutionLowering(const LibraryCall& call, const LoweringContext& context)
@@ -86,7 +41,7 @@ class ConvolutionLowering final : public Lowering {
                                   declare_windows(node_, op_.windows) +
                                       declare_epilogue(call, precision_) +
                                       declare_flag("kTransposed", op_.transposed))) {
-    if (!may_use_cudnn()) return;
+    if (!may_use_cudnn(node_)) return;
     if (call.bias || call.relu) epilogue_.emplace(call, call.bias.has_value(), context);
     const auto is_uneven = [](const Window& w) { return w.pad_before != w.pad_after; };
     if (!op_.transposed && std::ranges::any_of(op_.windows, is_uneven)) {
@@ -102,13 +57,13 @@ class ConvolutionLowering final : public Lowering {
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
-    const std::optional<LibraryConvolution> c = library_convolution(sizes);
+    const std::optional<LibraryConvolution> c = cudnn_convolution(node_, sizes, precision_);
     if (!c) return 0;
     return c->workspace_bytes + (is_padded(*c, sizes) ? bytes_of(c->input_shape) : 0);
   }
 
   void plan(const NodePlanner& planner) const override {
-    if (std::optional<LibraryConvolution> c = library_convolution(planner.sizes)) {
+    if (std::optional<LibraryConvolution> c = cudnn_convolution(node_, planner.sizes, precision_)) {
       plan_on_cudnn(*std::move(c), planner);
     } else {
       planner.add(direct_launch(planner));
@@ -124,43 +79,6 @@ class ConvolutionLowering final : public Lowering {
     return c.input_shape != extents_of(node_.operand(0), sizes);
   }
 
-  [[nodiscard]] bool may_use_cudnn() const {
-    const bool is_depthwise = op_.groups > 1 && node_.operand(0)->shape()[1] == op_.groups;
-    return type() != ElementType::kFloat64 && !is_depthwise;
-  }
-
-  // Without its locations. Empty if these sizes are for the plain kernel.
-  [[nodiscard]] std::optional<LibraryConvolution> library_convolution(const Sizes& sizes) const {
-    LibraryConvolution c = {
-        .op = op_,
-        .type = type(),
-        .input_shape = extents_of(node_.operand(0), sizes),
-        .weight_shape = extents_of(node_.operand(1), sizes),
-        .result_shape = extents_of(node_.result(), sizes),
-        .tf32 = precision_ == Precision::kFast && type() == ElementType::kFloat32};
-    const double work =
-        static_cast<double>(element_count(op_.transposed ? c.input_shape : c.result_shape)) *
-        element_count(std::span<const std::int64_t>(c.weight_shape).subspan(1));
-    if (!may_use_cudnn() || work < kLeastCudnnWork || element_count(c.input_shape) == 0) {
-      return std::nullopt;
-    }
-    if (!cudnn_pads_suffice(c)) {
-      if (op_.transposed) return std::nullopt;
-      pad_beforehand(c);
-    }
-    if (std::max(element_count(c.input_shape), element_count(c.result_shape)) >
-        kLargestCudnnTensor) {
-      return std::nullopt;
-    }
-    // The tensor-core kernels work on copies with the channels innermost, and padded.
-    constexpr std::int64_t kSpare = 4 << 20;
-    c.workspace_bytes = round_up(
-        2 * (bytes_of(c.input_shape) + bytes_of(c.weight_shape) + bytes_of(c.result_shape)) +
-            kSpare,
-        256);
-    return c;
-  }
-
   void plan_on_cudnn(LibraryConvolution c, const NodePlanner& planner) const {
     c.input = planner.operand(call_.operands[0]);
     c.weights = planner.operand(call_.operands[1]);
@@ -172,8 +90,7 @@ class ConvolutionLowering final : public Lowering {
                               padded, c.input_shape));
       c.input = padded;
     }
-    if (c.op.windows.size() == 1) add_unit_axis(c);
-    planner.add(c);
+    planner.add(with_two_spatial_axes(c));
     if (epilogue_) {
       planner.add(epilogue_->launch(c.result, c.result_shape, bias_argument(call_, planner)));
     }
@@ -186,7 +103,9 @@ class ConvolutionLowering final : public Lowering {
     const std::int64_t group_inputs = input[1] / op_.groups;
     const std::int64_t terms =
         group_inputs * element_count(spatial_part(extents_of(node_.operand(1), planner.sizes)));
-    if (terms > kLargestCudnnTensor) unsupported("a convolution sums over ", terms, " weights");
+    if (terms > std::numeric_limits<std::int32_t>::max()) {
+      unsupported("a convolution sums over ", terms, " weights");
+    }
     const std::int32_t lanes = lanes_for_sums(count, terms);
     return launch_of_threads(
         direct_, count * lanes,

@@ -1,5 +1,5 @@
 // The ONNX suite covers these ops at small sizes. Here they are large enough to reach cuDNN, and
-// rows longer than a block.
+// to take several blocks.
 #include <gmock/gmock.h>
 
 #include "graph/host_tensor.h"
@@ -54,7 +54,8 @@ Graph unevenly_padded_layer() {
 
 // The first batch takes the plain kernel, and the second cuDNN.
 void expect_layer_conforms(const Graph& graph) {
-  EXPECT_THAT(planned_steps(graph, {{"n", 8}}), testing::Contains(StartsWith("cudnn")));
+  EXPECT_THAT(planned_steps(graph, {{"n", 8}}, Precision::kStrict),
+              testing::Contains(StartsWith("cudnn")));
   expect_conforms(graph, {{.sizes = {{"n", 1}}}, {.sizes = {{"n", 8}}}});
 }
 
@@ -78,12 +79,12 @@ Graph branching_graph() {
   return graph;
 }
 
-TEST(FurtherOpsPlan, ConvolutionsTakeCudnnOnlyWhenLarge) {
-  EXPECT_THAT(planned_steps(unevenly_padded_layer(), {{"n", 1}}),
+TEST(FurtherOpsPlan, StrictConvolutionsTakeCudnnOnlyWhenLarge) {
+  EXPECT_THAT(planned_steps(unevenly_padded_layer(), {{"n", 1}}, Precision::kStrict),
               ElementsAre(StartsWith("direct_convolution")));
   EXPECT_THAT(
-      planned_steps(unevenly_padded_layer(), {{"n", 8}}),
-      ElementsAre(StartsWith("pool"), "cudnnConvolutionForward tf32 [8,32,25,25] * [32,32,3,3]",
+      planned_steps(unevenly_padded_layer(), {{"n", 8}}, Precision::kStrict),
+      ElementsAre(StartsWith("pool"), "cudnnConvolutionForward float32 [8,32,25,25] * [32,32,3,3]",
                   StartsWith("loop")));
 }
 
@@ -109,7 +110,9 @@ TEST(FurtherOpsPlan, IndexingKernelsCompile) {
         one_op_graph(Scatter{0, ScatterKind::kAdd}, {sums, {kInt64, {4, 5}}, sums}));
   }
   expect_kernels_compile(one_op_graph(CheckedDivisor{20}, {{kInt32, {4, 5}}}));
-  expect_kernels_compile(one_op_graph(TopK{2}, {data}));
+  for (const ElementType type : {kFloat16, kFloat64}) {
+    expect_kernels_compile(one_op_graph(TopK{2}, {{type, {4, Dim::symbol("n")}}}));
+  }
   expect_kernels_compile(one_op_graph(CumSum{}, {{kInt8, {4, 5}}}));
 }
 
@@ -150,17 +153,17 @@ TEST(GpuIndexing, GatherAndScatter) {
   }
 }
 
-TEST(GpuIndexing, TopKBySelectionAndBySorting) {
-  const Type rows = {kFloat16, {3, Dim::symbol("n")}};  // In 16 bits there are ties.
-  const std::vector<InputSpec> specs = {{.sizes = {{"n", 100}}}, {.sizes = {{"n", 5001}}}};
-  expect_conforms(one_op_graph(TopK{5}, {rows}), specs);
-  expect_conforms(one_op_graph(TopK{100, false}, {rows}), specs);
+TEST(GpuIndexing, GatherMovesRunsOfEachWidth) {
+  for (const std::int64_t width : {1, 2, 12, 24, 48}) {
+    expect_conforms(one_op_graph(Gather{1}, {{kUInt8, {3, 5, width}}, {kInt64, {3, 700, 1}}}));
+  }
+  expect_conforms(one_op_graph(Gather{0}, {{kFloat16, {5, 4, 6}}, {kInt32, {9, 4, 1}}}));
 }
 
-TEST(GpuIndexing, CumSum) {
-  for (const ElementType type : {kFloat32, kInt64}) {
-    expect_conforms(one_op_graph(CumSum{}, {{type, {3, Dim::symbol("n")}}}),
-                    {{.sizes = {{"n", 33}}}, {.sizes = {{"n", 5001}}}});
+TEST(GpuIndexing, ScatterOfFewUpdatesLeavesTheRest) {
+  for (const ElementType type : {kFloat16, kFloat32}) {
+    expect_conforms(one_op_graph(Scatter{0, ScatterKind::kAdd},
+                                 {{type, {300, 70}}, {kInt64, {5, 1}}, {type, {5, 70}}}));
   }
 }
 

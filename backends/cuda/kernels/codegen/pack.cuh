@@ -107,4 +107,26 @@ __device__ __forceinline__ int64_t divide_index(int64_t index, int64_t multiplie
   return (__umul64hi(index, multiplier) + index) >> static_cast<int>(shift);
 }
 
+// A run-time size to divide by; see plan/divisor.h.
+struct Divisor {
+  int64_t value;
+  int64_t multiplier;
+  int64_t shift;
+
+  // Divides `index`, which is not negative, and returns the remainder.
+  __device__ __forceinline__ int64_t split_off(int64_t& index) const {
+    const int64_t whole = index;
+    index = divide_index(index, multiplier, shift);
+    return whole - index * value;
+  }
+
+  // The same in fewer instructions, where both numbers are below 2^31.
+  __device__ __forceinline__ unsigned split_off(unsigned& index) const {
+    const unsigned whole = index;
+    const auto short_multiplier = static_cast<unsigned>((multiplier - 1ULL) >> 32) + 1;
+    index = (__umulhi(index, short_multiplier) + index) >> static_cast<int>(shift);
+    return whole - index * static_cast<unsigned>(value);
+  }
+};
+
 }  // namespace fuseline::cuda
