@@ -246,6 +246,17 @@ TEST(RecurrentOnGpu, FusedLayersStepByStep) {
   expect_stack_conforms({.layers = 1, .direction = "reverse", .has_lengths = true}, {spec});
 }
 
+// The hidden size is no whole number of the product's steps, and no batch fills its last tile.
+TEST(RecurrentOnGpu, TiledSteps) {
+  REQUIRE_GPU();
+  Extents lengths(70);
+  for (std::size_t i = 0; i < lengths.size(); ++i) lengths[i] = static_cast<std::int64_t>(i % 4);
+  expect_stack_conforms(
+      {.op = "GRU", .layers = 1, .hidden = 528, .direction = "bidirectional", .has_lengths = true},
+      {ragged(3, lengths)});
+  expect_stack_conforms({.layers = 1, .hidden = 528, .element = kFloat16}, {sequences(131, 2)});
+}
+
 TEST(RecurrentOnGpu, WideLayers) {
   REQUIRE_GPU();
   expect_stack_conforms({.layers = 1, .hidden = 1024}, {sequences(17, 3)});

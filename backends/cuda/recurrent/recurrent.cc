@@ -2,7 +2,7 @@
 //
 //   wavefront   a stack whose layers each fit in a cluster, in one launch;
 //   wide        a layer whose weights fit in the whole GPU, at a small batch, in one launch;
-//   stepwise    any layer, as a library matmul and a pointwise kernel for each step.
+//   stepwise    any layer, as a matmul and a pointwise kernel for each step, or both in one.
 #include "backends/cuda/dispatch.h"
 #include "backends/cuda/recurrent/limits.h"
 #include "backends/cuda/recurrent/paths.h"

@@ -1,4 +1,4 @@
-// The host's side of kernels/recurrent/step.cuh.
+// The host's side of kernels/recurrent/step.cuh and tiled_step.cuh.
 #include <algorithm>
 #include <limits>
 
@@ -17,8 +17,14 @@ namespace {
 
 constexpr std::int64_t kStepThreads = 128;
 
-constexpr const char* kStepSource = R"(#include "backends/cuda/kernels/recurrent/step.cuh"
-namespace fuseline::cuda::recurrent {
+// Of the tiled step.
+constexpr int kStepTileRows = 128;
+constexpr int kStepTileUnits = 16;
+constexpr int kStepTileThreads = 256;
+constexpr int kStepTileStages = 6;
+constexpr int kStepStageBytes = (kStepTileRows + 4 * kStepTileUnits) * 128;
+
+constexpr const char* kStepConfigSource = R"(namespace fuseline::cuda::recurrent {
 struct Config {
 $0
   static constexpr bool kCoupledGates = $1, kResetsFirst = $2, kPeepholes = $3;
@@ -30,16 +36,28 @@ $0
 $7    return x;
   }
 };
-extern "C" __global__ void recurrent_step(
+)";
+
+constexpr const char* kStepEntrySource = R"(extern "C" __global__ void $0(
     int step, int only_resets, int hidden, const Config::Real* matmuls,
     const Config::Real* recalled, Config::Operand* operand, Config::Real* carried, float* peaks,
     const float* weight_scales, const Config::Element* bias, const Config::Element* peepholes,
-    Config::Element* output, const int* lengths, int steps, int rows,
-    Alarm alarm, $8) {
-  Step<Config>::run({step, only_resets, hidden, matmuls, recalled, operand, carried, peaks,
-                     weight_scales, bias, peepholes, output, {lengths, steps, rows, alarm}, $9});
+    Config::Element* output, const int* lengths, int steps, int rows, Alarm alarm, $1$2) {
+  const Step<Config>::Arguments arguments = {
+      step, only_resets, hidden, matmuls, recalled, operand, carried, peaks, weight_scales, bias,
+      peepholes, output, {lengths, steps, rows, alarm}, $3};
+  $4;
 }
 }
+)";
+
+constexpr const char* kTiledStepPrelude = R"(#include "backends/cuda/kernels/element.cuh"
+namespace fuseline::cuda {
+using Element = $0;
+constexpr bool kByWarpgroups = true;
+constexpr int kDepth = $1, kRows = $2, kColumns = $3, kThreads = $4, kStages = $5;
+}
+#include "backends/cuda/kernels/recurrent/tiled_step.cuh"
 )";
 
 std::string float_literal(float value) {
@@ -78,16 +96,49 @@ std::string gate_function_cases(const Recurrent& op, const Shortcuts& shortcuts)
   return cases;
 }
 
-Kernel step_kernel(const RecurrentStack& stack, const Shortcuts& shortcuts) {
+const Dim& hidden_size(const RecurrentStack& stack) {
+  return stack.layers.front()->operand(Recurrent::kStateWeights)->shape()[2];
+}
+
+std::string step_config(const RecurrentStack& stack, const Shortcuts& shortcuts) {
   const Recurrent& op = stack.op();
-  const Dim& hidden = stack.layers.front()->operand(Recurrent::kStateWeights)->shape()[2];
+  const Dim& hidden = hidden_size(stack);
   const float clip = std::min(op.clip.value_or(0), std::numeric_limits<float>::max());
+  return absl::Substitute(kStepConfigSource, common_config(stack), op.coupled_gates,
+                          op.resets_first(), op.has_peepholes, absl::StrFormat("%a", clip),
+                          hidden.is_constant() ? hidden.constant() : 0,
+                          storage_type_name(shortcuts.operand), gate_function_cases(op, shortcuts));
+}
+
+Kernel step_kernel(const RecurrentStack& stack, const Shortcuts& shortcuts) {
   return {"recurrent_step",
-          absl::Substitute(kStepSource, common_config(stack), op.coupled_gates, op.resets_first(),
-                           op.has_peepholes, absl::StrFormat("%a", clip),
-                           hidden.is_constant() ? hidden.constant() : 0,
-                           storage_type_name(shortcuts.operand), gate_function_cases(op, shortcuts),
-                           state_parameters(0), state_initializer(0))};
+          absl::StrCat("#include \"backends/cuda/kernels/recurrent/step.cuh\"\n",
+                       step_config(stack, shortcuts),
+                       absl::Substitute(kStepEntrySource, "recurrent_step", state_parameters(0), "",
+                                        state_initializer(0), "Step<Config>::run(arguments)"))};
+}
+
+// Null if no batch could take it.
+std::shared_ptr<const Kernel> tiled_step_kernel(const RecurrentStack& stack,
+                                                const Shortcuts& shortcuts, const Target& target) {
+  const Dim& hidden = hidden_size(stack);
+  if (!target.has_warpgroup_mma || !shortcuts.approximates || !is_half(shortcuts.operand) ||
+      stack.op().cell == Cell::kRnn || stack.op().resets_first() || !hidden.is_constant() ||
+      hidden == 0 || !hidden.is_multiple_of(kStepTileUnits) ||
+      hidden.constant() / kStepTileUnits * stack.op().directions() > target.processors) {
+    return nullptr;
+  }
+  return std::make_shared<const Kernel>(Kernel{
+      "recurrent_tiled_step",
+      absl::StrCat(
+          absl::Substitute(kTiledStepPrelude, storage_type_name(shortcuts.operand),
+                           hidden.constant(), kStepTileRows, 4 * kStepTileUnits, kStepTileThreads,
+                           kStepTileStages),
+          step_config(stack, shortcuts),
+          absl::Substitute(kStepEntrySource, "__launch_bounds__(kThreads, 1) recurrent_tiled_step",
+                           state_parameters(0), ", const Element* previous, const Element* weights",
+                           state_initializer(0),
+                           "run_tiled_step<Config>(arguments, previous, weights)"))});
 }
 
 // What follows the input's matmuls in the scratch, as offsets.
@@ -118,7 +169,9 @@ class StepwiseLowering final : public Lowering {
         precision_(context.options.precision),
         shortcuts_(node, stack, precision_),
         memory_(node, stack, context),
-        kernel_(std::make_shared<Kernel>(step_kernel(stack, shortcuts_))) {
+        kernel_(std::make_shared<Kernel>(step_kernel(stack, shortcuts_))),
+        tiled_(tiled_step_kernel(stack, shortcuts_, context.options.target)),
+        processors_(context.options.target.processors) {
     memory_.keep(layer_.operand(Recurrent::kInputWeights), context);
     if (const Value* bias = layer_.operand(Recurrent::kBias); !is_isolated_zeros(bias)) {
       memory_.keep(bias, context);
@@ -131,7 +184,7 @@ class StepwiseLowering final : public Lowering {
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    return {kernel_};
+    return tiled_ != nullptr ? std::vector{kernel_, tiled_} : std::vector{kernel_};
   }
   void load_libraries() const override { load_cublas(stack_.element()); }
 
@@ -154,6 +207,10 @@ class StepwiseLowering final : public Lowering {
     };
 
     run_cell(-1, false);
+    if (const std::optional<std::array<int, 3>> grid = tiled_grid(sizes)) {
+      plan_tiled_steps(planner, sizes, *grid, std::move(launch));
+      return;
+    }
     for (int step = 0; step < sizes.steps; ++step) {
       if (stack_.op().resets_first()) {
         planner.add(state_matmul(planner, sizes, 0, 2));
@@ -167,6 +224,41 @@ class StepwiseLowering final : public Lowering {
   }
 
  private:
+  // Unset unless the tiles are mostly full and all run at once. Otherwise the library's are better.
+  [[nodiscard]] std::optional<std::array<int, 3>> tiled_grid(const LayerSizes& sizes) const {
+    const std::int64_t runs = ceil_div(sizes.batch, std::int64_t{kStepTileRows});
+    if (tiled_ == nullptr || 2 * sizes.batch <= kStepTileRows ||
+        runs * (sizes.hidden / kStepTileUnits) * sizes.directions > processors_) {
+      return std::nullopt;
+    }
+    return std::array{sizes.hidden / kStepTileUnits, static_cast<int>(runs), sizes.directions};
+  }
+
+  // `launch` is the plain step's. The operand takes turns with the room for the library's sums.
+  void plan_tiled_steps(const NodePlanner& planner, const LayerSizes& sizes,
+                        const std::array<int, 3>& grid, KernelLaunch launch) const {
+    constexpr int kOperandArgument = 5;
+    const StepScratch offsets(sizes, stack_.element());
+    const std::array operands = {planner.scratch() + offsets.operand,
+                                 planner.scratch() + offsets.recalled};
+    launch.kernel = tiled_;
+    launch.grid = grid;
+    launch.threads = kStepTileThreads;
+    launch.shared_bytes = kStepTileStages * kStepStageBytes;
+    for (int step = 0; step < sizes.steps; ++step) {
+      KernelLaunch own = launch;
+      own.arguments[0] = step;
+      own.arguments[kOperandArgument] = operands.at(1 - step % 2);
+      own.arguments.insert(own.arguments.end(), {operands.at(step % 2), state_weights(planner)});
+      planner.add(std::move(own));
+    }
+  }
+
+  [[nodiscard]] Location state_weights(const NodePlanner& planner) const {
+    return shortcuts_.narrows ? narrowed_.values
+                              : memory_.at(planner, layer_.operand(Recurrent::kStateWeights));
+  }
+
   [[nodiscard]] KernelLaunch step_launch(const NodePlanner& planner, const LayerSizes& sizes,
                                          Location matmuls) const {
     const StepScratch offsets(sizes, stack_.element());
@@ -193,9 +285,7 @@ class StepwiseLowering final : public Lowering {
     const ElementType element = shortcuts_.operand;
     const StepScratch offsets(sizes, stack_.element());
     const std::int64_t hidden = sizes.hidden;
-    const Location weights = shortcuts_.narrows
-                                 ? narrowed_.values
-                                 : memory_.at(planner, layer_.operand(Recurrent::kStateWeights));
+    const Location weights = state_weights(planner);
     Matmul matmul =
         weight_matmul(planner, element, precision_, {sizes.batch, gates * hidden, hidden});
     matmul.batch = sizes.directions;
@@ -215,6 +305,8 @@ class StepwiseLowering final : public Lowering {
   StackMemory memory_;
   PackedWeights narrowed_;
   std::shared_ptr<const Kernel> kernel_;
+  std::shared_ptr<const Kernel> tiled_;
+  int processors_;
 };
 
 }  // namespace

@@ -63,7 +63,9 @@ class WideLowering final : public Lowering {
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    return {kernel_, stepwise_->kernels().front()};
+    std::vector all = stepwise_->kernels();
+    all.insert(all.begin(), kernel_);
+    return all;
   }
   void load_libraries() const override { load_cublas(stack_.element()); }
 

@@ -1,4 +1,5 @@
-// The pointwise part of one step of any recurrent layer; the library makes the matmuls.
+// The pointwise part of one step of any recurrent layer. The library makes the matmuls, or else
+// tiled_step.cuh does.
 //
 // A thread has one unit of one sequence in one direction. There are no tiles and no barriers: the
 // state stays in global memory between launches. The grid is [batch,runs of units,directions].
@@ -43,6 +44,7 @@ class Step : Config {
   using Element = typename Config::Element;
   using Operand = typename Config::Operand;
   using Real = Compute<Element>;
+  using Config::kCell;
 
   struct Arguments {
     int step;         // -1 takes up the initial state.
@@ -61,42 +63,54 @@ class Step : Config {
     States<Element> states;
   };
 
-  static __device__ void run(const Arguments& arguments) {
-    take_turn();
-    Step(arguments).run_unit();
-  }
-
- private:
-  using Config::kCell;
-  static constexpr bool kScaled = !kIsSame<Operand, Element>;
-
   struct State {
     Real hidden;
     Real cell;
   };
 
-  // A gate's matmuls with the input and with the state, each with its bias.
-  struct Sums {
-    Real input;
-    Real recalled;
+  // All that a step reads, but for the matmuls of the state.
+  struct Loaded {
+    State state;
+    struct {
+      Real matmul;  // Of the input.
+      Real input_bias;
+      Real recalled_bias;
+      Real recalled_scale;
+    } gates[kGates<kCell>];
   };
 
-  __device__ explicit Step(const Arguments& arguments) : arguments_(arguments) {}
+  static __device__ void run(const Arguments& arguments) {
+    take_turn();
+    Step(arguments, blockIdx.x, blockIdx.y * blockDim.x + threadIdx.x).run_unit();
+  }
 
-  __device__ void run_unit() const {
-    if (unit_ >= units_) return;
-    if (step_ < 0) {
-      if (kScaled && unit_ == 0) arguments_.peaks[sequence_] = state_row_.peak;
-      store({initial(arguments_.states.initial_hidden)[unit_],
-             initial(arguments_.states.initial_cell)[unit_]});
-      return;
+  __device__ Step(const Arguments& arguments, int row, int unit)
+      : arguments_(arguments), unit_(unit), row_(row) {}
+
+  __device__ __forceinline__ Loaded load() const {
+    Loaded loaded = {{carried(0), kCell == Cell::kLstm ? carried(1) : 0}};
+#pragma unroll
+    for (int gate = 0; gate < kGates<kCell>; ++gate) {
+      const auto bias = [&](int which) -> Real {
+        return arguments_.bias != nullptr ? widen(arguments_.bias[at(2 * side_ + which, gate)]) : 0;
+      };
+      loaded.gates[gate] = {*matmul(step_, gate), bias(0), bias(1),
+                            kScaled ? arguments_.weight_scales[at(side_, gate)] : 1};
     }
+    return loaded;
+  }
 
-    // All is loaded before any of it is used, so that the loads overlap.
-    const State state = {carried(0), kCell == Cell::kLstm ? carried(1) : 0};
+  // `recalled(gate)` is the gate's matmul with `operand`.
+  template <class Recalled>
+  __device__ __forceinline__ void finish(const Loaded& loaded, Recalled recalled) const {
+    const State state = loaded.state;
     Sums sums[kGates<kCell>];
 #pragma unroll
-    for (int gate = 0; gate < kGates<kCell>; ++gate) sums[gate] = load_sums(gate);
+    for (int gate = 0; gate < kGates<kCell>; ++gate) {
+      const auto& own = loaded.gates[gate];
+      const Real scale = kScaled ? state_scale(step_).down * own.recalled_scale : 1;
+      sums[gate] = {own.matmul + own.input_bias, recalled(gate) * scale + own.recalled_bias};
+    }
     if constexpr (Config::kResetsFirst) {
       if (arguments_.only_resets != 0) {
         store_operand(activate(0, sums[1].input + sums[1].recalled) * state.hidden);
@@ -109,6 +123,26 @@ class Step : Config {
     write(arguments_.output, (frame * Config::kDirections + side_) * units_ + unit_,
           is_live ? moved.hidden : 0);
     store(is_live ? moved : state);
+  }
+
+ private:
+  static constexpr bool kScaled = !kIsSame<Operand, Element>;
+
+  // A gate's matmuls with the input and with the state, each with its bias.
+  struct Sums {
+    Real input;
+    Real recalled;
+  };
+
+  __device__ void run_unit() const {
+    if (unit_ >= units_) return;
+    if (step_ < 0) {
+      if (kScaled && unit_ == 0) arguments_.peaks[sequence_] = state_row_.peak;
+      store({initial(arguments_.states.initial_hidden)[unit_],
+             initial(arguments_.states.initial_cell)[unit_]});
+      return;
+    }
+    finish(load(), [&](int gate) { return arguments_.recalled[at(sequence_, gate)]; });
   }
 
   // Keeps the state for the next step, or returns it after the last.
@@ -179,15 +213,6 @@ class Step : Config {
     return arguments_.matmuls + at(frame * Config::kDirections + side_, gate);
   }
 
-  __device__ Sums load_sums(int gate) const {
-    const Real scale =
-        kScaled ? state_scale(step_).down * arguments_.weight_scales[at(side_, gate)] : 1;
-    const auto bias = [&](int which) -> Real {
-      return arguments_.bias != nullptr ? widen(arguments_.bias[at(2 * side_ + which, gate)]) : 0;
-    };
-    return {*matmul(step_, gate) + bias(0),
-            arguments_.recalled[at(sequence_, gate)] * scale + bias(1)};
-  }
   __device__ int64_t at(int64_t row, int gate) const {
     return (row * kGates<kCell> + index_of_gate<Config>(gate)) * units_ + unit_;
   }
@@ -200,8 +225,8 @@ class Step : Config {
   const Batch batch_ = arguments_.batch;
   const int step_ = arguments_.step;
   const int units_ = Config::kHidden > 0 ? Config::kHidden : arguments_.hidden;
-  const int unit_ = blockIdx.y * blockDim.x + threadIdx.x;
-  const int row_ = blockIdx.x;
+  const int unit_;
+  const int row_;
   const int side_ = Config::kDirections == 1 ? 0 : blockIdx.z;
   const bool is_reversed_ = Config::kReversed || side_ == 1;
   const int64_t sequence_ = int64_t{side_} * batch_.rows + row_;

@@ -54,6 +54,13 @@ void expect_stack_compiles(const StackModel& model, const PassOptions& options) 
   }
 }
 
+TEST(RecurrentPlan, ALargeBatchTakesOneLaunchAStep) {
+  const StackModel model = {.layers = 1, .hidden = 528, .head = 0};
+  EXPECT_EQ(stack_launches(model, Target::h100(), 256),
+            (LaunchCounts{{"other", 1}, {"recurrent_step", 1}, {"recurrent_tiled_step", 9}}));
+  expect_stack_compiles(model, {.target = Target::h100()});
+}
+
 TEST(RecurrentPlan, TheWavefrontKeepsItsWeightsOnChip) {
   expect_stack_compiles({.inputs = 128, .hidden = 256},
                         {.target = Target::h100(), .precision = Precision::kStrict});
