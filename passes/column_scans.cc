@@ -12,10 +12,6 @@ void fuse_column_scans(Graph& graph, PassContext& /*context*/) {
     if (scan->as<CumSum>() == nullptr) continue;
     Value* rows = scan->operand(0);
     const Dim& length = rows->shape().back();
-    if (length == 1) {
-      graph.replace_uses(scan->result(), rows);
-      continue;
-    }
     const auto* there = rows->defined_by<Transpose>();
     if (there == nullptr || there->permutation.back() == rows->rank() - 1 ||
         !length.is_constant() || length.constant() > kLongestScannedColumn ||

@@ -70,6 +70,9 @@ void fold_factors(Graph& graph, PassContext& context);
 // stored, as far as the kernel can take a tile of rows through their matmuls in turn.
 void chain_projections(Graph& graph, PassContext& context);
 
+// Does away with a CumSum or a TopK of rows that have one element, as a batch of one gives.
+void skip_single_elements(Graph& graph, PassContext& context);
+
 // A CumSum along a short axis that is not the last, with the Transposes there and back.
 constexpr FusionKind kColumnScanFusion = {"column_scan"};
 void fuse_column_scans(Graph& graph, PassContext& context);

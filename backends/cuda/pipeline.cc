@@ -71,6 +71,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"narrow_operands", narrow_operands}, narrows);
   add({"fold_factors", fold_factors}, narrows);
   add({"expand_ops", expand_ops});
+  add({"skip_single_elements", skip_single_elements});
   add({"fuse_column_scans", fuse_column_scans});
   add({"read_weights_in_place", read_weights_in_place});
   add({"fuse_epilogues", fuse_epilogues});

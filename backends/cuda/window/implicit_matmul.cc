@@ -168,27 +168,16 @@ class ImplicitMatmulLowering final : public Lowering {
         declare_windows(*body_.anchor, windows), declare_flag("kIsPadded", is_padded),
         declare_number("kChannels", body_.input->shape().back().constant()),
         declare_number("kFilters", product_.filters), declare_number("kDepth", product_.depth),
-        declare_flag("kByWarpgroups", is_by_warpgroups()),
+        declare_flag("kByWarpgroups", target_.has_warpgroup_mma && is_half(product_.type)),
         declare_flag("kCachesWeights",
                      body_.weights->type().bytes().constant() <= kMostCachedWeightBytes),
         declare_window_epilogue(body, static_cast<int>(std::gcd(product_.filters, 8)), precision));
   }
 
-  [[nodiscard]] bool is_by_warpgroups() const {
-    return target_.has_warpgroup_mma && is_half(product_.type);
-  }
-
-  // How many blocks a processor's registers should hold. Warpgroups need none for their operands.
-  [[nodiscard]] int least_blocks(const PatchTiling& tiling) const {
-    if (!is_by_warpgroups() || tiling.rows < 128 || tiling.columns > 64) return 2;
-    return tiling.columns == 64 ? 3 : 4;
-  }
-
-  [[nodiscard]] std::string declare_tiling(const PatchTiling& tiling) const {
+  static std::string declare_tiling(const PatchTiling& tiling) {
     return absl::StrCat(
         declare_number("kRows", tiling.rows), declare_number("kColumns", tiling.columns),
         declare_number("kThreads", tiling.threads()), declare_number("kStages", tiling.stages),
-        declare_number("kLeastBlocks", least_blocks(tiling)),
         declare_flag("kSplits", tiling.splits));
   }
 

@@ -8,7 +8,7 @@
 // Barriers.  After those of the products, one as the sums pass through shared memory, so that a
 //            thread has neighbouring channels.
 //
-// Left open: kChannels, kFilters, kIsPadded, kCachesWeights, kLeastBlocks, kSplits, and what
+// Left open: kChannels, kFilters, kIsPadded, kCachesWeights, kSplits, and what
 // tile_sums.cuh and epilogue.cuh leave open.
 #pragma once
 
@@ -77,9 +77,9 @@ class RowFinisher {
   static constexpr int kPassRows = kThreads / kRowThreads;
   static constexpr int kPasses = (kRows + kPassRows - 1) / kPassRows;
   // The loads of so many passes are in flight together.
-  static constexpr int kMostBatch = sizeof(ElementOperands) > 32                       ? 1
-                                    : sizeof(ElementOperands) > 16 || kLeastBlocks > 2 ? 2
-                                                                                       : 4;
+  static constexpr int kMostBatch = sizeof(ElementOperands) > 32   ? 1
+                                    : sizeof(ElementOperands) > 16 ? 2
+                                                                   : 4;
   static constexpr int kBatch = kPasses < kMostBatch ? kPasses : kMostBatch;
 
   static __device__ __forceinline__ int first_row() { return threadIdx.x / kRowThreads; }
@@ -118,7 +118,7 @@ class RowFinisher {
 // A small tile has the registers to load its epilogue's operands first, and is bound by latency.
 constexpr bool kLoadsOperandsFirst = kRows == 64;
 
-extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks)
+extern "C" __global__ void __launch_bounds__(kThreads, 2)
     implicit_matmul(const Element* input, const Element* weights,
                     const __grid_constant__ Tensors tensors, int64_t pixels, Spatial input_size,
                     SpatialDivisors result_size, int cluster_size, int goes_backward) {

@@ -86,8 +86,15 @@ CONFORMANCE_TEST(LongRows, ShortColumnsAreScannedWhereTheyLie) {
   g.output(g.transpose(g.emit(CumSum{}, {rows}), {0, 2, 1}));
   EXPECT_THAT(planned_steps(g.graph(), {{"n", 2}, {"m", 9}}),
               testing::ElementsAre(testing::StartsWith("column_scan")));
-  g.output(g.emit(CumSum{}, {g.input(kInt32, {g.m, 1})}));
   g.check({{1, 1}, {3, 301}});
+}
+
+CONFORMANCE_TEST(LongRows, RowsOfOneElementTakeOnlyAFill) {
+  Sketch g;
+  add_top_k(g, g.emit(CumSum{}, {g.input(kFloat32, {g.n, 1})}), 1);
+  EXPECT_THAT(planned_steps(g.graph(), {{"n", 9}}),
+              testing::ElementsAre(testing::StartsWith("loop"), testing::StartsWith("copy")));
+  g.check({{301, 1}});
 }
 
 TEST(GpuLongRows, CumSum) {
