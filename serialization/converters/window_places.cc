@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 
 #include "ops/indexing.h"
 #include "serialization/converters/converters.h"
@@ -22,8 +23,8 @@ Value* tap_places(Conversion& node, const Windows& windows, int axis, const Dim&
 
 Value* column_major_offsets(Conversion& node, Value* offsets, std::span<const Dim> extents) {
   Value* result = node.size(0);
-  for (auto extent = extents.rbegin(); extent != extents.rend(); ++extent) {
-    Value* size = node.size(max(*extent, 1));
+  for (const Dim& extent : std::views::reverse(extents)) {
+    Value* size = node.size(max(extent, 1));
     result = node.add(node.mul(result, size), node.pointwise(PointwiseKind::kRem, {offsets, size}));
     offsets = node.div(offsets, size);
   }
