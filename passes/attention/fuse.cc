@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "graph/host_tensor.h"
 #include "ops/contract.h"
 #include "ops/movement.h"
 #include "ops/source.h"
@@ -23,6 +24,14 @@ bool hides_unless_both(const AttentionTerm& term) {
   return is_pointwise(term.value, PointwiseKind::kSelect) && !operands[0].operands.empty() &&
          is_pointwise(operands[0].value, PointwiseKind::kAnd) &&
          scalar_of(operands[1].value) == 0 && scalar_of(operands[2].value) == kHiddenScore;
+}
+
+bool is_zero_throughout(const Value* value) {
+  const Tensor* values = constant_of(value);
+  for (std::int64_t i = 0; values != nullptr && i < values->size(); ++i) {
+    if (real_at(*values, i) != 0) return false;
+  }
+  return values != nullptr;
 }
 
 class AttentionWriter {
@@ -162,6 +171,7 @@ class AttentionWriter {
 
   // Adds the terms of a sum one by one, so that a kernel can tell a bias from a mask.
   Value* add_terms(Value* sum, const AttentionTerm& term, bool keeps_hidden) {
+    if (is_zero_throughout(term.value)) return sum;
     if (!term.operands.empty() && found_.is_dense(term)) {
       if (const auto causal = as_causal(term, found_)) {
         // The lowest number hides a key as well, if every query sees some key that has no mask.

@@ -1,6 +1,7 @@
 #include "passes/attention/spelling.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "absl/container/flat_hash_set.h"
@@ -47,6 +48,19 @@ bool is_cheap(const Node& node) {
                                  kLess, kNot, kAnd, kOr,  kLessOrEqual, kSelect};
   const auto* pointwise = node.as<Pointwise>();
   return pointwise == nullptr || std::ranges::count(kCheap, pointwise->kind) > 0;
+}
+
+// Whether `value` is a small mask of two conditions that several layers add to their scores. With a
+// finite penalty it cannot be taken apart, so it is best made once and read as a bias.
+bool is_shared_joint_mask(const Value* value) {
+  constexpr std::int64_t kMostElements = 1 << 24;
+  const Dim count = element_count(value->shape());
+  const auto is_finite = [&](int side) {
+    return std::isfinite(scalar_of(value->source(side)).value_or(NAN));
+  };
+  return is_pointwise(value, PointwiseKind::kSelect) && !value->has_one_use() &&
+         is_pointwise(value->source(0), PointwiseKind::kAnd) && is_finite(1) && is_finite(2) &&
+         count.is_constant() && count.constant() <= kMostElements;
 }
 
 // All that follows from the products before the next matmul.
@@ -281,6 +295,7 @@ class AttentionFinder {
   [[nodiscard]] bool is_worth_computing(const AttentionTerm& term) const {
     const Node& node = *term.value->producer();
     if (!found_.is_dense(term)) return is_cheap(node);
+    if (is_shared_joint_mask(term.value)) return false;
     const bool widens = node.as<Cast>() != nullptr &&
                         size_of(term.value->element()) > size_of(node.operand(0)->element());
     const bool adds_mask = is_pointwise(term.value, PointwiseKind::kAdd) &&

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "ops/movement.h"
+#include "ops/source.h"
 #include "ops/weights.h"
 #include "passes/match.h"
 #include "passes/simplify/simplify.h"
@@ -32,12 +33,26 @@ Value* drop_identity_arithmetic(Value* root, Builder& builder, PassContext& /*co
   return x;
 }
 
-Value* square_by_product(Value* root, Builder& builder, PassContext& /*context*/) {
-  if (!is_pointwise(root, PointwiseKind::kPow) ||
-      !match::matches(root->source(1), match::number(2))) {
+Value* power_by_products(Value* root, Builder& builder, PassContext& /*context*/) {
+  if (!is_pointwise(root, PointwiseKind::kPow)) return nullptr;
+  const std::optional<double> exponent = scalar_of(root->source(1));
+  if (exponent != 2 && exponent != 3) return nullptr;
+  Value* square = builder.mul(root->source(), root->source());
+  return exponent == 2 ? square : builder.mul(square, root->source());
+}
+
+// 1 + tanh(x) -> 2 sigmoid(2 x), which does not cancel and takes fewer instructions.
+Value* sigmoid_for_shifted_tanh(Value* root, Builder& builder, PassContext& /*context*/) {
+  using namespace match;
+  using enum PointwiseKind;
+  Value* tanh = nullptr;
+  if (!is_pointwise(root, kAdd) ||
+      !matches(root, op(kAdd, {bind(tanh, op(kTanh, {anything()})), number(1)})) ||
+      !tanh->has_one_use()) {
     return nullptr;
   }
-  return builder.mul(root->source(), root->source());
+  Value* two = builder.scalar(root->element(), 2);
+  return builder.mul(builder.pointwise(kSigmoid, {builder.mul(tanh->source(), two)}), two);
 }
 
 // (p + b1) + b2 -> p + (b1 + b2), for the biases of a projection.
@@ -69,8 +84,9 @@ Value* defer_broadcast(Value* root, Builder& builder, PassContext& /*context*/) 
 }  // namespace
 
 std::span<const Rule> arithmetic_rules() {
-  static constexpr std::array<Rule, 5> kRules = {fold_constants, drop_identity_arithmetic,
-                                                 square_by_product, merge_biases, defer_broadcast};
+  static constexpr std::array<Rule, 6> kRules = {fold_constants,    drop_identity_arithmetic,
+                                                 power_by_products, sigmoid_for_shifted_tanh,
+                                                 merge_biases,      defer_broadcast};
   return kRules;
 }
 

@@ -64,13 +64,23 @@ Value* raise_silu(Value* root, Builder& builder, PassContext& /*context*/) {
   return builder.pointwise(kSilu, {x});
 }
 
+// `inner`, as it is or through a Cast from a real.
+Pattern perhaps_cast(const Pattern& inner) {
+  return [inner](Value* value, const std::function<bool()>& rest) {
+    return inner(value, rest) ||
+           (value->defined_by<Cast>() != nullptr && is_real(value->source()->element()) &&
+            inner(value->source(), rest));
+  };
+}
+
 // x * (1 + erf(x / sqrt(2))) * 0.5, with the three factors in any order.
 Value* raise_gelu(Value* root, Builder& builder, PassContext& /*context*/) {
   if (!is_pointwise(root, kMul)) return nullptr;
   Value* x = nullptr;
-  const Pattern scaled = either({op(kDiv, {bind(x), number(std::numbers::sqrt2)}),
-                                 op(kMul, {bind(x), number(1 / std::numbers::sqrt2)})});
-  const Pattern gate = op(kAdd, {op(kErf, {scaled}), number(1)});
+  const Pattern scaled =
+      either({op(kDiv, {perhaps_cast(bind(x)), number(std::numbers::sqrt2)}),
+              op(kMul, {perhaps_cast(bind(x)), number(1 / std::numbers::sqrt2)})});
+  const Pattern gate = op(kAdd, {op(kErf, {perhaps_cast(scaled)}), number(1)});
   const auto product = [](const Pattern& a, const Pattern& b, const Pattern& c) {
     return op(kMul, {op(kMul, {a, b}), c});
   };

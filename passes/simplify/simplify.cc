@@ -8,7 +8,7 @@ namespace fuseline {
 void simplify(Graph& graph, PassContext& context) {
   std::vector<Rule> rules;
   for (const std::span<const Rule> family :
-       {arithmetic_rules(), movement_rules(), raising_rules(), matmul_rules()}) {
+       {arithmetic_rules(), condition_rules(), movement_rules(), raising_rules(), matmul_rules()}) {
     rules.insert(rules.end(), family.begin(), family.end());
   }
   merge_duplicates(graph);

@@ -13,6 +13,8 @@ bool merge_duplicates(Graph& graph);
 
 // Constant folding, and identities of arithmetic that keep its rounding or improve it.
 std::span<const Rule> arithmetic_rules();
+// Drops conditions that constants or the bounds of indices decide.
+std::span<const Rule> condition_rules();
 // Merges chains of movement ops, and moves them out of the way of matmuls.
 std::span<const Rule> movement_rules();
 // Raises spelled-out LayerNorm, RMSNorm, SiLU, GELU and matmuls to one op.

@@ -63,6 +63,33 @@ TEST(FuseAttention, TakesTheScaleFromAnyOfItsThreePlaces) {
   }
 }
 
+TEST(FuseAttention, DropsABiasOfZeros) {
+  Sketch g;
+  Value* x = g.input(kFloat32, {5, 8});
+  Value* zeros = g.broadcast(g.scalar(kFloat32, 0), {5, 5});
+  Value* scores = g.add(g.emit(Contract{"qd", "kd", "qk"}, {x, x}), zeros);
+  g.output(g.emit(Contract{"qk", "kd", "qd"}, {g.emit(Softmax{}, {scores}), x}));
+  const Graph graph = g.optimized(Target::h100());
+  const AttentionBody parts = only_attention(graph);
+  EXPECT_EQ(parts.scores, parts.products);
+}
+
+TEST(FuseAttention, MakesAFiniteMaskOfTwoConditionsOnceForAllLayers) {
+  using enum PointwiseKind;
+  Sketch g;
+  Value* x = g.input(kFloat32, {3, 5, 8});
+  Value* sees = g.pointwise(kAnd, {g.input(kBool, {1, 5, 5}), g.input(kBool, {3, 1, 5})});
+  Value* mask = g.pointwise(kSelect, {sees, g.scalar(kFloat32, 0), g.scalar(kFloat32, -100)});
+  for (int layer = 0; layer < 2; ++layer) {
+    Value* scores = g.add(g.emit(Contract{"bqd", "bkd", "bqk"}, {x, x}), mask);
+    x = g.emit(Contract{"bqk", "bkd", "bqd"}, {g.emit(Softmax{}, {scores}), x});
+  }
+  g.output(x);
+  g.check({{1, 1}});
+  EXPECT_THAT(kernels_of(g.optimized(Target::h100())),
+              ElementsAre("loop", "attention", "attention"));
+}
+
 TEST(FuseAttention, NeedsNoCopyForGroupedHeadsAMaskOrAGate) {
   const Graph graph =
       fused_for(Target::a100(), attention_graph({.group = 3,

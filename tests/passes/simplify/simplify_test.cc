@@ -141,6 +141,37 @@ TEST_F(Simplify, SeesThroughAGemmOnFlattenedRows) {
   EXPECT_TRUE(is_projection(graph.outputs()[0]->source()));
 }
 
+TEST_F(Simplify, RaisesAGeluWhoseQuotientHasAnotherType) {
+  Value* x = input({n, 8});
+  Value* quotient =
+      b.div(b.cast(x, ElementType::kFloat64), b.scalar(ElementType::kFloat64, std::numbers::sqrt2));
+  Value* gate = b.add(b.pointwise(kErf, {b.cast(quotient, x->element())}), number(1));
+  EXPECT_EQ(simplified({b.mul(b.mul(x, number(0.5)), gate)}), "Gelu");
+}
+
+TEST_F(Simplify, SpellsACubeAndAShiftedTanhCheaply) {
+  Value* cube = b.pointwise(kPow, {input({n, 8}), number(3)});
+  EXPECT_EQ(simplified({b.add(number(1), b.pointwise(kTanh, {cube}))}), "Mul Mul Mul Sigmoid Mul");
+}
+
+TEST_F(Simplify, DropsConditionsThatTheBoundsOfAnIndexDecide) {
+  Value* positions = b.emit(Iota{n}, {});
+  Value* is_inside = b.pointwise(kAnd, {b.pointwise(kLessOrEqual, {b.size(0), positions}),
+                                        b.pointwise(kLess, {positions, b.size(n)})});
+  Value* is_past = b.pointwise(kLess, {b.size(n), b.add(positions, b.size(1))});
+  Value* x = input({n});
+  Value* kept = b.pointwise(kSelect, {is_inside, b.pointwise(kExp, {x}), x});
+  EXPECT_EQ(simplified({b.pointwise(kSelect, {is_past, number(0), kept})}), "Exp");
+}
+
+TEST_F(Simplify, KeepsConditionsThatFailForOneIndex) {
+  Value* positions = b.emit(Iota{n}, {});
+  Value* is_inner = b.pointwise(kAnd, {b.pointwise(kLess, {b.size(0), positions}),
+                                       b.pointwise(kLess, {positions, b.size(n - 1)})});
+  const std::string ops = simplified({b.pointwise(kSelect, {is_inner, input({n}), number(0)})});
+  EXPECT_TRUE(ops.ends_with("Less And Select")) << ops;
+}
+
 TEST_F(Simplify, CancelsMovement) {
   Value* x = input({n, 4, 6});
   Value* joined =
