@@ -155,6 +155,17 @@ CONFORMANCE_TEST(Reductions, RowOpsWithProducersAndConsumers) {
 }
 
 // Rows start at every offset from a pack. On a GPU the short ones go through shared memory.
+CONFORMANCE_TEST(Reductions, OfRowsThatFillATile) {
+  for (const auto& [type, width] :
+       {std::pair(kFloat16, 96), {kBFloat16, 768}, {kFloat16, 1280}, {kFloat32, 1536}}) {
+    Sketch g;
+    Value* x = g.input(type, {g.n, g.m, width});
+    g.output(
+        g.add(g.mul(g.emit(Normalize{1e-5}, {x}), g.input(type, {width})), g.input(type, {width})));
+    g.check({{1, 1}, {7, 5}});
+  }
+}
+
 CONFORMANCE_TEST(Reductions, OfRaggedRows) {
   for (const ElementType type : {kFloat64, kFloat32, kFloat16, kInt8}) {
     Sketch g;

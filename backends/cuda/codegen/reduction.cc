@@ -96,7 +96,28 @@ struct RowTiling {
   std::int64_t largest_team;
   bool is_one_tile;
   bool is_light;
+  std::int64_t full_team = 0;  // Set if every row is exactly one tile of such a team.
 };
+
+// Counting packs takes a third of the instructions of a norm over a thousand values. So a row of a
+// fixed length is shared out evenly, where a small change of the tile allows.
+RowTiling with_full_tile(RowTiling tiling, const LoopNest& nest, const PackLayout& layout) {
+  constexpr int kSectorBytes = 32;
+  if (!tiling.is_one_tile || nest.passes() == 1 || layout.ragged) return tiling;
+  const std::int64_t length = nest.count(nest.reduced).constant();
+  const std::int64_t usual = threads_for(length / layout.lanes, tiling.unroll);
+  for (const std::int64_t team : {usual, usual / 2}) {
+    if (team * layout.lanes < kSectorBytes || team > kMostReduceThreads ||
+        length % (team * layout.lanes) != 0) {
+      continue;
+    }
+    const auto unroll = static_cast<int>(length / (team * layout.lanes));
+    if (unroll > 0 && (team == usual || is_light(nest, layout.lanes, unroll))) {
+      return {unroll, tiling.largest_team, true, tiling.is_light, team};
+    }
+  }
+  return tiling;
+}
 
 // A thread takes at least four packs, and more of narrow ones. A body of several passes reads a row
 // only once if one tile holds it. For a row too long for a block, threads therefore take twice as
@@ -122,21 +143,26 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
 }
 
 KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const Target& target) {
-  const RowTiling tiling = choose_tiling(nest, layout, target);
-  return {
-      .entry = "reduction",
-      .header = "backends/cuda/kernels/codegen/reduce.cuh",
-      .most_threads = kMostReduceThreads,
-      .fewest_blocks = tiling.is_light ? 2 : 0,
-      .unroll = tiling.unroll,
-      .largest_team = tiling.largest_team,
-      .parameters =
-          "int64_t kept, int64_t reduced, int team, int rows_ahead, ReduceStage stage, "
-          "int splits, void* scratch",
-      .call = "Reduction(body, {kept, reduced, team, rows_ahead, stage, splits, scratch}).run();",
-      .traits = absl::Substitute(
-          "  static constexpr bool kOneTile = $0;\n  static constexpr int kMostBlocks = $1;\n",
-          tiling.is_one_tile, ceil_div(tiling.largest_team, kMostReduceThreads))};
+  const RowTiling tiling = with_full_tile(choose_tiling(nest, layout, target), nest, layout);
+  const std::string row = tiling.full_team == 0 ? "reduced, team"
+                                                : absl::StrCat(nest.count(nest.reduced).constant(),
+                                                               ", ", tiling.full_team);
+  return {.entry = "reduction",
+          .header = "backends/cuda/kernels/codegen/reduce.cuh",
+          .most_threads = kMostReduceThreads,
+          .fewest_blocks = tiling.is_light ? 2 : 0,
+          .unroll = tiling.unroll,
+          .largest_team = tiling.largest_team,
+          .parameters =
+              "int64_t kept, int64_t reduced, int team, int rows_ahead, ReduceStage stage, "
+              "int splits, void* scratch",
+          .call = absl::Substitute(
+              "Reduction(body, {kept, $0, rows_ahead, stage, splits, scratch}).run();", row),
+          .traits = absl::Substitute(
+              "  static constexpr bool kOneTile = $0;\n  static constexpr int kMostBlocks = $1;\n"
+              "  static constexpr bool kFullTile = $2;\n",
+              tiling.is_one_tile, ceil_div(tiling.largest_team, kMostReduceThreads),
+              tiling.full_team > 0)};
 }
 
 class ReductionLowering : public NestLowering {

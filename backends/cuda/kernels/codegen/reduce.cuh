@@ -11,6 +11,8 @@
 // whole row shares. A pass starts with the tile that the one before left in registers, and reads
 // any others again.
 //
+// Under Body::kFullTile a row is exactly one tile, and its length and team are constants.
+//
 // A long row fills the registers of its multiprocessors, which can load nothing else while they
 // work on it. Its team therefore has L2 fetch a later row, which keeps the memory busy.
 //
@@ -127,12 +129,33 @@ class Reduction {
     }
   }
 
+  // What every row repeats is read along with the tile if both fit in registers, so that a short
+  // launch waits for memory only once.
+  template <int kPass>
+  __device__ __forceinline__ void read_full_tile() {
+    constexpr bool kKeepsRepeated = sizeof(tile_) + sizeof(repeated_) <= 144;
+    if (!is_active_) return;
+    const auto index = [&](int u) { return (team_.member() + u * team_.size()) * kIndexLanes; };
+#pragma unroll
+    for (int u = 0; u < (kPass == 0 ? kUnroll : 0); ++u) {
+      body_.load(kept_, index(u), tile_[u]);
+      if constexpr (kKeepsRepeated) body_.load(kept_, index(u), repeated_[u]);
+    }
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      if constexpr (!kKeepsRepeated) body_.load(kept_, index(u), repeated_[u]);
+      body_.template visit<kPass>(kept_, index(u), tile_[u], repeated_[u], row_, accumulators_);
+    }
+  }
+
   // The first pass goes from the last tile to the first. The end of a large tensor is likely to be
   // in the cache from the kernel before, and its start is then there for the kernel after. Each
   // later pass turns round.
   template <int kPass>
   __device__ __forceinline__ void read_packs() {
-    if constexpr (Body::kOneTile) {
+    if constexpr (Body::kFullTile) {
+      read_full_tile<kPass>();
+    } else if constexpr (Body::kOneTile) {
       read_tile<kPass>(0, kPass == 0);
     } else {
       const int tile = team_.size() * (kIndexLanes * kUnroll);
@@ -181,6 +204,7 @@ class Reduction {
   int64_t kept_;
   int head_ = 0;  // The indices before the first pack.
   typename Body::Loaded tile_[kUnroll];
+  typename Body::Repeated repeated_[kUnroll];  // Of a full tile.
   typename Body::EdgeLoaded edge_;
   Accumulators accumulators_;
   typename Body::Row row_;
