@@ -25,7 +25,7 @@ import fuseline.torch
 
 DEVICE: Final = "cuda"
 MOST_ERROR = 2e-2
-RUNNERS = ("Fuseline", "from ONNX", "PyTorch", "torch.compile")
+RUNNERS = ("Fuseline", "fullgraph", "from ONNX", "PyTorch", "torch.compile")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def transformer(kind: str, **options: object) -> Any:
 def text_model(kind: str, batch: int, length: int, **options: object) -> Case:
     model = transformer(kind, **options)
     mask = torch.ones(batch, length, dtype=torch.int64)
-    mask[1::2, length * 3 // 4 :] = 0
+    mask[::2, length * 3 // 4 :] = 0
     tokens = torch.randint(4, model.config.vocab_size, (batch, length))
     inputs = {"input_ids": tokens, "attention_mask": mask}
     return Case(LastHiddenState(model, *inputs), inputs)
@@ -77,7 +77,7 @@ def image_model(name: str, batch: int) -> Case:
     for layer in module.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1
-    module.to(DEVICE)(torch.randn(8, 3, 224, 224, device=DEVICE))
+    module(torch.randn(8, 3, 224, 224))
     return Case(module, {"images": torch.randn(batch, 3, 224, 224).half()})
 
 
@@ -120,14 +120,15 @@ def call_of(runner: str, case: Case) -> Callable[[], Tensor]:
     if any(isinstance(layer, nn.BatchNorm2d) for layer in module.modules()):
         module = module.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
-    if runner == "Fuseline":
-        return partial(fuseline.torch.accelerate(module), *inputs)
+    if runner in ("Fuseline", "fullgraph"):
+        return partial(fuseline.torch.accelerate(module, fullgraph=runner == "fullgraph"), *inputs)
     return partial(module if runner == "PyTorch" else torch.compile(module, dynamic=False), *inputs)
 
 
 def captured(call: Callable[[], Tensor]) -> tuple[Callable[[], object], Tensor]:
     """The replay of `call`, and the tensor that it writes."""
     results: list[Tensor] = []
+    common.as_cuda_graph(call)  # Under a capture, transformers makes masks that it otherwise skips.
     return common.as_cuda_graph(lambda: results.append(call())), results[-1]
 
 
@@ -148,11 +149,11 @@ def print_kernels(title: str, replay: Callable[[], object]) -> None:
 
 def measure(name: str, arguments: argparse.Namespace) -> dict[str, float]:
     torch.manual_seed(0)
-    made = CASES[name]()
-    inputs = {key: x.to(DEVICE) for key, x in made.inputs.items()}
-    case = Case(made.module.eval().half().to(DEVICE), inputs)
+    with torch.device(DEVICE):
+        case = CASES[name]()
+    case.module.eval().half()
     exact = copy.deepcopy(case.module).float()(
-        *(x.float() if x.is_floating_point() else x for x in inputs.values())
+        *(x.float() if x.is_floating_point() else x for x in case.inputs.values())
     )
     times = {}
     for runner in arguments.runners:
