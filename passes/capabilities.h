@@ -41,6 +41,16 @@ struct ProjectionLimits {
 // Whether a node is a convolution or a pool that can run as a window fusion.
 enum class ChannelsLast : std::uint8_t { kNo, kAlone, kWithEpilogue };
 
+// Of the kernel that runs a kMatmulFusion.
+struct MatmulLimits {
+  std::int64_t width_step;  // Both sides of a weight are multiples of it.
+  std::int64_t most_width;
+  std::int64_t fewest_weights;  // Of one matmul.
+  int most_sections;
+  int most_epilogue_cost;  // See passes/matmul/body.h.
+  int most_sides;  // Of one epilogue: of those that have both rows and columns, and of the others.
+};
+
 struct Capabilities {
   // Whether a node that has an expansion runs better as it is.
   std::function<bool(const Node&)> has_kernel = [](const Node& /*node*/) { return false; };
@@ -48,6 +58,7 @@ struct Capabilities {
     return ChannelsLast::kNo;
   };
   std::optional<ProjectionLimits> projection;
+  std::optional<MatmulLimits> matmul;
   std::vector<FusionKind> half_operand_fusions;  // Their kernels multiply only 16-bit operands.
   std::int64_t most_attention_width = kNoLimit;  // Of a head's keys, and of its values.
   std::vector<Dim> outer_product_widths;  // That either side of a kOuterProductFusion may have.

@@ -15,16 +15,6 @@
 namespace fuseline {
 namespace {
 
-// [..., K] x [K, M] or [M, K] -> [..., M], in one type.
-bool is_matmul_with_matrix(const Node& node) {
-  const auto* op = node.as<Contract>();
-  return op != nullptr && op->rhs.size() == 2 && op->summed().size() == 1 && op->batch().empty() &&
-         op->lhs.back() == op->summed()[0] &&
-         op->result == op->lhs.substr(0, op->lhs.size() - 1) + op->rhs_free() &&
-         node.result()->shape().back() != 1 &&
-         node.result()->element() == node.operand(0)->element();
-}
-
 // The axis of the result that a bias may run along, if `node` can take an epilogue.
 std::optional<int> epilogue_axis(const Node& node) {
   const bool is_convolution = node.as<Convolution>() != nullptr;

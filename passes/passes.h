@@ -77,6 +77,10 @@ void skip_single_elements(Graph& graph, PassContext& context);
 constexpr FusionKind kColumnScanFusion = {"column_scan"};
 void fuse_column_scans(Graph& graph, PassContext& context);
 
+// Makes kMatmulFusion nodes of the matmuls that no projection took; passes/matmul/body.h describes
+// their bodies. It leaves a matmul alone if a library does the same work in one call.
+void fuse_matmuls(Graph& graph, PassContext& context);
+
 // Fuses a matmul with a matrix, or a convolution, with the bias and the ReLU that follow it; see
 // ops/fused/library_call.h. A chain that goes on into other elementwise ops is left whole for a
 // loop fusion, which then costs no more launches.

@@ -10,6 +10,7 @@
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
 #include "passes/attention/body.h"
+#include "passes/matmul/body.h"
 #include "passes/outer_product/body.h"
 #include "passes/passes.h"
 #include "passes/projection/body.h"
@@ -21,6 +22,7 @@ namespace fuseline::cuda {
 std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context) {
   if (has_codegen(node)) return lower_by_codegen(node, context);
   if (fusion_body(node, kProjectionFusion) != nullptr) return lower_projection(node, context);
+  if (fusion_body(node, kMatmulFusion) != nullptr) return lower_fused_matmul(node, context);
   if (const std::optional<LibraryCall> call = LibraryCall::of(node)) {
     return call->contract ? lower_contract(node, context) : lower_convolution(*call, context);
   }

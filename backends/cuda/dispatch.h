@@ -15,6 +15,9 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
 // Runs a kProjectionFusion node as one launch of kernels/projection/projection.cuh.
 std::unique_ptr<Lowering> lower_projection(const Node& node, const LoweringContext& context);
 
+// Runs a kMatmulFusion node as one launch of kernels/matmul/kernel.cuh.
+std::unique_ptr<Lowering> lower_fused_matmul(const Node& node, const LoweringContext& context);
+
 // A kAttentionFusion, on cuDNN, the Hopper kernel or the streaming kernel: the first that takes it.
 std::unique_ptr<Lowering> lower_attention(const Node& node, const LoweringContext& context);
 

@@ -26,6 +26,15 @@ constexpr ProjectionLimits kWarpgroupProjection = {
     .reads_planes_in_epilogue = true,
     .computes_sizes = true};
 
+// Of kernels/matmul/kernel.cuh.
+constexpr MatmulLimits kWarpgroupMatmul = {
+    .width_step = 8,        // Every line is aligned for TMA.
+    .most_width = 1 << 24,  // Offsets in a tile have 32 bits.
+    .fewest_weights = 1 << 14,
+    .most_sections = 8,
+    .most_epilogue_cost = 64,  // The code is unrolled.
+    .most_sides = 3};          // They wait in shared memory.
+
 Capabilities capabilities_of(const PassOptions& options) {
   Capabilities capabilities = {.half_operand_fusions = {kProjectionFusion},
                                .most_attention_width = 256,
@@ -33,6 +42,7 @@ Capabilities capabilities_of(const PassOptions& options) {
   capabilities.has_kernel = [](const Node& node) { return node.as<ScaledContract>() != nullptr; };
   if (options.target.has_warpgroup_mma) {
     capabilities.projection = kWarpgroupProjection;
+    capabilities.matmul = kWarpgroupMatmul;
     capabilities.outer_product_widths = {16, 32};
   }
   capabilities.channels_last = [options](const Node& node) {
@@ -74,6 +84,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"skip_single_elements", skip_single_elements});
   add({"fuse_column_scans", fuse_column_scans});
   add({"read_weights_in_place", read_weights_in_place});
+  add({"fuse_matmuls", fuse_matmuls}, pipeline.capabilities.matmul.has_value());
   add({"fuse_epilogues", fuse_epilogues});
   add({"slice_rows", slice_rows});
   add({"fuse_loops", fuse_loops});

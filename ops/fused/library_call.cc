@@ -41,6 +41,15 @@ LibraryCall call_through_views(LibraryCall call, const Node& node) {
 
 }  // namespace
 
+bool is_matmul_with_matrix(const Node& node) {
+  const auto* op = node.as<Contract>();
+  return op != nullptr && op->rhs.size() == 2 && op->summed().size() == 1 && op->batch().empty() &&
+         op->lhs.back() == op->summed()[0] &&
+         op->result == op->lhs.substr(0, op->lhs.size() - 1) + op->rhs_free() &&
+         node.result()->shape().back() != 1 &&
+         node.result()->element() == node.operand(0)->element();
+}
+
 std::optional<LibraryCall> LibraryCall::of(const Node& node) {
   if (const Graph* body = fusion_body(node, kEpilogueFusion)) return call_with_epilogue(*body);
   if (const Graph* body = fusion_body(node, kStridedFusion)) {

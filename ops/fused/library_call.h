@@ -15,6 +15,9 @@ constexpr FusionKind kEpilogueFusion = {"epilogue"};
 // body, run op by op, makes the copies instead.
 constexpr FusionKind kStridedFusion = {"strided"};
 
+// [..., K] x [K, M] or [M, K] -> [..., M], in one type.
+bool is_matmul_with_matrix(const Node& node);
+
 // A Contract or a Convolution: alone, in an epilogue fusion, or as either in a strided fusion.
 struct LibraryCall {
   const Node* anchor;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <tuple>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -151,8 +152,8 @@ class ClusterMerger {
     if (depth > 0) merge(std::move(members), depth);
   }
 
-  // Siblings read the same value, and so save a pass over it; or they end in outputs of the graph,
-  // and save a launch without lengthening any value's life.
+  // Siblings read the same value, and so save a pass over it; or they end in outputs of the graph
+  // or in operands of one fusion, and save a launch without lengthening any value's life.
   void merge_with_siblings(int tree) {
     const int depth = clusters_[find(tree)].depth;
     const auto merge_with = [&](int sibling) {
@@ -164,9 +165,14 @@ class ClusterMerger {
         merge_with(readers_.try_emplace({read.value, depth}, tree).first->second);
       }
     }
-    if (joining.root->result()->is_output()) {
-      merge_with(
-          writers_.try_emplace({to_string(joining.space.domain()), depth}, tree).first->second);
+    const auto merge_with_writer_for = [&](const Node* user) {
+      const std::tuple key = {user, to_string(joining.space.domain()), depth};
+      merge_with(writers_.try_emplace(key, tree).first->second);
+    };
+    if (joining.root->result()->is_output()) merge_with_writer_for(nullptr);
+    for (const Node* user : joining.root->result()->users()) {
+      if (user->as<Fusion>() != nullptr && !joining.excludes_reductions)
+        merge_with_writer_for(user);
     }
   }
 
@@ -175,7 +181,7 @@ class ClusterMerger {
   std::vector<LoopCluster> clusters_;  // Valid at the trees that are their own parents.
   absl::flat_hash_map<const Node*, int> opaque_depths_;
   std::map<std::pair<const Value*, int>, int> readers_;
-  std::map<std::pair<std::string, int>, int> writers_;
+  std::map<std::tuple<const Node*, std::string, int>, int> writers_;
 };
 
 // What a fusion of `members` must give. A Reshape on the way out stays outside, where it is free.

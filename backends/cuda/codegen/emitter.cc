@@ -25,7 +25,7 @@ std::string emit_op(const Node& node, std::span<const std::string> operands, Pre
   const auto* op = node.as<Pointwise>();
   if (op == nullptr) internal_error(node.op().name(), " is not an elementwise op");
   if (may_approximate(node.result(), precision) &&
-      (op->kind == kExp || op->kind == kSigmoid || op->kind == kSilu)) {
+      (op->kind == kExp || op->kind == kSigmoid || op->kind == kSilu || op->kind == kGelu)) {
     return absl::StrCat("approximate::", scalar_function_name(op->kind), "(", arguments, ")");
   }
   return absl::StrCat("scalar::", scalar_function_name(op->kind), "<",
@@ -37,13 +37,15 @@ bool only_rounds(const Node* node) {
          node->operand(0)->element() == ElementType::kFloat32;
 }
 
-std::string emit_function(const Value* result, const Leaves& leaves, Precision precision) {
+std::string emit_function(const Value* result, const Leaves& leaves, Precision precision,
+                          bool (*is_skipped)(const Value*)) {
   std::string text;
   absl::flat_hash_map<const Value*, std::string> names;
   const std::function<std::string(const Value*)> emit = [&](const Value* value) {
     if (const auto known = names.find(value); known != names.end()) return known->second;
     if (std::optional<std::string> leaf = leaves(value)) return *std::move(leaf);
     if (scalar_of(value)) return literal(*constant_of(value));
+    if (is_skipped != nullptr && is_skipped(value)) return emit(value->source());
     if (const Value* logit = binary_logit(value);
         logit != nullptr && may_approximate(value, precision)) {
       return absl::StrCat("approximate::binary_sigmoid(", emit(logit), ")");

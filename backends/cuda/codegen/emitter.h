@@ -23,7 +23,9 @@ bool only_rounds(const Node* node);
 // scalar constant or an elementwise op that is left to the emitter.
 using Leaves = std::function<std::optional<std::string>(const Value*)>;
 
-// The body of a function that computes one element of `result` from the leaves, and returns it.
-std::string emit_function(const Value* result, const Leaves& leaves, Precision precision);
+// The body of a function that computes one element of `result` from the leaves, and returns it. A
+// value that `is_skipped` stands for its operand.
+std::string emit_function(const Value* result, const Leaves& leaves, Precision precision,
+                          bool (*is_skipped)(const Value*) = nullptr);
 
 }  // namespace fuseline::cuda

@@ -7,7 +7,9 @@
 namespace fuseline::cuda {
 namespace {
 
-CUtensorMapDataType tensor_map_element(int bytes) {
+CUtensorMapDataType tensor_map_element(const TensorMap& map) {
+  if (map.rounds_to_tf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  const int bytes = map.element_bytes;
   if (bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (bytes == 2) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
   return bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
@@ -27,8 +29,8 @@ CUtensorMap encode_tensor_map(const TensorMap& map, void* base) {
   const std::vector<cuuint32_t> steps(extents.size(), 1);
   CUtensorMap encoded;
   check(driver().cuTensorMapEncodeTiled(
-            &encoded, tensor_map_element(map.element_bytes), extents.size(), base, extents.data(),
-            strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            &encoded, tensor_map_element(map), extents.size(), base, extents.data(), strides.data(),
+            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
             tensor_map_swizzle(map.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encoding a tensor map");
@@ -78,6 +80,13 @@ class PackedArguments {
   const void* pack(const TensorMap& map, const Addresses& addresses) {
     return &maps_.emplace_back(encode_tensor_map(map, addresses.pointer(map.base)));
   }
+  const void* pack(const TensorMaps& maps, const Addresses& addresses) {
+    std::vector<CUtensorMap>& packed = map_structs_.emplace_back();
+    for (const TensorMap& map : maps) {
+      packed.push_back(encode_tensor_map(map, addresses.pointer(map.base)));
+    }
+    return packed.data();
+  }
   const void* pack_pair(CUdeviceptr first, const void* second) {
     return structs_.emplace_back(std::vector{first, address_of(second)}).data();
   }
@@ -85,6 +94,7 @@ class PackedArguments {
   std::vector<CUdeviceptr> addresses_;
   std::list<std::vector<CUdeviceptr>> structs_;
   std::list<CUtensorMap> maps_;
+  std::list<std::vector<CUtensorMap>> map_structs_;
   std::vector<void*> pointers_;
 };
 

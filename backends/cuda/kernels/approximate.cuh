@@ -34,4 +34,21 @@ __device__ __forceinline__ float binary_sigmoid_by_newton(float a) {
 __device__ __forceinline__ float sigmoid(float a) { return binary_sigmoid(kLog2E * a); }
 __device__ __forceinline__ float silu(float a) { return a * sigmoid(a); }
 
+// The normal distribution's tail past |a| is a power of two, whose exponent is this minimax
+// polynomial. The tail's relative error is under 5e-6 up to 6, and past that it falls away to zero.
+__device__ __forceinline__ float gelu(float a) {
+  constexpr float kTerms[] = {6.07261682e-5F,
+                              -9.23185784e-4F,
+                              8.47684778e-3F,
+                              -5.38909398e-2F,
+                              -0.458541572F,
+                              -1.15121436F,
+                              -1};
+  float exponent = -1.79378071e-6F;
+#pragma unroll
+  for (const float term : kTerms) exponent = fmaf(exponent, fabsf(a), term);
+  const float tail = ptx::approximate_power_of_two(exponent);
+  return a * (a < 0 ? tail : 1 - tail);
+}
+
 }  // namespace fuseline::cuda::approximate

@@ -138,9 +138,31 @@ FUSELINE_PTX void store_words(void* to, const unsigned* words) {
   }
 }
 
+// These two take no branch, which would keep the compiler from interleaving the code around them.
+FUSELINE_PTX void store_words_if(bool stores, void* to, const unsigned (&words)[4]) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
+               :
+               : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
+                 "r"(int{stores}));
+}
+
+FUSELINE_PTX void store_pair_if(bool stores, float* to, float x, float y) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }"
+               :
+               : "l"(to), "f"(x), "f"(y), "r"(int{stores}));
+}
+
 // Starts to copy 16 bytes to shared memory. Both addresses are multiples of 16.
 FUSELINE_PTX void start_copy(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+FUSELINE_PTX void start_copy_if(bool copies, SharedAddress to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          to),
+      "l"(from), "r"(int{copies})
+      : "memory");
 }
 
 // The same through L1, for chunks whose sector or line a later copy shares.
@@ -214,6 +236,13 @@ FUSELINE_PTX float2 load_shared_pair(SharedAddress from) {
   float2 v;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
   return v;
+}
+
+FUSELINE_PTX void load_shared_words(unsigned (&words)[4], SharedAddress from) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(from)
+               : "memory");
 }
 
 FUSELINE_PTX void store_shared(SharedAddress to, unsigned word) {
@@ -395,6 +424,26 @@ FUSELINE_PTX void load_box(SharedAddress to, const TensorMap& map, int x, int y,
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
       "l"(&map), "r"(x), "r"(y), "r"(barrier)
       : "memory");
+}
+
+// The same into both blocks of a cluster, each of which counts the bytes on its own barrier.
+FUSELINE_PTX void load_box_for_pair(SharedAddress to, const TensorMap& map, int x, int y,
+                                    SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(short{3})
+      : "memory");
+}
+
+// Has L2 fetch a box.
+FUSELINE_PTX void prefetch_box(const TensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x),
+               "r"(y));
+}
+
+FUSELINE_PTX void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // Starts a store, as a group of its own for `wait_for_stores`.

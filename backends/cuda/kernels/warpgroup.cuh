@@ -68,8 +68,9 @@ FUSELINE_PTX unsigned long long operand_in_lines(unsigned place) {
 #define FUSELINE_FIRST16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define FUSELINE_FIRST32 FUSELINE_FIRST16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FUSELINE_FIRST64 FUSELINE_FIRST32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define FUSELINE_FIRST48 FUSELINE_FIRST32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define FUSELINE_FIRST64 FUSELINE_FIRST48 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FUSELINE_WGMMA(shape, type, keep, operands, ...)                                       \
   asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " keep ", 0;\n"                           \

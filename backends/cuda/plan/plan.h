@@ -32,7 +32,11 @@ struct TensorMap {
   std::vector<std::int64_t> strides;  // In bytes, for every axis but the innermost.
   std::vector<int> box;
   int swizzle_bytes = 0;  // 0, 32, 64 or 128.
+  // The elements are floats, and a load rounds them to the nearest TF32. wgmma would truncate them.
+  bool rounds_to_tf32 = false;
 };
+
+using TensorMaps = std::vector<TensorMap>;
 
 // Lets a kernel fail its call for bad data. It arrives as the Alarm of kernels/alarm.cuh. The
 // kernel need only raise it and stay in bounds: the call then poisons every output, and reports
@@ -52,10 +56,10 @@ struct TicketCounter {};
 
 using Locations = std::vector<Location>;
 
-// One kernel parameter. A Location arrives as a pointer, Locations as a struct of pointers, and
-// Extents as a struct of int64s.
+// One kernel parameter. A Location arrives as a pointer, and Locations, Extents and TensorMaps as
+// structs of pointers, of int64s and of maps.
 using Argument = std::variant<Location, Locations, std::int32_t, std::int64_t, float, double,
-                              Extents, TensorMap, Alarm, AlarmRelay, TicketCounter>;
+                              Extents, TensorMap, TensorMaps, Alarm, AlarmRelay, TicketCounter>;
 
 struct KernelLaunch {
   std::shared_ptr<const Kernel> kernel;

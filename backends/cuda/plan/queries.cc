@@ -12,6 +12,7 @@ struct LocationWalk {
   void operator()(const Location& location) const { visit(location); }
   void operator()(const Locations& locations) const { std::ranges::for_each(locations, visit); }
   void operator()(const TensorMap& map) const { visit(map.base); }
+  void operator()(const TensorMaps& maps) const { std::ranges::for_each(maps, *this); }
   void operator()(const Extents& /*values*/) const {}
   void operator()(const Alarm& /*alarm*/) const {}
   template <class Plain>
@@ -44,6 +45,9 @@ std::size_t argument_bytes(const Argument& argument) {
   constexpr std::size_t kSmallAllocations = 128;
   if (const auto* values = std::get_if<Extents>(&argument)) {
     return sizeof(Argument) + values->capacity() * sizeof(std::int64_t);
+  }
+  if (const auto* maps = std::get_if<TensorMaps>(&argument)) {
+    return sizeof(Argument) + maps->capacity() * (sizeof(TensorMap) + kSmallAllocations);
   }
   return sizeof(Argument) + (std::holds_alternative<TensorMap>(argument) ? kSmallAllocations : 0);
 }

@@ -44,6 +44,16 @@ TEST(LoopFusion, MakesNoCycleThroughAnOpaqueNode) {
   EXPECT_EQ(running_on_h100(g), "loop Contract loop");
 }
 
+TEST(LoopFusion, MakesTheOperandsOfOneFusionInOneLaunch) {
+  Sketch g;
+  const auto normalized = [&] {
+    return g.emit(Normalize{1e-5}, {g.input(kFloat16, {g.n, g.m, 136})});
+  };
+  Value* sums = g.project(normalized(), random_constant(g, {136, 136}, kFloat16));
+  g.output(g.mul(sums, normalized()));
+  EXPECT_EQ(running_on_h100(g), "reduction matmul");
+}
+
 TEST(LoopFusion, DoesNotRepeatCostlyOpsUnderABroadcast) {
   Sketch g;
   Value* scale = g.apply(kErf, g.input(kFloat32, {1, g.m}));

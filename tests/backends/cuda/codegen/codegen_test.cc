@@ -52,6 +52,20 @@ TEST_F(Codegen, CompilesCleanlyForEachCard) {
   }
 }
 
+TEST_F(Codegen, AFastGeluIsAccurateRelativeToEachResultOnGpu) {
+  REQUIRE_GPU();
+  std::vector<double> values = {1e-30, -1e-30, 1e30, -1e30};
+  for (int i = -6 * 256; i < 12 * 256; ++i) values.push_back(i / 256.0);
+  g.output(g.apply(kGelu, g.input(kFloat32, {g.n})));
+  Engine engine(source_of(g.graph()), engine_options({}, find_target(Device::kCuda)));
+  const Tensor x = tensor_of_reals(kFloat32, {std::ssize(values)}, values);
+  const std::vector<double> y = reals_of(copy_of(engine.run({{"x0", x}}).at("y0"), Device::kCpu));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const double exact = values[i] * std::erfc(-values[i] / std::sqrt(2.0)) / 2;
+    ASSERT_NEAR(y[i], exact, 2e-5 * std::abs(exact)) << values[i];
+  }
+}
+
 TEST_F(Codegen, IsSharedByNodesOfOtherSizes) {
   for (const int size : {8, 20, 4096}) {
     g.output(g.add(g.input(kFloat32, {size + 1, size}), g.input(kFloat32, {size})));
