@@ -59,8 +59,6 @@ def open_session(model: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
-    # Its threads would go on spinning through Fuseline's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
@@ -73,8 +71,8 @@ def inputs_of(model: Path, session: onnxruntime.InferenceSession) -> Tensors:
         return {name: torch.from_numpy(arrays[name]) for name in arrays}
 
 
-def compare(model: Path, program: Path, threads: int, rounds: int) -> list[float]:
-    """Fuseline's time, ONNX Runtime's, and the largest difference of their results."""
+def bench_onnx_runtime(model: Path, threads: int) -> tuple[Tensors, common.Measurement]:
+    """The inputs, and the run on them. The session ends here, or its threads would spin on."""
     session = open_session(model, threads)
     inputs = inputs_of(model, session)
     # Bound buffers keep Python's conversions out of the time.
@@ -84,19 +82,24 @@ def compare(model: Path, program: Path, threads: int, rounds: int) -> list[float
     names = [output.name for output in session.get_outputs()]
     for name in names:
         binding.bind_output(name)
+    time = common.median_us(lambda: session.run_with_iobinding(binding), "cpu", SECONDS_A_ROUND)
+    outputs = dict(zip(names, map(torch.tensor, binding.copy_outputs_to_cpu()), strict=True))
+    return inputs, common.Measurement({"median_us": time}, outputs)
 
+
+def compare(model: Path, program: Path, threads: int, rounds: int) -> list[float]:
+    """Fuseline's time, ONNX Runtime's, and the largest difference of their results."""
     flags = ["--device=cpu", f"--threads={threads}", f"--seconds={SECONDS_A_ROUND}"]
     our_times, their_times = [], []
     for _ in range(rounds):
+        inputs, theirs = bench_onnx_runtime(model, threads)
         ours = common.bench_fuseline(program, model, inputs, *flags)
         our_times.append(ours.median_us)
-        their_times.append(
-            common.median_us(lambda: session.run_with_iobinding(binding), "cpu", SECONDS_A_ROUND)
-        )
+        their_times.append(theirs.median_us)
     tolerance = TOLERANCES.get(model.stem, common.TOLERANCES["strict"])
     difference = max(
-        common.require_close(f"{name} of {model}", ours.outputs[name], torch.tensor(y), tolerance)
-        for name, y in zip(names, binding.copy_outputs_to_cpu(), strict=True)
+        common.require_close(f"{name} of {model}", ours.outputs[name], expected, tolerance)
+        for name, expected in theirs.outputs.items()
     )
     return [min(our_times), min(their_times), difference]
 

@@ -56,12 +56,12 @@ HWY_INLINE void walk_column(Tag tag, const Depthwise& work, std::int64_t channel
 
   // These have the first row of taps, and the first two.
   load_row(true);
-  Vector begun = add_taps(0, bias);
+  Vector begun = add_taps(0, hn::Zero(tag));
   Vector nearly = begun;
   if constexpr (kStride == 1) {
     load_row(false);
     nearly = add_taps(3, begun);
-    begun = add_taps(0, bias);
+    begun = add_taps(0, hn::Zero(tag));
   }
   float* to = work.result + channel * work.channel_stride + column;
   const auto finish_row = [&](bool may_meet_padding) HWY_ATTR {
@@ -70,10 +70,10 @@ HWY_INLINE void walk_column(Tag tag, const Depthwise& work, std::int64_t channel
       nearly = add_taps(3, begun);
     }
     load_row(may_meet_padding);
-    hn::StoreU(bounded(add_taps(6, nearly), lowest, highest), tag, to);
+    hn::StoreU(bounded(add_taps(6, nearly) + bias, lowest, highest), tag, to);
     to += work.columns;
     if constexpr (kStride == 1) nearly = add_taps(3, begun);
-    begun = add_taps(0, bias);
+    begun = add_taps(0, hn::Zero(tag));
   };
   for (std::int64_t i = 1; i < work.rows; ++i) finish_row(false);
   finish_row(true);

@@ -1,4 +1,5 @@
-// A 3 x 3 convolution of each channel by itself, on planes as they lie.
+// A 3 x 3 convolution of each channel by itself, on planes as they lie. It rounds just as
+// `sum_filters` does.
 #pragma once
 
 #include <cstdint>

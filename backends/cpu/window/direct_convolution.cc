@@ -53,14 +53,19 @@ class DirectConvolution {
       cut_.layout.pack(frame.operand<float>(fused_.weights), packed, cut_.threads);
       filters = packed;
     }
-    parallel_for(
-        cut_.threads, cut_.tasks(), [&](int thread, std::int64_t first, std::int64_t last) {
-          Worker worker = {frame, filters, frame.scratch + thread * own_.bytes(), cut_.task(first)};
-          std::fill_n(floats_at(worker.own, bias_at_), sum_rows(), 0);
-          for (std::int64_t i = first; i < last; ++i) {
-            run_task(std::exchange(worker.next, cut_.task(std::min(i + 1, last - 1))), worker);
-          }
-        });
+    // A thread takes a few tasks in a row, so that each can prefetch for the next.
+    constexpr std::int64_t kFew = 4;
+    const std::int64_t tasks = cut_.tasks();
+    const std::int64_t parts = std::max(std::min(tasks, kFew * cut_.threads), tasks / kFew);
+    parallel_for(cut_.threads, parts, [&](int thread, std::int64_t first, std::int64_t last) {
+      first = part_start(tasks, parts, first);
+      last = part_start(tasks, parts, last);
+      Worker worker = {frame, filters, frame.scratch + thread * own_.bytes(), cut_.task(first)};
+      std::fill_n(floats_at(worker.own, bias_at_), sum_rows(), 0);
+      for (std::int64_t i = first; i < last; ++i) {
+        run_task(std::exchange(worker.next, cut_.task(std::min(i + 1, last - 1))), worker);
+      }
+    });
   }
 
  private:
@@ -261,6 +266,9 @@ bool may_run_directly(const Node& node) {
       node.result()->element() != ElementType::kFloat32 || is_long_convolution(node)) {
     return false;
   }
+  constexpr std::int64_t kWidestWindow = 1 << 16;  // No size of its copies can then overflow.
+  const auto is_wide = [](const Window& window) { return window.span() > kWidestWindow; };
+  if (std::ranges::any_of(op->windows, is_wide)) return false;
   const Shape& shape = node.result()->shape();
   const Dim places = shape.size() == 4 ? shape[2] * shape[3] : shape[2];
   return !places.is_constant() || places.constant() >= kVectorFloats;
