@@ -199,7 +199,7 @@ HWY_INLINE To converted(From value) {
                 !std::is_same_v<To, bool>) {
     using Limits = std::numeric_limits<To>;
     if constexpr (sizeof(To) < sizeof(std::int32_t)) {  // Narrow only once, at the end.
-      value = value == value ? value : 0;
+      value = std::isnan(value) ? 0 : value;
       value = value < Limits::max() ? value : Limits::max();
       return static_cast<To>(
           static_cast<std::int32_t>(value > Limits::min() ? value : Limits::min()));

@@ -26,9 +26,9 @@ template <int kBlock, int kVectors, Source kSource>
 HWY_INLINE void sum_block(const FilterSums& work, std::int64_t filter, std::int64_t place,
                           std::int64_t last, Floats* copy) {
   const auto start = [last](int v) { return v == kVectors - 1 ? last : std::int64_t{v} * kLanes; };
-  Floats sums[kBlock][kVectors];
+  Floats sums[kBlock * kVectors];
 #pragma GCC unroll 32
-  for (int i = 0; i < kBlock * kVectors; ++i) sums[i / kVectors][i % kVectors] = splat(0);
+  for (int i = 0; i < kBlock * kVectors; ++i) sums[i] = splat(0);
   const float* input = work.input + place;
   const float* weights = work.filters + filter * work.terms;
   const std::int32_t* const end = work.offsets + work.terms;
@@ -47,24 +47,37 @@ HWY_INLINE void sum_block(const FilterSums& work, std::int64_t filter, std::int6
     for (int f = 0; f < kBlock; ++f) {
       const Floats weight = splat(*weights++);
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) sums[f][v] = hn::MulAdd(weight, values[v], sums[f][v]);
+      for (int v = 0; v < kVectors; ++v) {
+        Floats& sum = sums[f * kVectors + v];
+        sum = hn::MulAdd(weight, values[v], sum);
+      }
     }
   }
 
   const std::int64_t stride = work.sums_stride;
-  float* row = work.sums + filter * stride + place;
-  const float* bias = work.bias;
-  const Bounds bounds = work.bounds;
-#pragma GCC unroll 4
-  for (int f = 0; f < kBlock; ++f, row += stride) {
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      sums[f][v] += bias != nullptr ? splat(bias[filter + f]) : load(row + start(v));
+  float* rows = work.sums + filter * stride + place;
+  if (const float* bias = work.bias) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kBlock * kVectors; ++i) {
+      sums[i] += splat(bias[filter + i / kVectors]);
     }
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      store(bounded(sums[f][v], splat(bounds.lowest), splat(bounds.highest)), row + start(v));
+  } else {
+#pragma GCC unroll 32
+    for (int i = 0; i < kBlock * kVectors; ++i) {
+      sums[i] += load(rows + i / kVectors * stride + start(i % kVectors));
     }
+  }
+  const Floats lowest = splat(work.bounds.lowest);
+  const Floats highest = splat(work.bounds.highest);
+  if (work.bounds != Bounds()) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kBlock * kVectors; ++i) {
+      sums[i] = bounded(sums[i], lowest, highest);
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < kBlock * kVectors; ++i) {
+    store(sums[i], rows + i / kVectors * stride + start(i % kVectors));
   }
 }
 

@@ -13,11 +13,12 @@ namespace fuseline::cpu::HWY_NAMESPACE {
 namespace {
 
 template <bool kIsMax, int kStep, bool kEndsRow, class Tag>
-HWY_INLINE void pool_vector(Tag tag, const PoolTaps& work, const float* from, float* to) {
+HWY_INLINE void pool_vector(Tag tag, const PoolTaps& work, std::int64_t taps, const float* from,
+                            float* to) {
   const auto share = hn::Set(tag, work.share);
   auto total = load_every<kStep, kEndsRow>(tag, from);
   if constexpr (!kIsMax) total = total * share;
-  for (std::int64_t tap = 1; tap < work.taps; ++tap) {
+  for (std::int64_t tap = 1; tap < taps; ++tap) {
     const auto values = load_every<kStep, kEndsRow>(tag, from + tap * work.tap_stride);
     if constexpr (kIsMax) {
       total = hn::IfThenElse(hn::Or(values > total, hn::IsNaN(values)), values, total);
@@ -44,10 +45,15 @@ void pool_rows(const PoolTaps work) {
   for (std::int64_t row = 0; row < work.rows; ++row) {
     const float* from = work.from + row * work.from_stride;
     float* to = work.to + row * work.to_stride;
-    for (std::int64_t i = 0; i < last; i += kWidth) {
-      pool_vector<kIsMax, kLaneStep, false>(kTag, work, from + i * work.step, to + i);
+    // The commonest windows are spared a loop over their taps.
+    std::int64_t i = 0;
+    for (; work.taps == 2 && i < last; i += kWidth) {
+      pool_vector<kIsMax, kLaneStep, false>(kTag, work, 2, from + i * work.step, to + i);
     }
-    pool_vector<kIsMax, kLaneStep, true>(kTag, work, from + last * work.step, to + last);
+    for (; i < last; i += kWidth) {
+      pool_vector<kIsMax, kLaneStep, false>(kTag, work, work.taps, from + i * work.step, to + i);
+    }
+    pool_vector<kIsMax, kLaneStep, true>(kTag, work, work.taps, from + last * work.step, to + last);
   }
 }
 

@@ -30,7 +30,8 @@ class Prefetch {
       __builtin_prefetch(line, 0, 2);
       __builtin_prefetch(line + kLine, 0, 2);
     }
-    if ((done_ += pace_) < row_bytes_) return;
+    done_ += pace_;
+    if (done_ < row_bytes_) return;
     done_ = 0;
     row_ += stride_;
     --rows_;

@@ -50,7 +50,7 @@ void pack_byte_panel(const View& from, std::int64_t depth, std::int64_t columns,
 
 // PackedBytes::corrections, unless some pair of the weights could saturate.
 std::optional<Tensor> unsigned_corrections(const View& weights, const MatrixLayout& layout) {
-  const Tensor corrections = host_tensor(ElementType::kInt32, {layout.columns});
+  Tensor corrections = host_tensor(ElementType::kInt32, {layout.columns});
   const std::span<std::int32_t> totals = corrections.values<std::int32_t>();
   std::ranges::fill(totals, 0);
   const auto at = [&](std::int64_t row, std::int64_t column) -> int {
