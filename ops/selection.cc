@@ -135,10 +135,11 @@ void DistinctRows::evaluate(const Evaluation& evaluation) const {
   };
   Extents order(shape[0]);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, precedes);
-  std::vector<std::span<const std::int64_t>> groups;  // Of equal rows.
+  std::ranges::sort(order, precedes);
+  std::vector<std::span<const std::int64_t>> groups;  // Of equal rows, the earliest first.
   for (auto first = order.begin(), end = first; first != order.end(); first = end) {
     end = std::find_if(first, order.end(), std::bind_front(precedes, *first));
+    std::iter_swap(first, std::min_element(first, end));
     groups.emplace_back(first, end);
   }
   if (!sorted) std::ranges::sort(groups, {}, [](const auto& group) { return group.front(); });

@@ -1,4 +1,4 @@
-// Gather, a Scatter that replaces, and TopK.
+// Gather, a Scatter that replaces, TopK, and the CumSum that counts.
 #include "ops/indexing.h"
 
 #include <algorithm>
@@ -66,6 +66,8 @@ class IndexedWalk {
   static void copy_bytes(std::byte* to, const std::byte* from, std::int64_t bytes) {
     if (bytes == 4) {
       std::memcpy(to, from, 4);  // Inlined.
+    } else if (bytes == 8) {
+      std::memcpy(to, from, 8);
     } else {
       std::memcpy(to, from, bytes);
     }
@@ -135,6 +137,21 @@ Lowering lower_scatter(const Node& node) {
               std::memcpy(frame.result(), frame.operand(0), bytes);
               const std::array arrays = {frame.result(), frame.operand(1), frame.operand(2)};
               walk.require_in_range(walk.move<true>(arrays, 0, walk.tiles()));
+            }};
+  };
+}
+
+Lowering lower_cumulative_sum(const Node& node) {
+  if (node.result()->element() != ElementType::kInt64) return {};
+  return [&node](const Sizes& sizes, int /*threads*/) -> Step {
+    const Extents extents = evaluate(node.result()->shape(), sizes);
+    return {"cumulative sum", "threads=1", 0,
+            [count = element_count(extents), width = extents.back()](const Frame& frame) {
+              const auto* terms = frame.operand<std::uint64_t>(0);  // Unsigned, so that they wrap.
+              for (std::int64_t row = 0; row < count; row += width) {
+                std::partial_sum(terms + row, terms + row + width,
+                                 frame.result<std::uint64_t>() + row);
+              }
             }};
   };
 }

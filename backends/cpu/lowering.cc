@@ -79,6 +79,7 @@ Lowering lower(const Node& node) {
   if (node.as<Loop>() != nullptr) return lower_loop(node);
   if (node.as<Gather>() != nullptr) return unless_empty(node, lower_gather(node));
   if (node.as<Scatter>() != nullptr) return unless_empty(node, lower_scatter(node));
+  if (node.as<CumSum>() != nullptr) return lower_cumulative_sum(node);
   if (fusion_body(node, kStridedFusion) != nullptr) {
     const auto is_float32 = [](const Value* x) { return x->element() == ElementType::kFloat32; };
     return is_float32(node.operand(0)) && is_float32(node.result())

@@ -109,6 +109,7 @@ Lowering lower_rows(Graph body);
 Lowering lower_attention(const Graph& body);
 Lowering lower_gather(const Node& node);
 Lowering lower_scatter(const Node& node);
+Lowering lower_cumulative_sum(const Node& node);
 Lowering lower_if(const Node& node);
 Lowering lower_loop(const Node& node);
 // This takes float32, or int8 operands with an int32 result.

@@ -103,7 +103,7 @@ Value* count_trips_by_running(Conversion& node, const Graph& body, const Values&
   const std::vector<bool> decides = inputs_that_decide(body, carried);
   const auto is_carried = [&](int input) { return input <= carried && decides[input]; };
   std::vector<int> order = axes_between(1, static_cast<int>(decides.size()));
-  const auto invariant = std::ranges::stable_partition(order, is_carried);
+  const auto invariant = std::ranges::partition(order, is_carried);
 
   // It carries the count, and then the values that decide. The others stay as they start.
   Graph counting;

@@ -39,14 +39,17 @@ bool runs_briefly(const Graph& graph, const Sizes& sizes) {
 
 void import_and_run(std::span<const std::byte> bytes) {
   const GraphSource source = source_of(value_or_throw(Model::from_bytes(bytes)));
-  Engine imported(source, {.backend = {.passes = {.fusion = false}}, .reference = true});
+  Specializer imported(source, {.backend = {.passes = {.fusion = false}}, .reference = true});
 
   const InputSpec spec = {.shapes = input_shapes(source, {.open_size = 5})};
   for (const auto& [name, shape] : spec.shapes) {
     if (!is_small(shape)) return;
   }
   const Tensors inputs = make_inputs(source, spec);
-  const std::shared_ptr<const Binding> binding = imported.bind(inputs);
+  std::vector<Tensor> ordered;
+  for (const DeclaredInput& input : source.inputs) ordered.push_back(inputs.at(input.name));
+  const std::shared_ptr<const Binding> binding = imported.bind(ordered);
+  if (binding->variant->waits_for_sizes()) return;  // Nothing tells how long it would run.
   const Graph& graph = *binding->variant->graph;
   if (!runs_briefly(graph, binding->sizes)) return;
 

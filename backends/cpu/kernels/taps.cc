@@ -65,15 +65,26 @@ constexpr auto block_table(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array{&add_block<kIndex / kMostVectors + 1, kIndex % kMostVectors + 1>...};
 }
 
-// Each row of weights is a short run far from the last, which the hardware does not foresee.
-void prefetch_weights(const TapSums& t, std::int64_t row) {
-  constexpr std::int64_t kLineFloats = 16;
-  for (const std::int64_t end = std::min(row + kMostRows, t.rows); row < end; ++row) {
-    for (std::int64_t k = 0; k < t.depth; k += kLineFloats) {
-      hwy::Prefetch(t.weights + row * t.weight_stride + k);
+// Fetches rows in so many equal shares.
+class Prefetcher {
+ public:
+  Prefetcher(const UpcomingRows& rows, std::int64_t shares)
+      : rows_(rows), share_((rows.rows + shares - 1) / shares) {}
+
+  void fetch_share() {
+    constexpr std::int64_t kLineFloats = 16;
+    for (const std::int64_t end = std::min(next_ + share_, rows_.rows); next_ < end; ++next_) {
+      for (std::int64_t column = 0; column < rows_.columns; column += kLineFloats) {
+        hwy::Prefetch(rows_.first + next_ * rows_.stride + column);
+      }
     }
   }
-}
+
+ private:
+  UpcomingRows rows_;
+  std::int64_t share_;
+  std::int64_t next_ = 0;
+};
 
 }  // namespace
 
@@ -81,14 +92,22 @@ void add_blocks(const TapSums& t) {
   static constexpr auto kBlocks =
       block_table(std::make_integer_sequence<int, kMostRows * kMostVectors>());
   constexpr std::int64_t kWidth = kMostVectors * kLanes;
+  const std::int64_t across = (t.columns + kWidth - 1) / kWidth;
+  const std::int64_t blocks = across * ((t.rows + kMostRows - 1) / kMostRows);
+  std::array ahead = {Prefetcher(t.upcoming[0], blocks), Prefetcher(t.upcoming[1], blocks)};
   for (std::int64_t row = 0; row < t.rows;) {
     // The last two blocks share their rows evenly, since a thin one wastes loads.
     const std::int64_t left = t.rows - row;
     const std::int64_t rows =
         left <= kMostRows ? left : std::min<std::int64_t>(kMostRows, (left + 1) / 2);
-    prefetch_weights(t, row + rows);
+    const std::int64_t next = std::min(row + rows, t.rows - 1);
+    Prefetcher weights({t.weights + next * t.weight_stride, t.weight_stride,
+                        std::min<std::int64_t>(kMostRows, t.rows - next), t.depth},
+                       across);
     for (std::int64_t column = 0; column < t.columns; column += kWidth) {
       const std::int64_t vectors = std::min(kWidth, t.columns - column) / kLanes;
+      weights.fetch_share();
+      for (Prefetcher& prefetcher : ahead) prefetcher.fetch_share();
       kBlocks[(rows - 1) * kMostVectors + vectors - 1](t, row, column);
     }
     row += rows;

@@ -44,6 +44,13 @@ Tensor weights_by_phase(const Tensor& weights, std::int64_t stride) {
   return shared_copy(phases);
 }
 
+// What lies inside `count` rows of this length, of the columns from `start` on.
+UpcomingRows rows_at(const float* rows, std::int64_t length, std::int64_t count, std::int64_t start,
+                     std::int64_t columns) {
+  const std::int64_t first = std::clamp<std::int64_t>(start, 0, length);
+  return {rows + first, length, count, std::min(start + columns, length) - first};
+}
+
 class SignalConvolution {
  public:
   // Without `phase_weights`, it reads the operand.
@@ -110,10 +117,19 @@ class SignalConvolution {
     const float* weights = phase_weights_ != nullptr ? phase_weights_ : frame.operand<float>(1);
     float* lines = floats_at(scratch, 0);
     float* sums = floats_at(scratch, sums_at_);
+    float* x = frame.operand<float>(0) + image * in_channels_ * inputs_;
+    float* y = frame.result<float>() + (image * out_channels_ + first) * outputs_;
+    const std::int64_t start = position - window_.pad_before;
     for (std::int64_t in = 0; in < in_channels_; in += lines_) {
       const std::int64_t count = std::min(lines_, in_channels_ - in);
-      read_lines(frame.operand<float>(0) + (image * in_channels_ + in) * inputs_, count,
-                 position - window_.pad_before, lines);
+      read_lines(x + in * inputs_, count, start, lines);
+      const std::int64_t next = in + count;
+      const bool is_last = next == in_channels_;
+      const std::array upcoming = {
+          is_last ? rows_at(x, inputs_, lines_, start + tile_, line_)
+                  : rows_at(x + next * inputs_, inputs_, std::min(lines_, in_channels_ - next),
+                            start, line_),
+          rows_at(y, outputs_, is_last ? channels : 0, position * phases_, tile_ * phases_)};
       add_taps({.weights = weights + first * phases_ * depth + in * window_.size,
                 .weight_stride = depth,
                 .signal = lines,
@@ -123,10 +139,10 @@ class SignalConvolution {
                 .rows = channels * phases_,
                 .depth = count * window_.size,
                 .columns = std::min(tile_, round_up(positions_ - position, kVectorFloats)),
-                .is_first = in == 0});
+                .is_first = in == 0,
+                .upcoming = upcoming});
     }
-    write_sums(sums, channels, position, floats_at(scratch, interleaved_at_),
-               frame.result<float>() + (image * out_channels_ + first) * outputs_);
+    write_sums(sums, channels, position, floats_at(scratch, interleaved_at_), y);
   }
 
   // From `start` on, with zeros outside the input.

@@ -207,6 +207,7 @@ TEST(CpuIndexing, GatherScatterAndTopK) {
                   graph.emit(Gather{0}, {data, graph.input({4, 5, 6}, kInt32)}),
                   graph.emit(Scatter{1}, {data, rows, graph.input({2, 3, 6}, type)})});
   }
+  graph.output({graph.emit(CumSum{}, {graph.input({3, 40}, kInt64)})});
   Value* ties = graph.pointwise(PointwiseKind::kRound, {graph.input({3, 40})});
   graph.output(graph.emit_all(TopK{7}, {ties}));
   graph.output(graph.emit_all(TopK{1, false}, {ties}));
