@@ -59,6 +59,18 @@ def test_the_number_of_windows_is_no_width_of_a_head():
     assert traces() == before + 1
 
 
+def test_the_rows_of_an_alignment_are_no_width_of_a_head():
+    class Averaging(nn.Linear):
+        def forward(self, pairs, rows):
+            return torch.einsum("ijh,sjh->sih", (pairs @ self.weight.T).softmax(1), rows)
+
+    module = randomized(Averaging(8, 2))
+    fast, before = accelerate(module), traces()
+    for depth in (7, 11):
+        assert_agrees(fast, module, torch.randn(5, 5, 8), torch.randn(depth, 5, 2))
+    assert traces() == before + 1
+
+
 def test_an_einsum_of_three_keeps_its_sizes_open():
     pytest.importorskip("opt_einsum")
     module = Function(lambda *x: torch.einsum("ijd,ki,lj->kld", *x))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from fuseline.torch._conversion import Trace
 from fuseline.torch._lowering.equalities import Equalities
@@ -27,13 +28,19 @@ def fix_head_sizes(trace: Trace) -> None:
         elif _name(node) in _SOFTMAXES:
             before = [*_matmuls(node, lambda x: x.all_input_nodes, _FURTHEST_MATMUL)]
             after = [*_matmuls(node, lambda x: x.users, _FURTHEST_MATMUL)]
-            if before and after:
+            if after and not all(map(_has_a_fixed_matrix, before)):
                 for matmul in before + after:
                     _fix(_channels(matmul, node, equalities()))
 
 
 def _name(node: fx.Node) -> str:
     return str(node.target._schema.name) if isinstance(node.target, torch._ops.OpOverload) else ""
+
+
+def _has_a_fixed_matrix(matmul: fx.Node) -> bool:
+    """Such as a weight. Scores that are only projected have no keys, and their heads no width."""
+    shapes = [x.meta["val"].shape for x in matmul.all_input_nodes]
+    return any(len(shape) == 2 and all(map(has_static_value, shape)) for shape in shapes)
 
 
 def _hint(size: int | torch.SymInt) -> int | None:
