@@ -22,6 +22,8 @@ struct DeviceId {
 
 // All that back ends know of a device while they fuse and plan, so that both run without having it.
 struct Target {
+  static constexpr int kLeastSharedMemoryBytes = 99 << 10;  // Of any GPU that Fuseline takes.
+
   Device device = Device::kCpu;
   std::string name = "cpu";
   int compute_capability = 0;   // 90 for sm_90.
@@ -32,6 +34,7 @@ struct Target {
   bool has_warpgroup_mma = false;  // With the TMA that feeds it.
   bool has_clusters = false;
   int index = DeviceId::kDefault;
+  bool is_stand_in = false;  // A newer card runs its kernels, which are then compiled to PTX.
 
   [[nodiscard]] DeviceId id() const { return {device, index}; }
 
@@ -41,11 +44,13 @@ struct Target {
   }
   static Target h100() { return gpu("NVIDIA H100", 90, 132, 227 << 10); }
   static Target a100() { return gpu("NVIDIA A100", 80, 108, 163 << 10); }
+  static Target a10() { return gpu("NVIDIA A10", 86, 72, kLeastSharedMemoryBytes); }
 
   // The same card on the general path, which every card can take.
   [[nodiscard]] Target general() const {
     Target plain = *this;
     plain.has_warpgroup_mma = plain.has_clusters = false;
+    plain.shared_memory_bytes = kLeastSharedMemoryBytes;
     return plain;
   }
 };

@@ -12,7 +12,7 @@ namespace fuseline::cuda {
 // kUnimplemented if the GPU cannot run the node.
 std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context);
 
-// Runs a kProjectionFusion node as one launch of kernels/projection/projection.cuh.
+// Runs a kProjectionFusion node as one launch of a kernel in kernels/projection.
 std::unique_ptr<Lowering> lower_projection(const Node& node, const LoweringContext& context);
 
 // Runs a kMatmulFusion node as one launch of kernels/matmul/kernel.cuh.

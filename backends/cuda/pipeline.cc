@@ -9,7 +9,7 @@
 namespace fuseline::cuda {
 namespace {
 
-// Of kernels/projection/projection.cuh.
+// Of kernels/projection/hopper/kernel.cuh.
 constexpr ProjectionLimits kWarpgroupProjection = {
     .width_step = 32,
     .most_operand_width = 768,  // A tile's operands stay on chip.
@@ -26,6 +26,15 @@ constexpr ProjectionLimits kWarpgroupProjection = {
     .reads_planes_in_epilogue = true,
     .computes_sizes = true};
 
+// Of kernels/projection/ampere/kernel.cuh, whose operands must stay in registers.
+constexpr ProjectionLimits kWarpProjection = [] {
+  ProjectionLimits limits = kWarpgroupProjection;
+  limits.most_operand_width = 512;
+  limits.most_sunk_width = 384;
+  limits.most_pair_weights = limits.most_weights;
+  return limits;
+}();
+
 // Of kernels/matmul/kernel.cuh.
 constexpr MatmulLimits kWarpgroupMatmul = {
     .width_step = 8,        // Every line is aligned for TMA.
@@ -40,8 +49,9 @@ Capabilities capabilities_of(const PassOptions& options) {
                                .most_attention_width = 256,
                                .packs_live_weights = true};
   capabilities.has_kernel = [](const Node& node) { return node.as<ScaledContract>() != nullptr; };
-  if (options.target.has_warpgroup_mma) {
-    capabilities.projection = kWarpgroupProjection;
+  const bool is_hopper = options.target.has_warpgroup_mma;
+  capabilities.projection = is_hopper ? kWarpgroupProjection : kWarpProjection;
+  if (is_hopper) {
     capabilities.matmul = kWarpgroupMatmul;
     capabilities.outer_product_widths = {16, 32};
   }
@@ -58,8 +68,7 @@ Capabilities capabilities_of(const PassOptions& options) {
 
 Pipeline pipeline(const PassOptions& options) {
   Pipeline pipeline = {capabilities_of(options)};
-  const bool projects = pipeline.capabilities.projection.has_value();
-  const bool narrows = projects && options.precision == Precision::kFast;
+  const bool narrows = options.precision == Precision::kFast;
   const auto add = [&](const Pass& pass, bool is_wanted = true) {
     if (is_wanted) pipeline.passes.push_back(pass);
   };
@@ -72,12 +81,13 @@ Pipeline pipeline(const PassOptions& options) {
   add({"read_final_states", read_final_states});
   add({"fuse_recurrent", fuse_recurrent});
   add({"fuse_attention", fuse_attention});
-  add({"fuse_outer_products", fuse_outer_products}, projects);
-  add({"average_in_planes", average_in_planes}, projects);
-  add({"contract_in_planes", contract_in_planes}, projects);
+  add({"fuse_outer_products", fuse_outer_products},
+      !pipeline.capabilities.outer_product_widths.empty());
+  add({"average_in_planes", average_in_planes});
+  add({"contract_in_planes", contract_in_planes});
   add({"narrow_stored_values", narrow_stored_values}, narrows);
-  add({"fuse_projections", fuse_projections}, projects);
-  add({"chain_projections", chain_projections}, projects);
+  add({"fuse_projections", fuse_projections});
+  add({"chain_projections", chain_projections});
   add({"narrow_operands", narrow_operands}, narrows);
   add({"fold_factors", fold_factors}, narrows);
   add({"expand_ops", expand_ops});

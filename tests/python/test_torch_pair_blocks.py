@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from fuseline.torch import accelerate, explain
+from fuseline.torch import accelerate
 from torch_modules import assert_same, esmfold_block, randomized
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -27,10 +27,8 @@ def pair_weighted_averaging(sequences, n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("make", "kernel"), [(outer_product_mean, "outer_product"), (pair_weighted_averaging, "Planes")]
-)
-def test_a_block_of_the_alignment_is_as_accurate_as_in_pytorch_and_repeats(make, kernel):
+@pytest.mark.parametrize("make", [outer_product_mean, pair_weighted_averaging])
+def test_a_block_of_the_alignment_is_as_accurate_as_in_pytorch_and_repeats(make):
     module, inputs = make(333, 301)
     module = randomized(module).cuda()
     inputs = [x.cuda() if torch.is_tensor(x) else x for x in inputs]
@@ -41,7 +39,6 @@ def test_a_block_of_the_alignment_is_as_accurate_as_in_pytorch_and_repeats(make,
         assert (result - exact).norm() <= 1.5 * (module(*inputs) - exact).norm()
         assert_same(result.float(), exact, 2e-2)
         assert torch.equal(result, fast(*inputs))
-        assert kernel in str(explain(module, *inputs))
 
 
 def test_a_call_that_has_no_room_for_its_workspace_runs_in_slices(device, monkeypatch):

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
@@ -22,8 +23,12 @@ struct Nvrtc {
   FUSELINE_IMPORT(nvrtcGetCUBIN);
   FUSELINE_IMPORT(nvrtcGetCUBINSize);
   FUSELINE_IMPORT(nvrtcGetErrorString);
+  FUSELINE_IMPORT(nvrtcGetNumSupportedArchs);
+  FUSELINE_IMPORT(nvrtcGetPTX);
+  FUSELINE_IMPORT(nvrtcGetPTXSize);
   FUSELINE_IMPORT(nvrtcGetProgramLog);
   FUSELINE_IMPORT(nvrtcGetProgramLogSize);
+  FUSELINE_IMPORT(nvrtcGetSupportedArchs);
   FUSELINE_IMPORT(nvrtcVersion);
 };
 
@@ -44,11 +49,24 @@ int nvrtc_version() {
   return major * 100 + minor;
 }
 
+// "sm_86" for machine code. A card that NVRTC does not know gets the newest PTX that it can run,
+// such as "compute_120", and the driver compiles that.
+std::string architecture_for(const Target& target) {
+  int count = 0;
+  check_nvrtc(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  check_nvrtc(nvrtc().nvrtcGetSupportedArchs(known.data()));
+  std::erase_if(known, [&](int capability) { return capability > target.compute_capability; });
+  if (known.empty()) unsupported("NVRTC does not compile for sm_", target.compute_capability);
+  const int newest = std::ranges::max(known);
+  if (newest != target.compute_capability || target.is_stand_in)
+    return absl::StrCat("compute_", newest);
+  return absl::StrCat("sm_", newest, newest == 90 ? "a" : "");
+}
+
 std::vector<std::string> nvrtc_flags(const Target& target) {
-  const int capability = target.compute_capability;
-  std::vector<std::string> flags = {
-      absl::StrCat("--gpu-architecture=sm_", capability, capability == 90 ? "a" : ""),
-      "--std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v"};
+  std::vector<std::string> flags = {"--gpu-architecture=" + architecture_for(target), "--std=c++20",
+                                    "--device-as-default-execution-space", "--ptxas-options=-v"};
   // A hit in NVRTC's own cache would come without ptxas's report.
   if (nvrtc_version() >= 1209) flags.emplace_back("--no-cache");
   return flags;
@@ -104,7 +122,10 @@ CompiledKernel compile(const Kernel& kernel, const Target& target) {
   std::string log = read_nvrtc_output(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
   if (!log.empty()) log.pop_back();  // The terminator.
   if (result != NVRTC_SUCCESS) internal_error("kernel ", kernel.entry, " did not compile:\n", log);
-  return {read_nvrtc_output(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), std::move(log)};
+  return {architecture_for(target).starts_with("sm_")
+              ? read_nvrtc_output(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
+              : read_nvrtc_output(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX),
+          std::move(log)};
 }
 
 std::string compiler_identity(const Target& target) {

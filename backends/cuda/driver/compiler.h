@@ -9,15 +9,15 @@
 namespace fuseline::cuda {
 
 struct CompiledKernel {
-  std::string cubin;
-  std::string log;  // Warnings, and ptxas's report of registers and spills.
+  std::string cubin;  // Or PTX, which the driver loads in the same way.
+  std::string log;    // Warnings, and ptxas's report of registers and spills.
 
   // The bytes that ptxas reports as spilled to local memory.
   [[nodiscard]] int spilled_bytes() const;
 };
 
-// Compiles as C++20 for the target's architecture: sm_90a for compute capability 90. Throws with
-// the compiler's log if it fails.
+// Compiles as C++20 for the target's architecture: sm_90a for compute capability 90, and PTX for
+// one that NVRTC does not know. Throws with the compiler's log if it fails.
 CompiledKernel compile(const Kernel& kernel, const Target& target);
 
 // Everything but the kernel that decides what `compile` gives: compiler, flags and headers.

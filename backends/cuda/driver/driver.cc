@@ -2,7 +2,9 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 #include <utility>
 
@@ -53,6 +55,23 @@ Target target_of(CUdevice device) {
       device_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
 }
 
+// The card as FUSELINE_CUDA_AS describes it, if that is set.
+Target as_described(Target card) {
+  const char* wanted = std::getenv("FUSELINE_CUDA_AS");  // NOLINT(concurrency-mt-unsafe)
+  if (wanted == nullptr || *wanted == '\0') return card;
+  for (const Target& older : {Target::a100(), Target::a10()}) {
+    if (wanted != absl::StrCat("sm_", older.compute_capability)) continue;
+    if (older.compute_capability > card.compute_capability) break;
+    Target described =
+        Target::gpu(absl::StrCat(card.name, " as ", wanted), older.compute_capability,
+                    card.processors, std::min(card.shared_memory_bytes, older.shared_memory_bytes));
+    described.is_stand_in = true;
+    return described;
+  }
+  invalid("FUSELINE_CUDA_AS must be sm_80 or sm_86, and no newer than the ", card.name, "; it is '",
+          wanted, "'");
+}
+
 // Returns the index of the default GPU.
 int start_cuda() {
   const Driver& api = driver();
@@ -79,7 +98,7 @@ int start_cuda() {
 
 Gpu open_gpu(int index) {
   const Driver& api = driver();
-  Gpu opened = {.device = index, .target = target_of(index)};
+  Gpu opened = {.device = index, .target = as_described(target_of(index))};
   opened.target.index = index;
   if (opened.target.compute_capability < 80) {
     no_usable_gpu("the ", opened.target.name, " is sm_", opened.target.compute_capability,

@@ -201,13 +201,23 @@ FUSELINE_PTX void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// sm_90. Both arguments are multiples of 16.
-FUSELINE_PTX void prefetch_to_l2(const void* from, unsigned bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+// Counts as one of the barrier's arrivals, once this thread's copies so far are done.
+FUSELINE_PTX void arrive_after_copies(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 FUSELINE_PTX void prefetch_line(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+// Both arguments are multiples of 16.
+FUSELINE_PTX void prefetch_to_l2(const void* from, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#else
+#pragma unroll 1
+  for (unsigned at = 0; at < bytes; at += 128) prefetch_line(static_cast<const char*>(from) + at);
+#endif
 }
 
 // These two go to L2, where the GPU's other blocks see them. Each word is atomic; nothing is
@@ -341,11 +351,15 @@ FUSELINE_PTX void arrive_expecting(SharedAddress barrier, unsigned bytes) {
                : "memory");
 }
 
-// sm_90. Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended.
+// Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended.
 FUSELINE_PTX void wait_phase(SharedAddress barrier, unsigned parity) {
   asm volatile(
       "{ .reg .pred done;\n"
+#if __CUDA_ARCH__ >= 900
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else
+      "again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#endif
       "@!done bra again; }" ::"r"(barrier),
       "r"(parity)
       : "memory");

@@ -12,6 +12,7 @@ constexpr int kOverheadRegisters = 32;
 constexpr int kStagingRegisters = 8;      // The part of that which only a store of planes needs.
 constexpr int kChannelRegisters = 8;      // For each per-channel weight beyond a LayerNorm's two.
 constexpr int kScaledInputRegisters = 8;  // The exponents, and the factors in hand.
+constexpr int kFragmentRegisters = 24;    // For mma.sync: weights, and the addresses of copies.
 // Beside a stream's producer, each of two consumers has 240. Each of three has 160, and spills
 // unless the estimate leaves some over.
 constexpr int kMostRegisters = 240;
@@ -29,7 +30,7 @@ constexpr int kMostSharedChannels = 8192;
 
 int most_consumers(int registers) {
   constexpr int kPerLane = 512;  // Of one scheduler, which runs a warp of each warpgroup.
-  return std::min(kPerLane / static_cast<int>(round_up(registers, 8)), 4);
+  return std::clamp(kPerLane / static_cast<int>(round_up(registers, 8)), 2, 4);
 }
 
 // Whether a branch needs a whole row as floats, for its statistics or for its peak. The peak of a
@@ -50,7 +51,8 @@ int chain_registers(const ProjectionDataflow& flow, std::size_t section, int chu
 int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
   int total_width = 0;
   for (const Traffic& branch : flow.branches) total_width += branch.width;
-  const int keepable = total_width <= kMostUnparkedWidth ? total_width : kKeptWidth;
+  const int keepable =
+      total_width <= kMostUnparkedWidth || !config.is_hopper ? total_width : kKeptWidth;
   int operands = 0;
   int peak = 0;
   for (std::size_t b = 0; b < flow.branches.size(); ++b) {
@@ -64,9 +66,12 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
     const int held = operands + (branch.row_major_inputs.size() + branch.plane_inputs.size() > 1
                                      ? floats + inputs
                                      : std::max(floats, inputs));
-    config.holds_row.push_back(held + kOverheadRegisters <= kMostRegisters);
-    // A row that nearly fills the registers leaves the compiler no room to round it in place.
-    const bool is_tight = config.holds_row.back() && held + 2 * kOverheadRegisters > kMostRegisters;
+    // A row that nearly fills the registers leaves the compiler no room to round it in place, so
+    // part of it must be parked.
+    const bool is_roomy = held + 2 * kOverheadRegisters <= kMostRegisters;
+    const bool is_tight =
+        config.is_hopper && !is_roomy && held + kOverheadRegisters <= kMostRegisters;
+    config.holds_row.push_back(is_roomy || is_tight);
     const int wanted = is_tight ? std::max(branch.width - kLineElements, 0) : branch.width;
     config.kept.push_back(std::min(wanted, keepable - 4 * operands));
     config.parked_channels +=
@@ -78,7 +83,7 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
     const auto needed = [&](int chunk) {
       const auto matmuls = static_cast<int>(flow.parts.sections[s].matmuls.size());
       return operands + chain_registers(flow, s, chunk) + matmuls * chunk / 2 +
-             flow.sections[s].input_registers(chunk) -
+             flow.sections[s].input_registers(chunk) + (config.is_hopper ? 0 : kFragmentRegisters) -
              (flow.sections[s].plane_outputs.empty() ? kStagingRegisters : 0);
     };
     // Without matmuls of its own, a section loads all of its inputs at once.
@@ -142,6 +147,17 @@ void use_lone_staging_buffer(int budget, ProjectionConfig& config) {
   lay_out(config, config.weight_bytes);
 }
 
+// A fourth consumer gains less than the cache that its buffers would take.
+void leave_room_for_cache(int budget, ProjectionConfig& config) {
+  use_lone_staging_buffer(budget, config);
+  if (config.shared_bytes <= budget || config.consumers < 4 || config.staging_buffers == 0) return;
+  ProjectionConfig fewer = config;
+  --fewer.consumers;
+  lay_out(fewer, fewer.weight_bytes);
+  use_lone_staging_buffer(budget, fewer);
+  if (fewer.shared_bytes <= budget) config = std::move(fewer);
+}
+
 // Two consumers cannot hide the activation of a chain behind each other's matmuls. Three fit if the
 // chunks are single slabs of 16-bit values, and an operand keeps only this many channels.
 bool try_pairing(const ProjectionDataflow& flow, ProjectionConfig& config) {
@@ -165,10 +181,13 @@ bool try_pairing(const ProjectionDataflow& flow, ProjectionConfig& config) {
 void plan_stream(const ProjectionDataflow& flow, const Target& target, int registers,
                  ProjectionConfig& config) {
   config.streams = true;
-  config.consumers = try_pairing(flow, config) || registers <= kMostRegistersOfThree ? 3 : 2;
+  if (config.is_hopper) {
+    config.consumers = try_pairing(flow, config) || registers <= kMostRegistersOfThree ? 3 : 2;
+  } else {
+    config.consumers = std::min(most_consumers(registers), 3);
+    config.staging_buffers = std::min(config.staging_buffers, 1);
+  }
   config.weight_bytes = total_weight_bytes(flow, config);
-  // A chain's tiles are narrow, and its consumers have no time to spare in each turn.
-  config.prefetch_parts = flow.parts.chain ? 1 : chunks_of_tile(flow, config);
   config.slot_bytes = config.is_paired ? chunk_weight_bytes(flow, config, 0) : kSlotBytes;
   const auto free_slots = [&] {
     lay_out(config, 0);
@@ -184,7 +203,7 @@ void plan_stream(const ProjectionDataflow& flow, const Target& target, int regis
                           last_of_chain + chunk_weight_bytes(flow, config, s) / config.slot_bytes);
   }
   // A turn holds its slots until the other consumers have had theirs, so the ring must hold it all.
-  config.takes_turns = config.consumers > 1 && turn_slots <= config.slots;
+  config.takes_turns = config.is_hopper && config.consumers > 1 && turn_slots <= config.slots;
 }
 
 std::vector<ColumnCut> possible_cuts(const ProjectionDataflow& flow,
@@ -246,8 +265,9 @@ int chunk_weight_bytes(const ProjectionDataflow& flow, const ProjectionConfig& c
 }
 
 ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target) {
-  ProjectionConfig config;
-  const int needed = plan_registers(flow, config);
+  ProjectionConfig config = {.is_hopper = target.has_warpgroup_mma};
+  // From sm_100 on, ptxas starts loads earlier, and spills what the estimate leaves no room for.
+  const int needed = plan_registers(flow, config) + (target.compute_capability >= 100 ? 24 : 0);
   size_buffers(flow, config);
   config.consumers = most_consumers(needed);
   config.weight_bytes = total_weight_bytes(flow, config);
@@ -263,8 +283,12 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
     plan_stream(flow, target, needed, config);
   } else {
     config.slot_bytes = config.weight_bytes;
-    use_lone_staging_buffer(target.shared_memory_bytes - kBytesLeftToCache, config);
+    if (config.is_hopper)
+      leave_room_for_cache(target.shared_memory_bytes - kBytesLeftToCache, config);
   }
+  // A chain's tiles are narrow, and its consumers have no time to spare in each turn.
+  if (!config.takes_tickets())
+    config.prefetch_parts = flow.parts.chain ? 1 : chunks_of_tile(flow, config);
   config.cuts = possible_cuts(flow, config);
   return config;
 }

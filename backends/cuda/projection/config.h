@@ -1,5 +1,5 @@
-// The shape of one instance of kernels/projection/projection.cuh: a pure function of the body and
-// the card.
+// The shape of one instance of a kernel in kernels/projection: a pure function of the body and the
+// card.
 #pragma once
 
 #include <vector>
@@ -21,7 +21,8 @@ struct ColumnCut {
 };
 
 struct ProjectionConfig {
-  int consumers = 0;     // Warpgroups.
+  bool is_hopper = false;  // Which of the two kernels.
+  int consumers = 0;       // Warpgroups.
   bool streams = false;  // The weights, through a ring of slots, rather than keeping them resident.
   // Whether the call packs them, so that they cannot be fetched before earlier kernels have
   // finished.
@@ -57,7 +58,8 @@ struct ProjectionConfig {
   int barriers_offset = 0;
   int shared_bytes = 0;
 
-  [[nodiscard]] int threads() const { return (consumers + (streams ? 1 : 0)) * 128; }
+  [[nodiscard]] int threads() const { return (consumers + (streams && is_hopper ? 1 : 0)) * 128; }
+  [[nodiscard]] bool takes_tickets() const { return is_hopper && !streams; }
 };
 
 ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target);

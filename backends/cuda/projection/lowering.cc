@@ -23,7 +23,7 @@ Extents row_space(const Extents& sizes, const Extents& walked) {
   return space;
 }
 
-// The Cuts of kernels/projection/projection.cuh, which has room for `count`.
+// The Cuts of kernels/projection/consumer.cuh, which has room for `count`.
 Extents cuts_argument(const std::vector<ColumnCut>& cuts, std::size_t count) {
   Extents words;
   for (const ColumnCut& cut : cuts) words.push_back(std::bit_cast<std::int64_t>(cut));
@@ -98,7 +98,8 @@ class ProjectionLowering final : public Lowering {
 
   [[nodiscard]] Argument argument(const Value* value, std::int64_t rows,
                                   const NodePlanner& planner) const {
-    const auto planes = [&](Location base, int channels, int box_channels) {
+    const auto planes = [&](Location base, int channels, int box_channels) -> Argument {
+      if (!config_.is_hopper) return base;
       return TensorMap{base,      2, {rows, channels}, {2 * rows}, {kTileRows, box_channels},
                        kLineBytes};
     };

@@ -1,4 +1,4 @@
-// Weights in the order and the layout that kernels/projection/projection.cuh reads them.
+// Weights in the order and the layout that the kernels of kernels/projection read them.
 #pragma once
 
 #include "backends/cuda/projection/config.h"

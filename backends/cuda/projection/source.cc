@@ -25,6 +25,7 @@ std::string config_source(const ProjectionConfig& config) {
   const std::vector<std::pair<const char*, int>> constants = {
       {"kConsumers", config.consumers},
       {"kStreams", config.streams},
+      {"kTakesTickets", config.takes_tickets()},
       {"kHasLiveWeights", config.has_live_weights},
       {"kSlots", config.slots},
       {"kSlotBytes", config.slot_bytes},
@@ -70,7 +71,8 @@ std::string parameter_type(const Value* value) {
   if (scalar_of(value)) return "float";
   if (value->defined_by<SizeValue>() != nullptr) return "int64_t";
   if (value->defined_by<ToPlanes>() != nullptr || value->defined_by<FromPlanes>() != nullptr) {
-    return "const __grid_constant__ ptx::TensorMap";
+    const Value* planes = value->defined_by<ToPlanes>() != nullptr ? value : value->source();
+    return absl::StrCat("const __grid_constant__ Planes<", planes->shape()[0].constant(), ">");
   }
   return absl::StrCat(storage_type_name(value->element()), "*");
 }
@@ -100,8 +102,7 @@ class ProjectionWriter {
     for (int index = 0; const Value* value : parameters_) {
       absl::StrAppend(&signature, ",\n    ", parameter_type(value), " p", index++);
     }
-    std::string source =
-        Substitute(R"(#include "backends/cuda/kernels/projection/projection.cuh"
+    std::string source = Substitute(R"(#include "backends/cuda/kernels/projection/$5/kernel.cuh"
 #include "ops/scalar_functions.h"
 
 namespace fuseline::cuda::projection {
@@ -119,7 +120,8 @@ $4  });
 
 }
 )",
-                   config_source(config_), config_.threads(), signature, fetch, tile_);
+                                    config_source(config_), config_.threads(), signature, fetch,
+                                    tile_, config_.is_hopper ? "hopper" : "ampere");
     return {{"fused_projection", std::move(source)}, std::move(parameters_)};
   }
 

@@ -12,7 +12,7 @@ namespace fuseline::cuda {
 //   - a float for a constant factor, once for each use. Scales follow from the weights, and blocks
 //     that differ only in those should share a kernel;
 //   - an int64 for a SizeValue;
-//   - a tensor map for a result of FromPlanes or ToPlanes;
+//   - a tensor map for a result of FromPlanes or ToPlanes, where the kernel has the copy engine;
 //   - a pointer for any other input, weight or output of the body.
 struct ProjectionSource {
   Kernel kernel;

@@ -14,6 +14,7 @@ struct KernelCase {
   TriangleForm form;
   bool is_transition = false;
   int projections = 2;
+  int projections_on_mma_sync = projections;  // That kernel takes narrower operands.
 
   [[nodiscard]] Graph graph() const {
     return is_transition ? transition_graph(form, PointwiseKind::kSilu) : triangle_graph(form);
@@ -23,20 +24,52 @@ struct KernelCase {
 
 class ProjectionKernel : public testing::TestWithParam<KernelCase> {};
 
-TEST_P(ProjectionKernel, CompilesWithoutSpillsOrSerializedProducts) {
-  const PassOptions options = {.target = Target::h100()};
-  Graph graph = GetParam().graph();
+// Returns the number of projections.
+int expect_clean_projections(Graph graph, const Target& target) {
+  const PassOptions options = {.target = target};
   optimize(graph, options);
   int compiled = 0;
   for (const auto& kernel : cuda::kernels_of(graph, options)) {
     if (kernel->entry != "fused_projection" && kernel->entry != "repair_sums") continue;
-    const cuda::CompiledKernel result = cuda::compile(*kernel, options.target);
-    EXPECT_EQ(result.spilled_bytes(), 0) << result.log;
+    const cuda::CompiledKernel result = cuda::compile(*kernel, target);
+    EXPECT_EQ(result.spilled_bytes(), 0) << "sm_" << target.compute_capability << "\n" << kernel->source;
     EXPECT_EQ(result.log.find("Performance Loss"), std::string::npos) << result.log;
     EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log;
     compiled += kernel->entry == "fused_projection" ? 1 : 0;
   }
-  EXPECT_EQ(compiled, GetParam().projections);
+  return compiled;
+}
+
+TEST_P(ProjectionKernel, CompilesWithoutSpillsOrSerializedProducts) {
+  EXPECT_EQ(expect_clean_projections(GetParam().graph(), Target::h100()), GetParam().projections);
+}
+
+TEST_P(ProjectionKernel, CompilesWithoutSpillsForTheSmallestSharedMemory) {
+  EXPECT_EQ(expect_clean_projections(GetParam().graph(), Target::a10()),
+            GetParam().projections_on_mma_sync);
+}
+
+TEST(ProjectionKernels, CompileWithoutSpillsForEachArchitecture) {
+  constexpr ElementType kType = ElementType::kBFloat16;
+  PairBlocks blocks({.type = kType, .width = 128, .hidden = 128, .mask = kType, .gate_last = true});
+  const Graph graph =
+      blocks.finish(blocks.transition(blocks.triangle(blocks.x()), PointwiseKind::kSilu, 512));
+  for (const auto& [capability, kibibytes] :
+       {std::pair(80, 163), {89, 99}, {100, 227}, {120, 99}}) {
+    EXPECT_EQ(
+        expect_clean_projections(graph.clone(), Target::gpu("", capability, 64, kibibytes << 10)),
+        3)
+        << capability;
+  }
+}
+
+TEST(ProjectionKernels, AreCompiledToPtxForACardThatNvrtcDoesNotKnow) {
+  const PassOptions options = {.target = Target::gpu("", 990, 64, 99 << 10)};
+  Graph graph = transition_graph({.mask = std::nullopt}, PointwiseKind::kRelu);
+  optimize(graph, options);
+  const std::string ptx =
+      cuda::compile(*cuda::kernels_of(graph, options).back(), options.target).cubin;
+  EXPECT_NE(ptx.find(".entry fused_projection"), std::string::npos);
 }
 
 // The kernel's tiles have 64 rows, and it would wait for ever for planes in smaller boxes.
@@ -85,7 +118,8 @@ TEST_P(ProjectionKernel, AgreesWithUnfusedOverManyTilesOnGpu) {
   const std::vector<DataSet> data = {
       {.inputs = make_inputs(source, {.sizes = {{"batch", 2}, {"n", as_time_allows(173, 31)}}})}};
   std::vector<Configuration> fused = {configuration_of({.backend = {.passes = {.target = gpu}}})};
-  fused.front().is_for_sanitizer = is_for_sanitizer();
+  fused.push_back(configuration_of({.backend = {.passes = {.target = gpu.general()}}}));
+  for (Configuration& one : fused) one.is_for_sanitizer = is_for_sanitizer();
   const EngineOptions unfused =
       engine_options({.precision = Precision::kStrict, .fusion = false},
                      is_for_sanitizer() ? find_target(Device::kCpu) : gpu);
@@ -99,7 +133,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         KernelCase{"Resident", {.width = 128, .hidden = 128}},
         KernelCase{"Streamed", {.width = 384, .hidden = 128, .mask = kInt64}},
-        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}},
+        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}, false, 2, 0},
         KernelCase{"GateRecomputed",
                    {.width = 128, .hidden = 128, .biases = true, .gate_last = true}},
         KernelCase{"WidestPlanes",

@@ -1,114 +1,37 @@
-// The projection kernel's shared memory, and the matmuls that read their weights from it.
+// The projection kernel's matmuls on wgmma, and the copy engine that feeds them their weights.
 #pragma once
 
-#include "backends/cuda/kernels/projection/slab.cuh"
+#include "backends/cuda/kernels/projection/consumer.cuh"
 #include "backends/cuda/kernels/ring.cuh"
 
 namespace fuseline::cuda::projection {
 
-constexpr int kGroupThreads = 128;
-// A line of shared memory: one channel of a tile of planes, or 64 values of k of a weight's column.
-constexpr int kLineBytes = 128;
-
 template <class Config>
-struct SharedMemory {
-  ptx::SharedAddress base;
+FUSELINE_INLINE void fill_slot(SharedMemory<Config> shared, int slot, const char* weights,
+                               int bytes) {
+  ptx::arrive_expecting(shared.full(slot), bytes);
+  ptx::bulk_load(shared.slot(slot), weights, bytes, shared.full(slot));
+}
 
-  FUSELINE_INLINE ptx::SharedAddress slot(int index) const {
-    return base + index * Config::kSlotBytes;
+// Starts one step of a matmul, with the step's weights.
+template <int kSums, class T, int kSlabs, int kKept>
+FUSELINE_INLINE void multiply_step(float (&sums)[kSums], const Operand<T, kSlabs, kKept>& operand,
+                                   int step, uint64_t weights) {
+  constexpr bool kBFloat16 = kIsSame<T, BFloat16>;
+  if (step < 2 * kKept) {
+    ptx::warpgroup_mma<kBFloat16>(sums, operand.words + 4 * step, weights, step > 0);
+  } else {
+    const uint64_t rows = ptx::swizzled_operand(ptx::opaque(operand.parked)) +
+                          ptx::step_offset(step - 2 * kKept, operand.kPanelBytes);
+    ptx::warpgroup_mma<kBFloat16>(sums, rows, weights, step > 0);
   }
-  FUSELINE_INLINE ptx::SharedAddress planes(int consumer) const {
-    return base + Config::kPlanesOffset + consumer * Config::kPlaneChannels * kLineBytes;
-  }
-  FUSELINE_INLINE ptx::SharedAddress parking(int consumer) const {
-    return base + Config::kParkingOffset + consumer * Config::kParkedChannels * kLineBytes;
-  }
-  FUSELINE_INLINE ptx::SharedAddress staging(int consumer, int buffer) const {
-    return base + Config::kStagingOffset +
-           (consumer * Config::kStagingBuffers + buffer) * Config::kStagingBytes;
-  }
-  FUSELINE_INLINE ptx::SharedAddress full(int index) const {
-    return base + Config::kBarriersOffset + 8 * index;
-  }
-  FUSELINE_INLINE ptx::SharedAddress planes_full(int consumer) const {
-    return full(Config::kSlots + consumer);
-  }
-  FUSELINE_INLINE ptx::SharedAddress ticket(int consumer) const {
-    return planes_full(Config::kConsumers + consumer);
-  }
-  FUSELINE_INLINE ptx::SharedAddress empty(int index) const {
-    return ticket(Config::kConsumers + index);
-  }
-
-  FUSELINE_INLINE void fill(int index, const char* weights, int bytes = Config::kSlotBytes) const {
-    ptx::arrive_expecting(full(index), bytes);
-    ptx::bulk_load(slot(index), weights, bytes, full(index));
-  }
-};
-
-// The left operand of matmuls. Its first `kKept` slabs are in registers, four words for each step
-// of 16 channels. Any others are parked in shared memory, in panels like those of the weights.
-template <class T, int kSlabs, int kKept>
-struct Operand {
-  static constexpr int kPanelBytes = kTileRows * kLineBytes;
-  unsigned words[kKept > 0 ? 8 * kKept : 1];
-  ptx::SharedAddress parked;
-
-  FUSELINE_INLINE void set(int s, const StoredSlab<T>& slab) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const unsigned step[] = {slab.words[0][2 * half], slab.words[1][2 * half],
-                               slab.words[0][2 * half + 1], slab.words[1][2 * half + 1]};
-      if (s < kKept) {
-#pragma unroll
-        for (int w = 0; w < 4; ++w) words[8 * s + 4 * half + w] = step[w];
-      } else {
-        const int row = warp_in_group() * kWarpRows + lane() % 16;
-        const int piece = (s - kKept) % 2 * 4 + 2 * half + lane() / 16;
-        ptx::store_matrices(
-            parked + (s - kKept) / 2 * kPanelBytes + row * kLineBytes + (piece ^ row % 8) * 16,
-            step);
-      }
-    }
-  }
-
-  // Sets every slab, for an operand that parks none.
-  template <class Slabs>
-  FUSELINE_INLINE void fill(Slabs slabs) {
-#pragma unroll
-    for (int s = 0; s < kSlabs; ++s) set(s, StoredSlab<T>::of(slabs(s)));
-#pragma unroll
-    for (unsigned& word : words) word = ptx::opaque(word);  // Rounded before the next turn.
-  }
-
-  // Starts one step of a matmul, with the step's weights.
-  template <int kSums>
-  FUSELINE_INLINE void multiply(float (&sums)[kSums], int step, uint64_t weights) const {
-    constexpr bool kBFloat16 = kIsSame<T, BFloat16>;
-    if (step < 2 * kKept) {
-      ptx::warpgroup_mma<kBFloat16>(sums, words + 4 * step, weights, step > 0);
-    } else {
-      const uint64_t rows = ptx::swizzled_operand(ptx::opaque(parked)) +
-                            ptx::step_offset(step - 2 * kKept, kPanelBytes);
-      ptx::warpgroup_mma<kBFloat16>(sums, rows, weights, step > 0);
-    }
-  }
-};
-
-template <int kSlabs>
-struct Accumulator {
-  float sums[16 * kSlabs];
-
-  FUSELINE_INLINE Slab slab(int s) const {
-    return make_slab([&](int i) { return sums[16 * s + i]; });
-  }
-};
+}
 
 // A consumer's way through the packed weights, which lie in the order that a tile uses them.
 template <class Config>
 class Weights {
  public:
-  FUSELINE_INLINE Weights(SharedMemory<Config> shared, int consumer)
+  FUSELINE_INLINE Weights(SharedMemory<Config> shared, int consumer, const Work& /*work*/)
       : shared_(shared), consumer_(consumer) {
     if (consumer == Config::kConsumers - 1) pass_turn();
   }
@@ -137,7 +60,8 @@ class Weights {
       ptx::begin_mma();
 #pragma unroll
       for (int step = 0; step < kBatch && first + step < kSteps; ++step) {
-        operand.multiply(matmul.sums, first + step, panels + ptx::step_offset(step, kPanelBytes));
+        multiply_step(matmul.sums, operand, first + step,
+                      panels + ptx::step_offset(step, kPanelBytes));
       }
       commit();
     }
@@ -235,7 +159,7 @@ FUSELINE_INLINE void stream_weights(SharedMemory<Config> shared, const char* pac
 #pragma unroll 1
     for (int offset = 0; offset < bytes; offset += Config::kSlotBytes) {
       ptx::wait_phase(shared.empty(ring.slot), ring.parity ^ 1);
-      shared.fill(ring.slot, packed + offset);
+      fill_slot(shared, ring.slot, packed + offset, Config::kSlotBytes);
       ring.advance();
     }
   }

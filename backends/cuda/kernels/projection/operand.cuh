@@ -1,0 +1,53 @@
+// The left operands and the sums of the projection kernel's matmuls.
+#pragma once
+
+#include "backends/cuda/kernels/projection/shared_memory.cuh"
+
+namespace fuseline::cuda::projection {
+
+// The left operand of matmuls. Its first `kKept` slabs are in registers, four words for each step
+// of 16 channels. Any others are parked in shared memory, in panels like those of the weights.
+template <class T, int kSlabs, int kKept>
+struct Operand {
+  static constexpr int kPanelBytes = kTileRows * kLineBytes;
+  unsigned words[kKept > 0 ? 8 * kKept : 1];
+  ptx::SharedAddress parked;
+
+  FUSELINE_INLINE void set(int s, const StoredSlab<T>& slab) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned step[] = {slab.words[0][2 * half], slab.words[1][2 * half],
+                               slab.words[0][2 * half + 1], slab.words[1][2 * half + 1]};
+      if (kKept == kSlabs || s < kKept) {
+#pragma unroll
+        for (int w = 0; w < 4; ++w) words[8 * s + 4 * half + w] = step[w];
+      } else {
+        const int row = warp_in_group() * kWarpRows + lane() % 16;
+        const int piece = (s - kKept) % 2 * 4 + 2 * half + lane() / 16;
+        ptx::store_matrices(
+            parked + (s - kKept) / 2 * kPanelBytes + row * kLineBytes + (piece ^ row % 8) * 16,
+            step);
+      }
+    }
+  }
+
+  // Sets every slab, for an operand that parks none.
+  template <class Slabs>
+  FUSELINE_INLINE void fill(Slabs slabs) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) set(s, StoredSlab<T>::of(slabs(s)));
+#pragma unroll
+    for (unsigned& word : words) word = ptx::opaque(word);  // Rounded before the next turn.
+  }
+};
+
+template <int kSlabs>
+struct Accumulator {
+  float sums[16 * kSlabs];
+
+  FUSELINE_INLINE Slab slab(int s) const {
+    return make_slab([&](int i) { return sums[16 * s + i]; });
+  }
+};
+
+}  // namespace fuseline::cuda::projection
