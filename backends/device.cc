@@ -1,6 +1,8 @@
 #include "backends/device.h"
 
+#include <atomic>
 #include <cstdlib>
+#include <iostream>
 #include <string_view>
 #include <utility>
 
@@ -45,9 +47,9 @@ void optimize_regions(Graph& graph, const Pipeline& pipeline, PassContext& conte
 
 }  // namespace
 
-std::string why_no_gpu() { return std::string(cuda::probe().status().message()); }
+std::string why_no_gpu(int index) { return std::string(cuda::probe(index).status().message()); }
 
-Target find_target(std::optional<Device> wanted, int threads) {
+Target find_target(std::optional<Device> wanted, int threads, int gpu_index) {
   // OpenMP ends the process if it cannot start a thread.
   constexpr int kMostThreads = 1024;
   if (threads < 0 || threads > kMostThreads) {
@@ -55,10 +57,14 @@ Target find_target(std::optional<Device> wanted, int threads) {
   }
   if (wanted != Device::kCpu) {
     const ForkGuard guard;  // The first probe opens the driver, under a lock.
-    if (absl::StatusOr<Target> gpu = cuda::probe(); gpu.ok()) {
-      return general_path_is_forced() ? gpu->general() : *std::move(gpu);
+    absl::StatusOr<Target> gpu = cuda::probe(gpu_index);
+    if (gpu.ok()) return general_path_is_forced() ? gpu->general() : *std::move(gpu);
+    const std::string cause(gpu.status().message());
+    if (wanted) throw Error(absl::StatusCode::kUnavailable, "no usable GPU: " + cause);
+    static std::atomic_flag has_told;
+    if (cuda::has_gpu() && !has_told.test_and_set()) {
+      std::cerr << "fuseline: running on the CPU, since " + cause + "\n";
     }
-    if (wanted) throw Error(absl::StatusCode::kUnavailable, "no usable GPU: " + why_no_gpu());
   }
   return cpu::host_target(threads);
 }
@@ -93,7 +99,7 @@ Tensor allocate_tensor(ElementType type, Extents shape, DeviceId device) {
 }
 
 std::shared_ptr<void> allocate_for_transfers(std::int64_t bytes, DeviceId device) {
-  if (device.type == Device::kCuda) return cuda::allocate_page_locked(bytes);
+  if (device.type == Device::kCuda) return cuda::allocate_page_locked(bytes, device.index);
   const auto owner = std::make_shared<Tensor>(host_tensor(ElementType::kUInt8, {bytes}));
   return {owner, owner->data()};
 }
@@ -110,7 +116,7 @@ void copy_tensor(const Tensor& from, const Tensor& to, Stream stream) {
   }
 }
 
-Tensor copy_of(const Tensor& tensor, Device device, Stream stream) {
+Tensor copy_of(const Tensor& tensor, DeviceId device, Stream stream) {
   Tensor copy = allocate_tensor(tensor.type(), tensor.shape(), device);
   if (tensor.data() == nullptr && tensor.size() > 0) invalid("the tensor's data is null");
   copy_tensor(tensor, copy, stream);
@@ -118,13 +124,14 @@ Tensor copy_of(const Tensor& tensor, Device device, Stream stream) {
 }
 
 absl::StatusOr<Tensor> Tensor::allocate(ElementType type, std::vector<std::int64_t> shape,
-                                        Device device) {
-  return guarded(
-      [&]() -> absl::StatusOr<Tensor> { return allocate_tensor(type, std::move(shape), device); });
+                                        Device device, int gpu_index) {
+  return guarded([&]() -> absl::StatusOr<Tensor> {
+    return allocate_tensor(type, std::move(shape), {device, gpu_index});
+  });
 }
 
-absl::StatusOr<Tensor> Tensor::copy_to(Device device) const {
-  return guarded([&]() -> absl::StatusOr<Tensor> { return copy_of(*this, device); });
+absl::StatusOr<Tensor> Tensor::copy_to(Device device, int gpu_index) const {
+  return guarded([&]() -> absl::StatusOr<Tensor> { return copy_of(*this, {device, gpu_index}); });
 }
 
 }  // namespace fuseline

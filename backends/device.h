@@ -12,11 +12,13 @@
 namespace fuseline {
 
 // Empty if there is a usable GPU.
-std::string why_no_gpu();
+std::string why_no_gpu(int index = DeviceId::kDefault);
 
-// The device that `wanted` names; if unset, the GPU when it is usable. Throws if there is none.
+// The device that `wanted` names; throws if there is none. If unset, the GPU when it is usable, and
+// otherwise the CPU. A process that has a GPU is then told why on stderr, once.
 // FUSELINE_CUDA_GENERAL=1 in the environment gives a GPU's `general` target.
-Target find_target(std::optional<Device> wanted, int threads = 0);
+Target find_target(std::optional<Device> wanted, int threads = 0,
+                   int gpu_index = DeviceId::kDefault);
 
 // Runs the pipeline of the target's back end, and returns the remarks on near misses. With fusion
 // off, the graph stays as imported.
@@ -41,6 +43,6 @@ void synchronize(DeviceId device, Stream stream);
 // Copies between tensors of equal size, after the work on `stream`, and waits for it.
 void copy_tensor(const Tensor& from, const Tensor& to, Stream stream = {});
 
-Tensor copy_of(const Tensor& tensor, Device device, Stream stream = {});
+Tensor copy_of(const Tensor& tensor, DeviceId device, Stream stream = {});
 
 }  // namespace fuseline

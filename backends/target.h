@@ -10,8 +10,7 @@ namespace fuseline {
 
 // A device of this machine.
 struct DeviceId {
-  // The GPU that is current in the thread that first needs one, or else the first.
-  static constexpr int kDefault = -1;
+  static constexpr int kDefault = kDefaultGpu;
 
   // NOLINTNEXTLINE(google-explicit-constructor)
   DeviceId(Device kind = Device::kCpu, int ordinal = kDefault) : type(kind), index(ordinal) {}

@@ -28,7 +28,7 @@ std::int64_t bytes_per_record(const Codec& codec) {
 // transfers.
 class ChunkMemory {
  public:
-  ChunkMemory(const Codec& codec, std::int64_t capacity, Device device) : capacity_(capacity) {
+  ChunkMemory(const Codec& codec, std::int64_t capacity, DeviceId device) : capacity_(capacity) {
     const std::int64_t bytes =
         capacity * bytes_per_record(codec) +
         kFieldAlignment * (std::ssize(codec.inputs()) + std::ssize(codec.outputs()));
@@ -59,6 +59,7 @@ class ChunkMemory {
 struct Runner::State {
   Compiled function;
   Session session;
+  int gpu_index;
   std::int64_t chunk_records;
 
   ForkSafeMutex mutex;
@@ -66,14 +67,14 @@ struct Runner::State {
 
   ChunkMemory take_memory(std::int64_t count) {
     // Throws in a forked child, which may lack the parent's page-locked memory.
-    if (session.device() == Device::kCuda) find_target(Device::kCuda);
+    if (session.device() == Device::kCuda) find_target(Device::kCuda, 0, gpu_index);
     const std::scoped_lock lock(mutex);
     while (!idle.empty()) {
       ChunkMemory memory = std::move(idle.back());
       idle.pop_back();
       if (memory.capacity() >= count) return memory;
     }
-    return {*function.codec, count, session.device()};
+    return {*function.codec, count, {session.device(), gpu_index}};
   }
 
   void return_memory(ChunkMemory memory) {
@@ -92,7 +93,7 @@ absl::StatusOr<Runner> Runner::create(const Compiled& function, const SessionOpt
             : kCpuChunkBytes * find_target(Device::kCpu, options.threads).processors;
     Runner runner;
     runner.state_ = std::make_shared<State>(
-        function, std::move(session),
+        function, std::move(session), options.gpu_index,
         round_up(ceil_div(chunk_bytes, bytes_per_record(*function.codec)), 1024));
     return runner;
   });

@@ -14,7 +14,7 @@ class Session::State : public Engine {
 
 absl::StatusOr<Session> Session::create(const Model& model, const SessionOptions& options) {
   return guarded([&]() -> absl::StatusOr<Session> {
-    const Target target = find_target(options.device, options.threads);
+    const Target target = find_target(options.device, options.threads, options.gpu_index);
     return Session(std::make_unique<State>(source_of(model), engine_options(options, target)));
   });
 }

@@ -34,6 +34,7 @@ fuseline_tests(records DEPENDS fuseline_test_support fuseline_records)
 if(FUSELINE_CUDA)
   fuseline_tests(backends/cuda DEPENDS fuseline_test_support fuseline_example_models)
   target_include_directories(backends_cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  add_subdirectory(stand_in)
 endif()
 
 add_test(NAME Records.BranchingOnATracedValuePointsToSelect

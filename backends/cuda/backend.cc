@@ -17,6 +17,19 @@ CUstream usable_stream(Stream stream) {
   return is_barred ? CU_STREAM_PER_THREAD : stream.handle();
 }
 
+// Empty for host memory.
+std::optional<int> gpu_holding(const void* data) {
+  std::array attributes = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  unsigned type = 0;
+  int ordinal = 0;
+  std::array<void*, 2> values = {&type, &ordinal};
+  if (!is_gpu_lost_to_fork()) {
+    driver().cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(),
+                                    address_of(data));
+  }
+  return type == CU_MEMORYTYPE_DEVICE ? std::optional(ordinal) : std::nullopt;
+}
+
 }  // namespace
 
 absl::StatusOr<Target> probe(int index) {
@@ -30,20 +43,22 @@ std::shared_ptr<void> allocate(std::int64_t bytes, int index) {
   if (result == CUDA_ERROR_OUT_OF_MEMORY) exhausted("the GPU has no room for ", bytes, " bytes");
   check(result, "allocating memory");
   return {pointer_to(address),
-          [](void* memory) { release(driver().cuMemFree, address_of(memory)); }};
+          [release = Release()](void* memory) { release(driver().cuMemFree, address_of(memory)); }};
 }
 
-std::shared_ptr<void> allocate_page_locked(std::int64_t bytes) {
-  const GpuScope scope;
+std::shared_ptr<void> allocate_page_locked(std::int64_t bytes, int index) {
+  const GpuScope scope(gpu(index));
   void* address = nullptr;
   const CUresult result = driver().cuMemHostAlloc(&address, std::max<std::int64_t>(bytes, 1), 0);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) exhausted("cannot lock ", bytes, " bytes of host memory");
   check(result, "allocating page-locked memory");
-  return {address, [](void* memory) { release(driver().cuMemFreeHost, memory); }};
+  return {address,
+          [release = Release()](void* memory) { release(driver().cuMemFreeHost, memory); }};
 }
 
 void copy(const void* from, void* to, std::int64_t bytes, Stream stream) {
-  const GpuScope scope;
+  const GpuScope scope(
+      gpu(gpu_holding(from).value_or(gpu_holding(to).value_or(DeviceId::kDefault))));
   CUstream usable = usable_stream(stream);
   poll_interrupt_while_busy(usable);
   enqueue_copy(address_of(from), address_of(to), bytes, usable);
@@ -65,8 +80,11 @@ double time_between_events(const std::function<void()>& work, Stream stream) {
   work();
   check(driver().cuEventRecord(stop.get(), stream.handle()), "recording an event");
   check(driver().cuEventSynchronize(stop.get()), "waiting for the GPU");
+  // The header renames it to a version that drivers have only from CUDA 12.8 on.
+  const auto elapsed =
+      driver().library.function<decltype(&cuEventElapsedTime)>("cuEventElapsedTime");
   float milliseconds = 0;
-  check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "reading a time");
+  check(elapsed(&milliseconds, start.get(), stop.get()), "reading a time");
   return milliseconds * 1e3;
 }
 

@@ -20,6 +20,9 @@ namespace fuseline::cuda {
 // The GPU, or the reason that there is no usable one.
 absl::StatusOr<Target> probe(int index = DeviceId::kDefault);
 
+// Whether this process can see one at all, usable or not.
+bool has_gpu();
+
 // For `fuseline info`: each CUDA library with its version or why it is missing, and the cache.
 std::vector<std::pair<std::string, std::string>> describe_environment();
 
@@ -27,9 +30,10 @@ std::vector<std::pair<std::string, std::string>> describe_environment();
 std::shared_ptr<void> allocate(std::int64_t bytes, int index = DeviceId::kDefault);
 
 // Uninitialised host memory that the GPU transfers at full speed. Throws kResourceExhausted.
-std::shared_ptr<void> allocate_page_locked(std::int64_t bytes);
+std::shared_ptr<void> allocate_page_locked(std::int64_t bytes, int index = DeviceId::kDefault);
 
-// Copies between host or device addresses, after the work on `stream`, and waits.
+// Copies between host or device addresses, after the work on `stream`, and waits. That is a stream
+// of the GPU that has `from`, or else `to`.
 void copy(const void* from, void* to, std::int64_t bytes, Stream stream = {});
 
 // Waits for the work on `stream`.

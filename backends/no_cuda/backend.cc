@@ -14,11 +14,13 @@ constexpr const char* kNoBackEnd = "this build of Fuseline has no CUDA back end"
 
 absl::StatusOr<Target> probe(int /*index*/) { return absl::UnavailableError(kNoBackEnd); }
 
+bool has_gpu() { return false; }
+
 std::vector<std::pair<std::string, std::string>> describe_environment() { return {}; }
 
 std::shared_ptr<void> allocate(std::int64_t /*bytes*/, int /*index*/) { refuse(); }
 
-std::shared_ptr<void> allocate_page_locked(std::int64_t /*bytes*/) { refuse(); }
+std::shared_ptr<void> allocate_page_locked(std::int64_t /*bytes*/, int /*index*/) { refuse(); }
 
 void copy(const void* /*from*/, void* /*to*/, std::int64_t /*bytes*/, Stream /*stream*/) {
   refuse();

@@ -30,6 +30,8 @@ struct SessionOptions {
   std::int64_t memory_limit = 0;
   /// The outputs to compute. Empty means all of them.
   std::vector<std::string> outputs;
+  /// Which GPU, by its CUDA ordinal.
+  int gpu_index = kDefaultGpu;
 };
 
 }  // namespace fuseline

@@ -56,6 +56,10 @@ constexpr ElementType element_type_of() {
 /// Where a tensor's data lives, or where a session runs.
 enum class Device : std::uint8_t { kCpu, kCuda };
 
+/// In place of a GPU's CUDA ordinal: the GPU that was current in the thread that first needed one,
+/// or else the first.
+constexpr int kDefaultGpu = -1;
+
 /// A handle to dense row-major data. Copies of the handle share the data.
 class Tensor {
  public:
@@ -64,7 +68,7 @@ class Tensor {
 
   /// New, uninitialised memory that lives as long as any copy of the handle.
   static absl::StatusOr<Tensor> allocate(ElementType type, std::vector<std::int64_t> shape,
-                                         Device device = Device::kCpu);
+                                         Device device = Device::kCpu, int gpu_index = kDefaultGpu);
 
   /// Wraps the caller's memory. `owner`, if given, is released with the last copy of the handle.
   static Tensor borrow(ElementType type, std::vector<std::int64_t> shape, void* data,
@@ -77,7 +81,7 @@ class Tensor {
   }
 
   /// A new copy of the data on `device`, complete when the call returns.
-  [[nodiscard]] absl::StatusOr<Tensor> copy_to(Device device) const;
+  [[nodiscard]] absl::StatusOr<Tensor> copy_to(Device device, int gpu_index = kDefaultGpu) const;
 
   [[nodiscard]] ElementType type() const { return type_; }
   [[nodiscard]] const std::vector<std::int64_t>& shape() const { return shape_; }

@@ -137,7 +137,7 @@ class _CuPy:
         return True
 
     def current_stream(self, like: Array) -> int:
-        return self._cupy.cuda.get_current_stream().ptr
+        return self._cupy.cuda.get_current_stream(like.device.id).ptr
 
     def borrow(self, array: Array) -> _native.Tensor:
         if not array.flags.c_contiguous:
@@ -151,7 +151,8 @@ class _CuPy:
         return array.flags.c_contiguous
 
     def empty(self, like: Array, shape: list[int], dtype: str) -> Array:
-        return self._cupy.empty(shape, np.dtype(dtype))
+        with like.device:
+            return self._cupy.empty(shape, np.dtype(dtype))
 
     def from_dlpack(self, array: Array) -> Array:
         return self._cupy.from_dlpack(array)

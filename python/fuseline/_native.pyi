@@ -14,6 +14,9 @@ class Tensor:
 def borrow(array: object, as_bfloat16: bool = False) -> Tensor:
     """Wraps a dense array or a DLPack capsule."""
 
+def why_no_gpu(index: int, /) -> str:
+    """Empty if that GPU is usable."""
+
 class Model:
     @staticmethod
     def load(path: str | os.PathLike[str], /) -> Model: ...

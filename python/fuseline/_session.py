@@ -25,7 +25,8 @@ class Session:
 
     Args:
         model: The path of an ONNX file, or its contents.
-        device: "auto" takes the GPU if one is usable, and the CPU otherwise.
+        device: "cpu", "cuda", or one of several GPUs, as "cuda:1". "auto" takes the GPU if one is
+            usable, and the CPU otherwise.
         precision: "fast" lets a GPU round matrix operands as TF32 does; "strict" is float32.
         fusion: False runs every op on its own.
         threads: CPU threads. 0 takes one for each core, within the affinity mask, the
@@ -39,14 +40,14 @@ class Session:
         FileNotFoundError: The model, or its external data, is missing.
         ValueError: The model is malformed, or an option is wrong.
         NotImplementedError: The model needs an op or a type that Fuseline lacks.
-        RuntimeError: `device` is "cuda", and there is no usable GPU.
+        RuntimeError: `device` names a GPU that is not usable.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] | bytes | _native.Model,
         *,
-        device: Literal["auto", "cpu", "cuda"] = "auto",
+        device: str = "auto",
         precision: Precision = "fast",
         fusion: bool = True,
         threads: int = 0,

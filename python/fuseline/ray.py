@@ -85,6 +85,8 @@ def predict(
     cluster = ray.cluster_resources()
     gpus = int(cluster.get("GPU", 0))
     options = dict(session._options)
+    if options["device"].startswith("cuda:"):
+        raise ValueError('Ray gives each actor a GPU of its own choice, so use device="cuda"')
     # Actors keep their CPUs for good, so some must be left for the tasks that feed them.
     if options["device"] == "cuda" or (options["device"] == "auto" and gpus > 0):
         pool = ray.data.ActorPoolStrategy(size=min(actors or gpus, gpus) or actors)

@@ -10,6 +10,7 @@
 
 #include <cstring>
 
+#include "absl/strings/numbers.h"
 #include "backends/device.h"
 #include "ops/fused/fusion.h"
 #include "ops/weights.h"
@@ -87,11 +88,15 @@ void define_model(nb::module_& module) {
       .def("output_names", &Model::output_names);
 }
 
-std::optional<Device> device_named(const std::string& name) {
-  if (name == "auto") return std::nullopt;
-  if (name == "cpu") return Device::kCpu;
-  if (name == "cuda") return Device::kCuda;
-  invalid("device must be 'auto', 'cpu' or 'cuda', not '", name, "'");
+Target target_named(const std::string& name, int threads = 0) {
+  if (name == "auto") return find_target(std::nullopt, threads);
+  if (name == "cpu") return find_target(Device::kCpu, threads);
+  if (name == "cuda") return find_target(Device::kCuda, threads);
+  if (int index = 0;
+      name.starts_with("cuda:") && absl::SimpleAtoi(name.substr(5), &index) && index >= 0) {
+    return find_target(Device::kCuda, threads, index);
+  }
+  invalid("device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not '", name, "'");
 }
 
 Precision precision_named(const std::string& name) {
@@ -102,13 +107,12 @@ Precision precision_named(const std::string& name) {
 
 void construct_engine(Engine* place, const Model& model, const std::string& device,
                       const std::string& precision, bool fusion, int threads,
-                      std::int64_t memory_limit, std::vector<std::string> outputs,
-                      std::optional<std::uint64_t> seed) {
-  const SessionOptions options = {device_named(device), precision_named(precision), fusion, threads,
-                                  memory_limit,         std::move(outputs)};
-  EngineOptions engine = engine_options(options, find_target(options.device, threads));
-  engine.backend.random_keys = std::make_shared<RandomKeys>(seed);
-  new (place) Engine(source_of(model), std::move(engine));
+                      std::int64_t memory_limit, std::vector<std::string> outputs, std::optional<std::uint64_t> seed) {
+  const SessionOptions options = {.precision = precision_named(precision),
+                                  .fusion = fusion,
+                                  .memory_limit = memory_limit,
+                                  .outputs = std::move(outputs), .seed = seed};
+  new (place) Engine(source_of(model), engine_options(options, target_named(device, threads)));
 }
 
 Stream stream_at(std::uintptr_t handle) {
@@ -152,7 +156,7 @@ void construct_program(Program* place, const OpenGraph& open, const std::string&
                        std::vector<AxisOrder> inputs, std::vector<std::string> symbols,
                        std::vector<AxisOrder> outputs, nb::callable open_scope) {
   // An H100 can be planned for without having one, as by graph-dump.
-  const Target target = device == "h100" ? Target::h100() : find_target(device_named(device));
+  const Target target = device == "h100" ? Target::h100() : target_named(device);
   const PassOptions options = {.target = target, .precision = precision_named(precision)};
   new (place)
       Program(open.graph, options, Host(host),
@@ -203,6 +207,7 @@ void define_module(nb::module_& module) {
   module.attr("THREAD_STREAM") = kThreadStream;
   const nb::class_<Tensor> tensor(module, "Tensor");
   module.def("borrow", &borrow_array, "array"_a, "as_bfloat16"_a = false);
+  module.def("why_no_gpu", &why_no_gpu, WithoutGil());
   define_model(module);
   define_engine(module);
   define_graph(module);

@@ -75,7 +75,7 @@ Target choose_target(const Flags& flags) {
   if (flags.device != "auto") {
     return find_target(flags.device == "cuda" ? Device::kCuda : Device::kCpu, flags.threads);
   }
-  Target target = find_target(std::nullopt, flags.threads);
+  Target target = find_target(why_no_gpu().empty() ? Device::kCuda : Device::kCpu, flags.threads);
   std::cerr << "device: " << describe_target(target)
             << (target.device == Device::kCuda ? ", as it is usable"
                                                : ", as there is no usable GPU: " + why_no_gpu())

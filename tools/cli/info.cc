@@ -12,7 +12,7 @@ std::string describe_gpu() {
   if (const std::string reason = why_no_gpu(); !reason.empty()) return "not used: " + reason;
   const Target gpu = find_target(Device::kCuda);
   return absl::StrCat(gpu.name, ", sm_", gpu.compute_capability, ", ", gpu.processors,
-                      " multiprocessors, ", gpu.has_warpgroup_mma ? "tuned" : "general",
+                      " multiprocessors, ", gpu.has_warpgroup_mma ? "wgmma" : "mma.sync",
                       " kernels");
 }
 
@@ -21,7 +21,8 @@ std::string describe_gpu() {
 void info_command() {
   std::vector<std::vector<std::string>> rows = {
       {"version", FUSELINE_VERSION},
-      {"default device", describe_target(find_target(std::nullopt))},
+      {"default device",
+       describe_target(find_target(why_no_gpu().empty() ? Device::kCuda : Device::kCpu))},
       {"CPU threads", absl::StrCat(find_target(Device::kCpu).processors)},
       {"GPU", describe_gpu()}};
   for (const auto& [name, state] : cuda::describe_environment()) rows.push_back({name, state});

@@ -47,16 +47,16 @@ std::optional<CudnnPlan> plan_cudnn_attention(const LibraryAttention& attention)
 
 // A plan is slow to make, so equal layers share one. Null if cuDNN is missing or has no kernel.
 std::shared_ptr<const CudnnPlan> shared_cudnn_attention(const LibraryAttention& attention) {
-  static auto* const in_process = new SharedByKey<std::string, const CudnnPlan>;
+  auto& on_gpu = per_gpu(gpu().device, [] { return SharedByKey<std::string, const CudnnPlan>(); });
   std::string key = absl::StrCat(name_of(attention.type), attention.is_causal ? " causal" : "");
   for (const Heads& tensor : {attention.query, attention.key, attention.value, attention.result}) {
     absl::StrAppend(&key, to_string(tensor.shape), to_string(tensor.strides));
   }
-  if (auto found = in_process->find(key)) return found;
+  if (auto found = on_gpu.find(key)) return found;
   std::optional<CudnnPlan> plan = has_cudnn() ? plan_cudnn_attention(attention) : std::nullopt;
   if (!plan) return nullptr;
   auto shared = std::make_shared<const CudnnPlan>(*std::move(plan));
-  in_process->offer(key, shared);
+  on_gpu.offer(key, shared);
   return shared;
 }
 

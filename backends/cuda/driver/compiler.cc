@@ -1,6 +1,5 @@
 #include "backends/cuda/driver/compiler.h"
 
-#include <cuda.h>
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -10,13 +9,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "backends/cuda/driver/embedded_headers.h"
-#include "backends/cuda/driver/shared_library.h"
+#include "backends/cuda/driver/toolkit.h"
 
 namespace fuseline::cuda {
 namespace {
 
 struct Nvrtc {
-  SharedLibrary library{absl::StrCat("libnvrtc.so.", CUDA_VERSION / 1000)};
+  const SharedLibrary& library = nvrtc_library();
   FUSELINE_IMPORT(nvrtcCompileProgram);
   FUSELINE_IMPORT(nvrtcCreateProgram);
   FUSELINE_IMPORT(nvrtcDestroyProgram);

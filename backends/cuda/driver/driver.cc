@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "backends/cuda/driver/toolkit.h"
 #include "graph/error.h"
 #include "graph/interrupt.h"
 
@@ -23,7 +24,7 @@ std::atomic<bool>& gpu_lost_to_fork() {
   return is_lost;
 }
 
-const Gpu*& gpu_in_scope() {
+const Gpu*& innermost_gpu() {
   thread_local constinit const Gpu* innermost = nullptr;
   return innermost;
 }
@@ -74,6 +75,7 @@ Target as_described(Target card) {
 
 // Returns the index of the default GPU.
 int start_cuda() {
+  require_recent_driver();
   const Driver& api = driver();
   if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
     // That is the driver's answer when another library started CUDA before the fork.
@@ -81,12 +83,6 @@ int start_cuda() {
                   result == CUDA_ERROR_NOT_INITIALIZED ? kForkAdvice : driver_message(result));
   }
   pthread_atfork(nullptr, nullptr, [] { gpu_lost_to_fork() = true; });
-  int version = 0;
-  check(api.cuDriverGetVersion(&version), "reading the driver's version");
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    no_usable_gpu("the driver is for CUDA ", version / 1000, ", and this build needs CUDA ",
-                  CUDA_VERSION / 1000);
-  }
 
   CUdevice device = 0;
   // Asking for the device without a context would show as an error under compute-sanitizer.
@@ -94,6 +90,12 @@ int start_cuda() {
   check(api.cuCtxGetCurrent(&current), "finding the current GPU");
   if (current != nullptr) check(api.cuCtxGetDevice(&device), "finding the current GPU");
   return device;
+}
+
+int count_gpus() {
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count), "counting the GPUs");
+  return count;
 }
 
 Gpu open_gpu(int index) {
@@ -104,6 +106,11 @@ Gpu open_gpu(int index) {
     no_usable_gpu("the ", opened.target.name, " is sm_", opened.target.compute_capability,
                   ", and sm_80 or later is needed");
   }
+  // Before the context, which takes the card's memory even if nothing can run there.
+  nvrtc_library();
+  cublas_library();
+  opened.has_virtual_memory =
+      device_attribute(index, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) != 0;
   std::size_t memory = 0;
   check(api.cuDeviceTotalMem(&memory, opened.device), "describing the GPU");
   opened.memory_bytes = static_cast<std::int64_t>(memory);
@@ -133,16 +140,21 @@ const Gpu& gpu(int index) {
   if (is_gpu_lost_to_fork()) no_usable_gpu(kForkAdvice);
   static const int kDefaultIndex = start_cuda();
   if (index == DeviceId::kDefault) index = kDefaultIndex;
+  static const int kCount = count_gpus();
+  if (index < 0 || index >= kCount)
+    no_usable_gpu("there is no GPU ", index, "; this process sees ", kCount);
   return per_gpu(index, [index] { return open_gpu(index); });
 }
 
+const Gpu* gpu_in_scope() { return innermost_gpu(); }
+
 const Gpu& gpu() {
-  return gpu_in_scope() != nullptr && !is_gpu_lost_to_fork() ? *gpu_in_scope()
-                                                             : gpu(DeviceId::kDefault);
+  return innermost_gpu() != nullptr && !is_gpu_lost_to_fork() ? *innermost_gpu()
+                                                              : gpu(DeviceId::kDefault);
 }
 
 // A thread without a context keeps this one, as it would after any call of CUDA's run time.
-GpuScope::GpuScope(const Gpu& entered) : previous_gpu_(std::exchange(gpu_in_scope(), &entered)) {
+GpuScope::GpuScope(const Gpu& entered) : previous_gpu_(std::exchange(innermost_gpu(), &entered)) {
   driver().cuCtxGetCurrent(&previous_context_);
   if (previous_context_ == entered.context) {
     previous_context_ = nullptr;
@@ -153,16 +165,10 @@ GpuScope::GpuScope(const Gpu& entered) : previous_gpu_(std::exchange(gpu_in_scop
 }
 
 GpuScope::~GpuScope() {
-  gpu_in_scope() = previous_gpu_;
+  innermost_gpu() = previous_gpu_;
   driver().cuThreadExchangeStreamCaptureMode(&previous_mode_);
   if (previous_context_ != nullptr) driver().cuCtxSetCurrent(previous_context_);
 }
-
-void Release::operator()(CUevent event) const { release(driver().cuEventDestroy, event); }
-void Release::operator()(CUgraph graph) const { release(driver().cuGraphDestroy, graph); }
-void Release::operator()(CUgraphExec graph) const { release(driver().cuGraphExecDestroy, graph); }
-void Release::operator()(CUmodule module) const { release(driver().cuModuleUnload, module); }
-void Release::operator()(CUstream stream) const { release(driver().cuStreamDestroy, stream); }
 
 Owned<CUevent> create_event(CUevent_flags flags) {
   CUevent event = nullptr;

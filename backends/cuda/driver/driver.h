@@ -15,21 +15,20 @@
 
 namespace fuseline::cuda {
 
+// The functions that every driver of CUDA 12 has.
 struct Driver {
   SharedLibrary library{"libcuda.so.1"};
   FUSELINE_IMPORT(cuCtxGetCurrent);
   FUSELINE_IMPORT(cuCtxGetDevice);
   FUSELINE_IMPORT(cuCtxSetCurrent);
-  FUSELINE_IMPORT(cuDevResourceGenerateDesc);
   FUSELINE_IMPORT(cuDeviceGetAttribute);
-  FUSELINE_IMPORT(cuDeviceGetDevResource);
+  FUSELINE_IMPORT(cuDeviceGetCount);
   FUSELINE_IMPORT(cuDeviceGetName);
   FUSELINE_IMPORT(cuDevicePrimaryCtxRetain);
   FUSELINE_IMPORT(cuDeviceTotalMem);
   FUSELINE_IMPORT(cuDriverGetVersion);
   FUSELINE_IMPORT(cuEventCreate);
   FUSELINE_IMPORT(cuEventDestroy);
-  FUSELINE_IMPORT(cuEventElapsedTime);
   FUSELINE_IMPORT(cuEventQuery);
   FUSELINE_IMPORT(cuEventRecord);
   FUSELINE_IMPORT(cuEventSynchronize);
@@ -45,8 +44,6 @@ struct Driver {
   FUSELINE_IMPORT(cuGraphMemsetNodeGetParams);
   FUSELINE_IMPORT(cuGraphNodeGetType);
   FUSELINE_IMPORT(cuGraphRetainUserObject);
-  FUSELINE_IMPORT(cuGreenCtxCreate);
-  FUSELINE_IMPORT(cuGreenCtxStreamCreate);
   FUSELINE_IMPORT(cuInit);
   FUSELINE_IMPORT(cuLaunchKernelEx);
   FUSELINE_IMPORT(cuMemAddressFree);
@@ -73,7 +70,6 @@ struct Driver {
   FUSELINE_IMPORT(cuStreamCreate);
   FUSELINE_IMPORT(cuStreamDestroy);
   FUSELINE_IMPORT(cuStreamEndCapture);
-  FUSELINE_IMPORT(cuStreamGetCaptureInfo_v3);
   FUSELINE_IMPORT(cuStreamGetId);
   FUSELINE_IMPORT(cuStreamIsCapturing);
   FUSELINE_IMPORT(cuStreamQuery);
@@ -82,6 +78,11 @@ struct Driver {
   FUSELINE_IMPORT(cuThreadExchangeStreamCaptureMode);
   FUSELINE_IMPORT(cuUserObjectCreate);
   FUSELINE_IMPORT(cuUserObjectRelease);
+
+  // CUDA 13's header has only a later version of this, which the first drivers of CUDA 12 lack.
+  using GetCaptureInfo = CUresult (*)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                      const CUgraphNode**, std::size_t*);
+  GetCaptureInfo get_capture_info = library.function<GetCaptureInfo>("cuStreamGetCaptureInfo_v2");
 };
 
 // Throws kUnavailable if there is no driver.
@@ -95,12 +96,16 @@ struct Gpu {
   CUcontext context;
   Target target;
   std::int64_t memory_bytes;
+  bool has_virtual_memory;  // Some virtual GPUs do not.
 };
 
 // Throws kUnavailable if there is no usable one, as in the child of a process that used it.
 const Gpu& gpu(int index);
 // That of this thread's innermost GpuScope, or else the default one.
 const Gpu& gpu();
+
+// The same, but null where that would be the default one, which it then does not open.
+const Gpu* gpu_in_scope();
 
 // What `make` gives on its first call for the GPU `index`. Each lambda has items of its own, which
 // are never destroyed, since static sessions may outlive them.
@@ -119,7 +124,7 @@ auto& per_gpu(int index, const Make& make) {
 bool is_gpu_lost_to_fork();
 
 // Makes a GPU's context current, and lets this thread allocate and wait although a stream is
-// being captured. Every call into CUDA, but `release`, is made inside one.
+// being captured. Every call into CUDA, but those of a Release, is made inside one.
 class GpuScope {
  public:
   explicit GpuScope(const Gpu& entered = gpu());
@@ -133,20 +138,26 @@ class GpuScope {
   CUstreamCaptureMode previous_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-// For destructors. Errors are ignored: there is no one to tell, and at exit the driver may be gone.
-template <class... Arguments>
-void release(CUresult (*destroy)(Arguments...), std::type_identity_t<Arguments>... arguments) {
-  if (is_gpu_lost_to_fork()) return;
-  const GpuScope scope;
-  destroy(arguments...);
-}
+// Destroys what was made in the same GpuScope as itself, in that GPU's context. It is for
+// destructors, and ignores errors: there is no one to tell, and at exit the driver may be gone.
+class Release {
+ public:
+  template <class... Arguments>
+  void operator()(CUresult (*destroy)(Arguments...),
+                  std::type_identity_t<Arguments>... arguments) const {
+    if (is_gpu_lost_to_fork()) return;
+    const GpuScope scope(owner_ != nullptr ? *owner_ : gpu());
+    destroy(arguments...);
+  }
 
-struct Release {
-  void operator()(CUevent event) const;
-  void operator()(CUgraph graph) const;
-  void operator()(CUgraphExec graph) const;
-  void operator()(CUmodule module) const;
-  void operator()(CUstream stream) const;
+  void operator()(CUevent event) const { (*this)(driver().cuEventDestroy, event); }
+  void operator()(CUgraph graph) const { (*this)(driver().cuGraphDestroy, graph); }
+  void operator()(CUgraphExec graph) const { (*this)(driver().cuGraphExecDestroy, graph); }
+  void operator()(CUmodule module) const { (*this)(driver().cuModuleUnload, module); }
+  void operator()(CUstream stream) const { (*this)(driver().cuStreamDestroy, stream); }
+
+ private:
+  const Gpu* owner_ = gpu_in_scope();
 };
 
 template <class Handle>

@@ -1,19 +1,19 @@
-#include <cublasLt.h>
 #include <cudnn.h>
 #include <nvrtc.h>
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/driver.h"
+#include "backends/cuda/driver/toolkit.h"
 #include "backends/cuda/execution/kernel_cache.h"
 
 namespace fuseline::cuda {
 namespace {
 
-// `read` gives the version of the library `file`.
-template <class Read>
-std::string version_or_error(const std::string& file, Read read) {
+// `read` gives the version of the library that `open` gives.
+template <class Open, class Read>
+std::string version_or_error(Open open, Read read) {
   try {
-    const SharedLibrary library(file);
+    const SharedLibrary library = open();
     return absl::StrCat(read(library), " (", library.path(), ")");
   } catch (const Error& error) {
     return absl::StrCat("missing: ", error.what());
@@ -43,16 +43,22 @@ auto version_from(const char* function) {
 
 }  // namespace
 
+bool has_gpu() {
+  if (is_gpu_lost_to_fork() || !driver_version()) return false;
+  const CUresult result = SharedLibrary("libcuda.so.1").function<decltype(&cuInit)>("cuInit")(0);
+  return result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_NOT_INITIALIZED;
+}
+
 std::vector<std::pair<std::string, std::string>> describe_environment() {
   const std::filesystem::path cache = kernel_cache_folder();
   return {
-      {"CUDA driver", version_or_error("libcuda.so.1", driver_version_in)},
-      {"NVRTC",
-       version_or_error(absl::StrCat("libnvrtc.so.", CUDA_VERSION / 1000), nvrtc_version_in)},
-      {"cuBLASLt", version_or_error(absl::StrCat("libcublasLt.so.", CUBLAS_VER_MAJOR),
-                                    version_from("cublasLtGetVersion"))},
-      {"cuDNN", version_or_error(absl::StrCat("libcudnn.so.", CUDNN_MAJOR),
-                                 version_from("cudnnGetVersion"))},
+      {"CUDA driver",
+       version_or_error([] { return SharedLibrary("libcuda.so.1"); }, driver_version_in)},
+      {"NVRTC", version_or_error(nvrtc_library, nvrtc_version_in)},
+      {"cuBLASLt", version_or_error(cublas_library, version_from("cublasLtGetVersion"))},
+      {"cuDNN",
+       version_or_error([] { return SharedLibrary(absl::StrCat("libcudnn.so.", CUDNN_MAJOR)); },
+                        version_from("cudnnGetVersion"))},
       {"kernel cache", cache.empty() ? "none" : cache.string()},
   };
 }

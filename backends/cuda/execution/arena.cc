@@ -40,22 +40,37 @@ CUresult map_new_memory(CUdeviceptr at, std::int64_t bytes) {
 }  // namespace
 
 Arena::Arena(std::int64_t capacity)
-    : page_bytes_(device_page_bytes()), capacity_(round_up(capacity, page_bytes_)) {
+    : page_bytes_(gpu().has_virtual_memory ? device_page_bytes() : 0), capacity_(capacity) {
+  if (page_bytes_ == 0) return;
+  capacity_ = round_up(capacity, page_bytes_);
   check(driver().cuMemAddressReserve(&base_, capacity_, 0, 0, 0), "reserving addresses");
 }
 
 Arena::~Arena() {
+  if (page_bytes_ == 0) {
+    if (mapped_ > 0) release_(driver().cuMemFree, base_);
+    return;
+  }
   CUdeviceptr at = base_;
   for (const std::int64_t bytes : chunks_) {
-    release(driver().cuMemUnmap, at, bytes);
+    release_(driver().cuMemUnmap, at, bytes);
     at += bytes;
   }
-  release(driver().cuMemAddressFree, base_, capacity_);
+  release_(driver().cuMemAddressFree, base_, capacity_);
+}
+
+bool Arena::allocate_once(std::int64_t bytes) {
+  const CUresult result = driver().cuMemAlloc(&base_, bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return false;
+  check(result, "allocating the workspace");
+  capacity_ = mapped_ = bytes;
+  return true;
 }
 
 bool Arena::grow_to(std::int64_t bytes) {
   if (bytes <= mapped_) return true;
   if (bytes > capacity_) return false;
+  if (page_bytes_ == 0) return allocate_once(bytes);
   const std::int64_t more = round_up(bytes, page_bytes_) - mapped_;
   const CUresult result = map_new_memory(base_ + mapped_, more);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return false;

@@ -8,7 +8,8 @@
 namespace fuseline::cuda {
 
 // Device memory that grows in place: a reserved range of addresses, with memory mapped into it as
-// it is needed. Growing therefore waits for no work in flight and makes no graph stale.
+// it is needed. Growing therefore waits for no work in flight and makes no graph stale. On a GPU
+// without virtual memory, it is one allocation, whose first size is also its capacity.
 class Arena {
  public:
   explicit Arena(std::int64_t capacity);
@@ -25,7 +26,10 @@ class Arena {
   [[nodiscard]] bool grow_to(std::int64_t bytes);
 
  private:
-  std::int64_t page_bytes_;
+  [[nodiscard]] bool allocate_once(std::int64_t bytes);
+
+  Release release_;
+  std::int64_t page_bytes_;  // 0 without virtual memory.
   std::int64_t capacity_;
   std::int64_t mapped_ = 0;
   CUdeviceptr base_ = 0;

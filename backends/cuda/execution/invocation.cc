@@ -64,7 +64,10 @@ void Invocation::take_memory() {
 
 DeferredError::Word* Invocation::error_word() {
   if (!prepared_.may_raise_alarm) return nullptr;
-  if (!waits()) return addresses_.deferred_error->word(allocate_page_locked);
+  if (!waits()) {
+    return addresses_.deferred_error->word(
+        [](std::int64_t bytes) { return allocate_page_locked(bytes, gpu().device); });
+  }
   workspace().pinned().error_word = nullptr;
   return &workspace().pinned().error_word;
 }

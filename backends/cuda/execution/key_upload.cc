@@ -60,7 +60,7 @@ class KeyUploader {
 
   [[nodiscard]] Tensor capture_upload(const Lane& lane) const {
     const auto key = std::make_shared<CapturedKey>(
-        CapturedKey{keys_, allocate_page_locked(kKeyBytes), allocate(kKeyBytes, index_)});
+        CapturedKey{keys_, allocate_page_locked(kKeyBytes, index_), allocate(kKeyBytes, index_)});
     keep_for_graph(lane, key);
     const auto launch = driver().library.function<decltype(&cuLaunchHostFunc)>("cuLaunchHostFunc");
     check(launch(lane.stream, CapturedKey::draw, key.get()), "capturing a random key");

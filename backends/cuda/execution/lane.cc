@@ -8,8 +8,7 @@ Lane Lane::of(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t capture = 0;
   CUgraph graph = nullptr;
-  check(driver().cuStreamGetCaptureInfo_v3(stream, &status, &capture, &graph, nullptr, nullptr,
-                                           nullptr),
+  check(driver().get_capture_info(stream, &status, &capture, &graph, nullptr, nullptr),
         "examining the stream");
   if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE) return {stream, capture, graph};
   if (status != CU_STREAM_CAPTURE_STATUS_NONE) invalid("the stream's capture has already failed");

@@ -19,19 +19,28 @@ std::uint64_t allocation_id(CUdeviceptr address) {
   return result == CUDA_SUCCESS ? id : 0;
 }
 
+// Drivers have these from CUDA 12.5 on.
+struct GreenContexts {
+  const SharedLibrary& library = driver().library;
+  FUSELINE_IMPORT(cuDevResourceGenerateDesc);
+  FUSELINE_IMPORT(cuDeviceGetDevResource);
+  FUSELINE_IMPORT(cuGreenCtxCreate);
+  FUSELINE_IMPORT(cuGreenCtxStreamCreate);
+};
+
 // Its context has all of the GPU's processors, and takes a millisecond and 4 MiB to make.
 CUstream create_green_stream() {
+  const GreenContexts api;
   CUdevResource processors = {};
-  check(driver().cuDeviceGetDevResource(gpu().device, &processors, CU_DEV_RESOURCE_TYPE_SM),
+  check(api.cuDeviceGetDevResource(gpu().device, &processors, CU_DEV_RESOURCE_TYPE_SM),
         kBuildingGraph);
   CUdevResourceDesc description = nullptr;
-  check(driver().cuDevResourceGenerateDesc(&description, &processors, 1), kBuildingGraph);
+  check(api.cuDevResourceGenerateDesc(&description, &processors, 1), kBuildingGraph);
   CUgreenCtx context = nullptr;
-  check(driver().cuGreenCtxCreate(&context, description, gpu().device, CU_GREEN_CTX_DEFAULT_STREAM),
+  check(api.cuGreenCtxCreate(&context, description, gpu().device, CU_GREEN_CTX_DEFAULT_STREAM),
         kBuildingGraph);
   CUstream stream = nullptr;
-  check(driver().cuGreenCtxStreamCreate(&stream, context, CU_STREAM_NON_BLOCKING, 0),
-        kBuildingGraph);
+  check(api.cuGreenCtxStreamCreate(&stream, context, CU_STREAM_NON_BLOCKING, 0), kBuildingGraph);
   return stream;
 }
 

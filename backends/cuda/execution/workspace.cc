@@ -13,7 +13,7 @@ namespace fuseline::cuda {
 
 PinnedMemory& Workspace::pinned() {
   if (pinned_ == nullptr) {
-    pinned_ = allocate_page_locked(sizeof(PinnedMemory));
+    pinned_ = allocate_page_locked(sizeof(PinnedMemory), device_);
     new (pinned_.get()) PinnedMemory;
     // Outputs come back in one copy, with the gaps between them, which nothing else writes.
     enqueue_fill(pinned_mirror(), 0, kPinnedBytes, lane_.stream);
@@ -39,7 +39,7 @@ bool Workspace::is_idle() const {
 }
 
 void Workspace::wait_for_last_call() const {
-  release(driver().cuEventSynchronize, last_call_.get());
+  last_call_.get_deleter()(driver().cuEventSynchronize, last_call_.get());
 }
 
 void Workspace::enter(const Lane& lane) {
@@ -69,7 +69,11 @@ class WorkspacePool {
   std::shared_ptr<Workspace> take(const WorkspaceUser& user, const Lane& lane, std::int64_t bytes) {
     bytes += Workspace::kHeadBytes;
     std::shared_ptr<Workspace> workspace = take_reusable(user, lane, bytes);
-    if (workspace == nullptr) workspace = take_new(user, bytes);
+    if (workspace == nullptr) {
+      // Where a workspace cannot grow, a larger one takes its place.
+      if (!gpu().has_virtual_memory && !lane.is_captured()) drop_unused();
+      workspace = take_new(user, bytes);
+    }
     try {
       if (bytes > workspace->arena_.mapped()) grow(*workspace, user, lane, bytes);
       workspace->enter(lane);
@@ -147,9 +151,7 @@ class WorkspacePool {
   }
 
   void grow(Workspace& workspace, const WorkspaceUser& user, const Lane& lane, std::int64_t bytes) {
-    if (!workspace.arena_.grow_to(bytes) && !lane.is_captured()) {
-      drop([](const Workspace& other) { return !other.is_held_ && other.caller_graph_.expired(); });
-    }
+    if (!workspace.arena_.grow_to(bytes) && !lane.is_captured()) drop_unused();
     if (!workspace.arena_.grow_to(bytes)) {
       std::size_t free = 0;
       std::size_t total = 0;
@@ -159,6 +161,12 @@ class WorkspacePool {
     }
     const std::scoped_lock lock(mutex_);
     workspace.owner_ = &user;
+  }
+
+  void drop_unused() {
+    drop([](const Workspace& other) {
+      return other.device_ == gpu().device && !other.is_held_ && other.caller_graph_.expired();
+    });
   }
 
   void let_go(Workspace& workspace) {

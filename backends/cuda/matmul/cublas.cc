@@ -5,13 +5,14 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/driver/toolkit.h"
 #include "backends/cuda/execution/command.h"
 
 namespace fuseline::cuda {
 namespace {
 
 struct CublasLt {
-  SharedLibrary library{absl::StrCat("libcublasLt.so.", CUBLAS_VER_MAJOR)};
+  const SharedLibrary& library = cublas_library();
   FUSELINE_IMPORT(cublasLtCreate);
   FUSELINE_IMPORT(cublasLtGetStatusString);
   FUSELINE_IMPORT(cublasLtGetVersion);

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from fuseline import _native
 from fuseline.torch._lowering.term import ELEMENTS
 
 
@@ -18,13 +18,10 @@ class Host:
     threads = staticmethod(torch.get_num_threads)
     is_profiling = staticmethod(torch._C._autograd._profiler_enabled)
     out_of_memory = torch.OutOfMemoryError
-    _gpu: ClassVar[torch.device | None] = None  # Fuseline uses one in a process.
 
     def __init__(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            Host._gpu = Host._gpu or device
-            if device != Host._gpu:
-                raise NotImplementedError(f"it is on {device}, and Fuseline runs on {Host._gpu}")
+        if device.type == "cuda" and (why := _native.why_no_gpu(device.index)):
+            raise NotImplementedError(why)
         self.dtypes = {name: dtype for dtype, name in ELEMENTS.items()}
         # `empty` takes (shape, strides, dtype). The first two go around the dispatcher, and the
         # second allocates on whichever GPU is current.

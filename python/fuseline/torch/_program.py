@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fuseline import _native
@@ -23,17 +22,16 @@ class Program:
     def __init__(self, conversion: Conversion, precision: Precision) -> None:
         device = self.device = conversion.trace.device
         parts: list[Part] = []
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            self._native = _native.Program(
-                conversion.graph,
-                device.type,
-                precision,
-                Host(device),
-                [*conversion.inputs.values()],
-                [*conversion.sizes.used],
-                [*conversion.outputs.values()],
-                functools.partial(_open_scope, parts),
-            )
+        self._native = _native.Program(
+            conversion.graph,
+            str(device),
+            precision,
+            Host(device),
+            [*conversion.inputs.values()],
+            [*conversion.sizes.used],
+            [*conversion.outputs.values()],
+            functools.partial(_open_scope, parts),
+        )
         remarks = defaultdict(list)
         for module, text in self._native.remarks():
             remarks[module].append(text)
