@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import common
 import torch
@@ -36,7 +35,10 @@ class Part:
     has_peer: bool = False
 
 
-def parts_of(modules: dict[str, Any]) -> dict[str, Part]:
+def parts_in(file: Path) -> dict[str, Part]:
+    sys.path.append(str(file.parent))
+    modules = vars(importlib.import_module(file.stem))
+
     def part(
         name: str, inputs: str, *args: object, has_peer: bool = False, **fixed: object
     ) -> Part:
@@ -139,8 +141,7 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--kernels", action="store_true", help="also print each kernel's time")
     arguments = parser.parse_args(argv)
-    sys.path.append(str(arguments.modules.parent))
-    parts = parts_of(vars(importlib.import_module(arguments.modules.stem)))
+    parts = parts_in(arguments.modules)
     print(torch.cuda.get_device_name())
     with torch.no_grad():
         common.print_table(
