@@ -91,7 +91,9 @@ std::vector<Tensor> ordered_outputs(const Tensors& outputs, const Binding& bindi
 EngineOptions engine_options(const SessionOptions& options, const Target& target) {
   const PassOptions passes = {
       .target = target, .precision = options.precision, .fusion = options.fusion};
-  return {.backend = {.passes = passes, .memory_limit = options.memory_limit},
+  return {.backend = {.passes = passes,
+                      .memory_limit = options.memory_limit,
+                      .random_keys = std::make_shared<RandomKeys>(options.seed)},
           .outputs = options.outputs};
 }
 

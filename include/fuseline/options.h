@@ -32,6 +32,8 @@ struct SessionOptions {
   std::vector<std::string> outputs;
   /// Which GPU, by its CUDA ordinal.
   int gpu_index = kDefaultGpu;
+  /// For the model's random ops. Unset, each session draws other numbers.
+  std::optional<std::uint64_t> seed;
 };
 
 }  // namespace fuseline

@@ -107,11 +107,13 @@ Precision precision_named(const std::string& name) {
 
 void construct_engine(Engine* place, const Model& model, const std::string& device,
                       const std::string& precision, bool fusion, int threads,
-                      std::int64_t memory_limit, std::vector<std::string> outputs, std::optional<std::uint64_t> seed) {
+                      std::int64_t memory_limit, std::vector<std::string> outputs,
+                      std::optional<std::uint64_t> seed) {
   const SessionOptions options = {.precision = precision_named(precision),
                                   .fusion = fusion,
                                   .memory_limit = memory_limit,
-                                  .outputs = std::move(outputs), .seed = seed};
+                                  .outputs = std::move(outputs),
+                                  .seed = seed};
   new (place) Engine(source_of(model), engine_options(options, target_named(device, threads)));
 }
 

@@ -88,7 +88,8 @@ SessionOptions session_options(const Flags& flags, const Target& target) {
           .precision = flags.precision == "strict" ? Precision::kStrict : Precision::kFast,
           .fusion = !flags.no_fusion,
           .threads = flags.threads,
-          .memory_limit = flags.memory_limit};
+          .memory_limit = flags.memory_limit,
+          .seed = flags.seed};
 }
 
 std::vector<std::pair<std::string, std::string>> input_files(const Flags& flags,

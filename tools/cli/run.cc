@@ -43,8 +43,7 @@ void run_command(const Flags& flags) {
   // A forgotten input is an error, unless --shape asks for made-up data.
   const Tensors inputs = flags.shapes.empty() ? spec.values : complete_inputs(source, spec);
   const Target target = choose_target(flags);
-  EngineOptions options = engine_options(session_options(flags, target), target);
-  options.backend.random_keys = std::make_shared<RandomKeys>(flags.seed);
+  const EngineOptions options = engine_options(session_options(flags, target), target);
   const Tensors outputs = Engine(source_of(model), options).run(inputs);
   write_outputs(flags, outputs);
   std::vector<std::vector<std::string>> rows;
