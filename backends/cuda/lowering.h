@@ -48,7 +48,7 @@ struct NodePlanner {
   [[nodiscard]] Location packed(const Location& weights) const {
     return packed_in(plan.memory, weights);
   }
-  void add(Action action) const { plan.steps.push_back({&node, std::move(action)}); }
+  void add(Action action) const { plan.steps.emplace_back(&node, std::move(action)); }
 };
 
 class Lowering {

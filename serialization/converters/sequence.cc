@@ -26,7 +26,7 @@ struct Sequence {
   static void evaluate(const Evaluation& /*evaluation*/) { refuse_open_sequence(); }
 };
 
-Values members_of(const Value* sequence) {
+const Values& members_of(const Value* sequence) {
   if (sequence->defined_by<Sequence>() == nullptr) refuse_open_sequence();
   return sequence->producer()->operands();
 }
@@ -38,13 +38,13 @@ Values as_sequence(Conversion& node, Values members) {
 }
 
 // The position that an input gives, or else the last of the `places` that are possible.
-std::int64_t position_in(const Conversion& node, int input, const Values& members,
+std::int64_t position_in(const Conversion& node, int input, std::int64_t members,
                          std::int64_t places) {
   Value* given = node.optional_input(input);
   const std::int64_t stated = given != nullptr ? node.known_size(given).constant() : places - 1;
-  const std::int64_t position = stated < 0 ? stated + std::ssize(members) : stated;
+  const std::int64_t position = stated < 0 ? stated + members : stated;
   if (position < 0 || position >= places) {
-    invalid("position ", stated, " is out of range for a sequence of ", members.size());
+    invalid("position ", stated, " is out of range for a sequence of ", members);
   }
   return position;
 }
@@ -54,20 +54,21 @@ Values convert_sequence_construct(Conversion& node) {
 }
 
 Values convert_sequence_at(Conversion& node) {
-  const Values members = members_of(node.input(0));
-  return {members[position_in(node, 1, members, std::ssize(members))]};
+  const Values& members = members_of(node.input(0));
+  return {members[position_in(node, 1, std::ssize(members), std::ssize(members))]};
 }
 
 Values convert_sequence_insert(Conversion& node) {
   Values members = members_of(node.input(0));
-  members.insert(members.begin() + position_in(node, 2, members, std::ssize(members) + 1),
-                 node.input(1));
+  members.insert(
+      members.begin() + position_in(node, 2, std::ssize(members), std::ssize(members) + 1),
+      node.input(1));
   return as_sequence(node, std::move(members));
 }
 
 Values convert_sequence_erase(Conversion& node) {
   Values members = members_of(node.input(0));
-  members.erase(members.begin() + position_in(node, 1, members, std::ssize(members)));
+  members.erase(members.begin() + position_in(node, 1, std::ssize(members), std::ssize(members)));
   return as_sequence(node, std::move(members));
 }
 
