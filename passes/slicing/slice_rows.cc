@@ -158,13 +158,18 @@ void drop_unused_results(const Node& node, Graph& graph) {
 void run_in_slices(const Stretch& stretch, int count, Graph& graph) {
   const Dim& extent = stretch.root->shape()[stretch.axis];
   Values slices;
+  Dim start = 0;
   for (int slice = 0; slice < count; ++slice) {
-    const Dim start = floor_div(extent * slice, count);
-    slices.push_back(
-        add_slice_of(stretch, start, floor_div(extent * (slice + 1), count) - start, graph));
+    // Unlike a difference of bounds, this is provably not negative, which some kernels ask of sizes.
+    const Dim size = floor_div(extent + slice, count);
+    slices.push_back(add_slice_of(stretch, start, size, graph));
+    start = start + size;
   }
+  // The sizes add up to the extent, though not provably.
   Node* last = stretch.root->producer();
-  graph.replace_uses(stretch.root, graph.add(Concat{stretch.axis}, slices, last->name())->result());
+  Value* joined = graph.add(Concat{stretch.axis}, slices, last->name())->result();
+  graph.replace_uses(stretch.root,
+                     graph.add(Reshape{stretch.root->shape()}, {joined}, last->name())->result());
   graph.release_if_unused(last);
   for (const Stretch::Member& member : stretch.members) {
     drop_unused_results(*member.node, graph);
