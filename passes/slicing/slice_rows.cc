@@ -160,7 +160,7 @@ void run_in_slices(const Stretch& stretch, int count, Graph& graph) {
   Values slices;
   Dim start = 0;
   for (int slice = 0; slice < count; ++slice) {
-    // Unlike a difference of bounds, this is provably not negative, which some kernels ask of sizes.
+    // Unlike a difference of bounds, this is provably not negative, as some kernels ask.
     const Dim size = floor_div(extent + slice, count);
     slices.push_back(add_slice_of(stretch, start, size, graph));
     start = start + size;

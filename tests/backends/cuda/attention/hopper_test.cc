@@ -6,6 +6,7 @@
 #include "tests/backends/cuda/plans.h"
 #include "tests/support/attention_graphs.h"
 #include "tests/support/conformance.h"
+#include "tests/support/pair_blocks.h"
 
 namespace fuseline {
 namespace {
@@ -87,6 +88,17 @@ TEST(HopperAttentionPlan, CopiesABiasOnlyIfItsLinesAreMisaligned) {
   };
   EXPECT_EQ(steps(40), 1);
   EXPECT_EQ(steps(41), 2);
+}
+
+TEST(HopperAttentionPlan, TakesEverySliceOfATriangleAttention) {
+  Graph graph = triangle_attention_graph({.type = kBFloat16, .width = 128, .hidden = 128});
+  const PassOptions options = {.target = Target::h100(),
+                               .slicing = {4, {{"batch", 1}, {"n", 4096}}}};
+  optimize(graph, options);
+  std::vector<std::string> entries;
+  for (const auto& kernel : cuda::kernels_of(graph, options)) entries.push_back(kernel->entry);
+  EXPECT_THAT(entries, testing::Contains("hopper_attention_kernel"));
+  EXPECT_THAT(entries, testing::Not(testing::Contains(testing::HasSubstr("streaming"))));
 }
 
 }  // namespace
