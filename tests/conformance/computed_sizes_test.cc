@@ -255,8 +255,8 @@ TEST(ComputedSizes, RandomOnesKeepTheirDistribution) {
   std::array<int, 3> counts = {};
   for (int call = 0; call < kCalls; ++call)
     ++counts.at(engine.run(on_x({0.5, 0.5})).at("y").size());
-  EXPECT_NEAR(counts[0], kCalls / 4, 80);
-  EXPECT_NEAR(counts[1], kCalls / 2, 90);
+  EXPECT_NEAR(counts[0], kCalls * 0.25, 80);
+  EXPECT_NEAR(counts[1], kCalls * 0.5, 90);
 }
 
 TEST(ComputedSizes, AreExported) {

@@ -38,9 +38,11 @@ CONFORMANCE_TEST(SessionMemory, RunningOutSaysHowMuchWasNeeded) {
         value_or_throw(Session::create(model, {.device = device_of_test(), .outputs = {output}}));
     const absl::Status status = session.run(too_many).status();
     EXPECT_TRUE(absl::IsResourceExhausted(status)) << status;
-    EXPECT_THAT(status.ToString(),
-                testing::ContainsRegex(
-                    absl::StrCat("needs ", kSquareBytes / 10'000'000'000, "[0-9]{10} bytes")));
+    // A GPU tries slices of a value that is no output, and tells what the finest would need.
+    const bool is_sliced = device_of_test() == Device::kCuda && std::string_view(output) == "sums";
+    const std::int64_t needed = kSquareBytes / (is_sliced ? 32 : 1);
+    EXPECT_THAT(status.ToString(), testing::ContainsRegex(absl::StrCat(
+                                       "needs ", needed / 10'000'000'000, "[0-9]{10} bytes")));
     EXPECT_EQ(real_at(value_or_throw(session.run(ones(9))).at(output), 8), value);
   }
 }

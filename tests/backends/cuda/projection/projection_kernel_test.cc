@@ -32,7 +32,8 @@ int expect_clean_projections(Graph graph, const Target& target) {
   for (const auto& kernel : cuda::kernels_of(graph, options)) {
     if (kernel->entry != "fused_projection" && kernel->entry != "repair_sums") continue;
     const cuda::CompiledKernel result = cuda::compile(*kernel, target);
-    EXPECT_EQ(result.spilled_bytes(), 0) << "sm_" << target.compute_capability << "\n" << kernel->source;
+    EXPECT_EQ(result.spilled_bytes(), 0) << "sm_" << target.compute_capability << "\n"
+                                         << kernel->source;
     EXPECT_EQ(result.log.find("Performance Loss"), std::string::npos) << result.log;
     EXPECT_EQ(result.log.find("warning"), std::string::npos) << result.log;
     compiled += kernel->entry == "fused_projection" ? 1 : 0;
@@ -133,7 +134,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         KernelCase{"Resident", {.width = 128, .hidden = 128}},
         KernelCase{"Streamed", {.width = 384, .hidden = 128, .mask = kInt64}},
-        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}, false, 2, 0},
+        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}, false, 2, 1},
         KernelCase{"GateRecomputed",
                    {.width = 128, .hidden = 128, .biases = true, .gate_last = true}},
         KernelCase{"WidestPlanes",
