@@ -147,7 +147,8 @@ def print_kernels(title: str, replay: Callable[[], object]) -> None:
         print(f"{sum(each):8.0f} {len(each):4} x {name}:", *(f"{us:.1f}" for us in each[:12]))
 
 
-def measure(name: str, arguments: argparse.Namespace) -> dict[str, float]:
+def measure(name: str, arguments: argparse.Namespace) -> tuple[dict[str, float], list[str]]:
+    """Each runner's time, and the runners whose error is over the limit."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         case = CASES[name]()
@@ -155,7 +156,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, float]:
     exact = copy.deepcopy(case.module).float()(
         *(x.float() if x.is_floating_point() else x for x in case.inputs.values())
     )
-    times = {}
+    times, inexact = {}, []
     for runner in arguments.runners:
         call = call_of(runner, case)  # It holds the weights that the replay reads.
         replay, result = captured(call)
@@ -163,10 +164,10 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, float]:
         error = float((result - exact).norm() / exact.norm())
         print(f"{name}, {runner}: {times[runner]:.0f} us, error {error:.1e}", flush=True)
         if not error <= MOST_ERROR:
-            raise RuntimeError(f"{name} is wrong in {runner}")
+            inexact.append(f"{name} in {runner}")
         if arguments.kernels:
             print_kernels(f"{name}, {runner}", replay)
-    return times
+    return times, inexact
 
 
 def main(argv: list[str]) -> None:
@@ -177,9 +178,11 @@ def main(argv: list[str]) -> None:
     arguments = parser.parse_args(argv)
     rows: list[list[object]] = []
     gains = []
+    failures = []
     with torch.no_grad():
         for name in arguments.models:
-            times = measure(name, arguments)
+            times, inexact = measure(name, arguments)
+            failures += inexact
             rows.append([name, *map(times.get, RUNNERS), None])
             if times.keys() >= {"Fuseline", "torch.compile"}:
                 gains.append(times["torch.compile"] / times["Fuseline"])
@@ -188,3 +191,5 @@ def main(argv: list[str]) -> None:
         rows.append(["geomean", *[None] * len(RUNNERS), statistics.geometric_mean(gains)])
     print(torch.cuda.get_device_name())
     common.print_table(["us", *RUNNERS, "speed over torch.compile"], rows)
+    if failures:
+        raise RuntimeError(f"the error is over {MOST_ERROR} for {', '.join(failures)}")
