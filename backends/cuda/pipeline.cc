@@ -1,7 +1,7 @@
 // The passes for a GPU, and what its kernels can take.
 #include "backends/cuda/backend.h"
 #include "backends/cuda/recurrent/limits.h"
-#include "backends/cuda/window/kernels.h"
+#include "backends/cuda/window/limits.h"
 #include "ops/fused/scaled.h"
 #include "passes/passes.h"
 #include "passes/projection/body.h"

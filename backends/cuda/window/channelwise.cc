@@ -9,13 +9,7 @@
 namespace fuseline::cuda {
 namespace {
 
-constexpr std::int64_t kMostUnrolledTaps = 128;
 constexpr int kChannelwiseThreads = 128;
-
-const std::vector<Window>& windows_of(const Node& node) {
-  const auto* pool = node.as<Pool>();
-  return pool != nullptr ? pool->windows : node.as<Convolution>()->windows;
-}
 
 // The kernel knows only images, so a signal is one row.
 template <class T>
@@ -103,26 +97,6 @@ class ChannelwiseLowering final : public Lowering {
 };
 
 }  // namespace
-
-bool suits_channelwise_kernel(const Node& node) {
-  constexpr std::int64_t kLongestReach = 1 << 16;
-  constexpr std::int64_t kMostChannels = 1 << 20;
-  if (node.as<Pool>() == nullptr && (!is_depthwise(node) || node.as<Convolution>()->transposed)) {
-    return false;
-  }
-  const Value* x = node.operand(0);
-  const Dim& channels = x->shape()[1];
-  if (x->element() == ElementType::kFloat64 || x->rank() > 4 || !channels.is_constant() ||
-      channels == 0 || channels.constant() > kMostChannels) {
-    return false;
-  }
-  std::int64_t taps = 1;
-  for (const Window& w : windows_of(node)) {
-    if (std::max({w.span(), w.stride, w.pad_before, w.pad_after}) > kLongestReach) return false;
-    taps *= w.size;
-  }
-  return taps <= kMostUnrolledTaps;
-}
 
 std::unique_ptr<Lowering> lower_channelwise(const Graph& body, const PassOptions& options) {
   return std::make_unique<ChannelwiseLowering>(body, options);

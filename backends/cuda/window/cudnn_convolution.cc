@@ -81,12 +81,6 @@ class CudnnChannelsLastLowering final : public Lowering {
 
 }  // namespace
 
-bool may_use_cudnn(const Node& node) {
-  const std::int64_t groups = node.as<Convolution>()->groups;
-  const bool has_single_channels = groups > 1 && node.operand(0)->shape()[1] == groups;
-  return node.result()->element() != ElementType::kFloat64 && !has_single_channels;
-}
-
 std::optional<LibraryConvolution> cudnn_convolution(const Node& node, const Sizes& sizes,
                                                     Precision precision) {
   const ElementType type = node.result()->element();
@@ -124,12 +118,6 @@ LibraryConvolution with_two_spatial_axes(LibraryConvolution c) {
     shape->insert(shape->begin() + 2, 1);
   }
   return c;
-}
-
-bool suits_cudnn_channels_last(const Node& node, Precision precision) {
-  const auto* op = node.as<Convolution>();
-  return op != nullptr && (op->groups > 1 || op->transposed) && may_use_cudnn(node) &&
-         may_use_tensor_cores(node.result()->element(), precision) && !is_depthwise(node);
 }
 
 std::unique_ptr<Lowering> lower_cudnn_channels_last(const Node& fusion,

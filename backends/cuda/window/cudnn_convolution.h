@@ -4,11 +4,9 @@
 #include <optional>
 
 #include "backends/cuda/lowering.h"
+#include "backends/cuda/window/limits.h"
 
 namespace fuseline::cuda {
-
-// Whether any sizes of the Conv `node` would.
-bool may_use_cudnn(const Node& node);
 
 // Without its locations. Unset if these sizes are for the plain kernel. If its input has another
 // shape than the node's, the caller must make that padded copy.

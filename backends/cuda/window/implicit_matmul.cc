@@ -16,8 +16,6 @@ constexpr int kSumsPadding = 8;
 constexpr int kMostDepthSplits = 8;
 // So few go through L1. Every block would ask the same few slices of L2 for them.
 constexpr std::int64_t kMostCachedWeightBytes = 32 << 10;
-// The tensor cores' sums lose a little with each term, and the kernel holds offsets in 32 bits.
-constexpr std::int64_t kMostPatchElements = 1 << 18;
 
 // A convolution as a product of [pixels, depth] and [filters, depth].
 struct PatchProduct {
@@ -188,23 +186,6 @@ class ImplicitMatmulLowering final : public Lowering {
 };
 
 }  // namespace
-
-bool suits_implicit_matmul(const Node& node, Precision precision) {
-  constexpr std::int64_t kLongestReach = 1 << 20;
-  const auto* op = node.as<Convolution>();
-  if (op == nullptr || op->groups != 1 || op->transposed || is_depthwise(node)) return false;
-  const Value* weights = node.operand(1);
-  if (!may_use_tensor_cores(weights->element(), precision) || !is_static(weights->shape())) {
-    return false;
-  }
-  const std::int64_t count = element_count(weights->shape()).constant();
-  return count > 0 && count <= std::numeric_limits<int>::max() / 4 &&
-         count / weights->shape()[0].constant() <= kMostPatchElements &&
-         node.operand(0)->shape()[1].is_constant() &&
-         std::ranges::all_of(op->windows, [](const Window& w) {
-           return std::max(w.pad_before, w.pad_after) < kLongestReach;
-         });
-}
 
 std::unique_ptr<Lowering> lower_implicit_matmul(const Graph& body, const PassOptions& options) {
   return std::make_unique<ImplicitMatmulLowering>(body, options);

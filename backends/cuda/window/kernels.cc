@@ -19,13 +19,6 @@ Extents image_extents(const Value* tensor, const Sizes& sizes) {
   return sides;
 }
 
-ChannelsLast channels_last_support(const Node& node, Precision precision) {
-  if (suits_channelwise_kernel(node) || suits_implicit_matmul(node, precision)) {
-    return ChannelsLast::kWithEpilogue;
-  }
-  return suits_cudnn_channels_last(node, precision) ? ChannelsLast::kAlone : ChannelsLast::kNo;
-}
-
 std::unique_ptr<Lowering> lower_window_fusion(const Node& node, const LoweringContext& context) {
   const Graph& body = *fusion_body(node, kWindowFusion);
   const Node& anchor = *WindowBody(body).anchor;
