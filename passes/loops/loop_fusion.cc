@@ -184,15 +184,19 @@ class ClusterMerger {
   std::map<std::tuple<const Node*, std::string, int>, int> writers_;
 };
 
-// What a fusion of `members` must give. A Reshape on the way out stays outside, where it is free.
+// What a fusion of `members` must give. A Reshape on the way out stays outside, where it is free,
+// unless only an assumption says that its operand is as large as the domain.
 Values fusion_results(const std::vector<Node*>& members) {
   const absl::flat_hash_set<const Node*> inside(members.begin(), members.end());
+  const auto stays_outside = [&](const Value* value) {
+    return value->defined_by<Reshape>() != nullptr &&
+           (element_count(value->source()->shape()) == element_count(value->shape()) ||
+            !inside.contains(value->source()->producer()));
+  };
   absl::flat_hash_set<const Value*> seen;
   Values results;
   for (Value* value : escaping_values(members)) {
-    while (inside.contains(value->producer()) && value->defined_by<Reshape>() != nullptr) {
-      value = value->source();
-    }
+    while (inside.contains(value->producer()) && stays_outside(value)) value = value->source();
     if (inside.contains(value->producer()) && seen.insert(value).second) results.push_back(value);
   }
   return results;

@@ -265,5 +265,21 @@ CONFORMANCE_TEST(Reductions, MeanAndVarianceOfInfinities) {
   }
 }
 
+// Only an assumption of the graph says that 4 divides n.
+CONFORMANCE_TEST(Loops, GiveAReshapeWhoseCountIsOnlyAssumed) {
+  for (const bool reduces : {false, true}) {
+    Sketch g;
+    Value* x = g.apply(PointwiseKind::kExp, g.input(ElementType::kFloat32, {g.n, g.m}));
+    Value* groups = g.reshape(x, {floor_div(g.n, 4), 4, g.m});
+    g.output(groups);
+    g.output(reduces ? g.emit(Softmax{}, {groups}) : g.apply(PointwiseKind::kTanh, groups));
+    g.check({{4, 3}, {44, 8}});
+
+    const Graph fused = g.optimized(Target::h100());
+    ASSERT_NE(fused.outputs()[1]->defined_by<Fusion>(), nullptr);
+    EXPECT_EQ(fused.outputs()[0]->producer(), fused.outputs()[1]->producer());
+  }
+}
+
 }  // namespace
 }  // namespace fuseline
