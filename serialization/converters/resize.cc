@@ -214,7 +214,10 @@ Coordinates source_positions(Conversion& node, const ResizedAxis& resized, const
   const Coordinates scale = x.like(resized.scale);
   const Coordinates center = (x + 0.5) / scale;
   if (geometry == "half_pixel") return center - 0.5;
-  if (geometry == "half_pixel_symmetric") return center - 0.5 + (in - out / scale) / 2.0;
+  if (geometry == "half_pixel_symmetric") {
+    // The standard's formula, measured from the two middles: its one quotient is exact at a tie.
+    return (x - (out - 1.0) / 2.0) / scale + (in - 1.0) / 2.0;
+  }
   if (geometry == "pytorch_half_pixel") return (center - 0.5).where(out.is_above(1.0), 0.0);
   if (geometry == "tf_half_pixel_for_nn") return center;
   if (geometry == "asymmetric") return x / scale;

@@ -249,21 +249,46 @@ Tensor counting(Extents shape) {
   return floats(std::move(shape), sliced_places(count, 0, count, 1));
 }
 
+Model nearest_resize(double scale, const char* geometry, const char* rounding) {
+  return model_of({{float_port("x", {"n"})},
+                   {{"y"}},
+                   {{"scale", floats({1}, {scale})}},
+                   {{"Resize",
+                     {"x", "", "scale"},
+                     {"y"},
+                     {{"coordinate_transformation_mode", geometry}, {"nearest_mode", rounding}}}}});
+}
+
 CONFORMANCE_TEST(Import, AFloat32ScaleStandsForItsRatio) {
-  const auto resized = [](double scale, const char* geometry, const char* rounding) {
-    return model_of(
-        {{float_port("x", {"n"})},
-         {{"y"}},
-         {{"scale", floats({1}, {scale})}},
-         {{"Resize",
-           {"x", "", "scale"},
-           {"y"},
-           {{"coordinate_transformation_mode", geometry}, {"nearest_mode", rounding}}}}});
-  };
-  expect_gives(resized(1.0 / 3, "asymmetric", "floor"),
+  expect_gives(nearest_resize(1.0 / 3, "asymmetric", "floor"),
                {{{{"x", counting({12})}}, floats({4}, {0, 3, 6, 9})}});
-  expect_gives(resized(1.0 / 6, "half_pixel", "round_prefer_ceil"),
+  expect_gives(nearest_resize(1.0 / 6, "half_pixel", "round_prefer_ceil"),
                {{{{"x", counting({18})}}, floats({3}, {3, 9, 15})}});
+}
+
+// The standard's position is in / 2 * (1 - out / (scale * in)) + (i + 0.5) / scale - 0.5. Here it
+// is a quotient of whole numbers, so each rounding is exact.
+CONFORMANCE_TEST(Import, ASymmetricResizeRoundsItsTiesAsAsked) {
+  for (const auto& [above, below] : {std::pair(3, 4), {3, 2}, {5, 4}}) {
+    const std::int64_t unit = std::int64_t{2} * above;
+    for (const auto& [rounding, nudge] : {std::pair<const char*, std::int64_t>("floor", 0),
+                                          {"ceil", unit - 1},
+                                          {"round_prefer_floor", unit / 2 - 1},
+                                          {"round_prefer_ceil", unit / 2}}) {
+      std::vector<std::pair<Tensors, Tensor>> calls;
+      for (std::int64_t in = 3; in < 16; ++in) {
+        const std::int64_t out = in * above / below;
+        std::vector<double> places;
+        for (std::int64_t i = 0; i < out; ++i) {
+          const std::int64_t units = in * above - out * below + (2 * i + 1) * below - above;
+          places.push_back(
+              static_cast<double>(std::clamp<std::int64_t>((units + nudge) / unit, 0, in - 1)));
+        }
+        calls.push_back({{{"x", counting({in})}}, floats({out}, places)});
+      }
+      expect_gives(nearest_resize(1.0 * above / below, "half_pixel_symmetric", rounding), calls);
+    }
+  }
 }
 
 CONFORMANCE_TEST(Import, ASliceMayEndPastAnOpenAxis) {
