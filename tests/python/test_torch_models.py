@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch import nn
 from torch.utils import _pytree as pytree
 
 from fuseline.torch import accelerate
 from torch_modules import (
+    assert_agrees,
     assert_same,
     esmfold_block,
     products_in_pytorch,
@@ -297,3 +299,11 @@ def test_generate_with_a_cache(kind, layers, device):
 
     assert_same(generate(fast), generate(module))
     assert not products_in_pytorch(profiled(lambda: generate(fast))[1])
+
+
+def test_a_global_pool_of_channels_last_stays_in_fuseline(device):
+    layers = nn.Conv2d(8, 16, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 4)
+    module = randomized(nn.Sequential(*layers)).to(device, memory_format=torch.channels_last)
+    x = torch.randn(3, 8, 9, 7, device=device).contiguous(memory_format=torch.channels_last)
+    assert_agrees(fast := accelerate(module, precision="strict"), module, x)
+    assert "aten::as_strided" not in profiled(lambda: fast(x))[1]

@@ -2,10 +2,12 @@
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fuseline.torch._conversion import Trace
+from fuseline.torch._schedule import is_view
 
 aten = torch.ops.aten
 
@@ -23,6 +25,8 @@ def prepare(trace: Trace) -> None:
             _compute_size_from_symbols(trace, node)
         elif _keeps_everything(node):
             _replace_by_true(node)
+        elif node.target is aten.as_strided.default and _moves_nothing(node):
+            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
 
 
 def _compute_size_from_symbols(trace: Trace, node: fx.Node) -> None:
@@ -36,6 +40,24 @@ def _compute_size_from_symbols(trace: Trace, node: fx.Node) -> None:
             return int(sympy_interp(PythonReferenceAnalysis, known, expression))
 
         node.target, node.args = size_from_symbols, tuple(map(trace.symbols.get, symbols))
+
+
+def _moves_nothing(view: fx.Node) -> bool:
+    """Whether only axes of size 1 get new strides, as when a global pool stays channels-last."""
+    old, new = view.args[0].meta["val"], view.meta["val"]
+    return (
+        not is_view(view.args[0])  # An input's offset is not guarded, and a view may be of one.
+        and view.args[0].op != "placeholder"
+        and old.ndim == new.ndim
+        and statically_known_true(old.storage_offset() == new.storage_offset())
+        and all(
+            statically_known_true(size == new.shape[axis])
+            and (
+                statically_known_true(size == 1) or statically_known_true(step == new.stride(axis))
+            )
+            for axis, (size, step) in enumerate(zip(old.shape, old.stride(), strict=True))
+        )
+    )
 
 
 def _keeps_everything(node: fx.Node) -> bool:
