@@ -171,6 +171,24 @@ def test_a_call_starts_ahead_of_its_guards_until_that_is_in_vain():
 
 
 @pytest.mark.gpu
+def test_a_captured_graph_holds_no_work_that_was_dropped():
+    module = Function(lambda x, flips: (1 - x if flips else x - 1).sin())
+    x = torch.randn(20, device="cuda")
+    accelerate(module)(x, True)
+    fast = accelerate(module)
+    for _ in range(3):
+        fast(x, False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fast(x, True)
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    assert sum(step.device_type == torch.autograd.DeviceType.CUDA for step in profile.events()) == 1
+    assert_same(y, module(x, True))
+
+
+@pytest.mark.gpu
 def test_an_index_that_only_an_earlier_trace_would_take_raises_nothing():
     module = Function(lambda table, ids, wraps: table[ids % len(table) if wraps else ids] * 2)
     fast, table = accelerate(module), torch.randn(4, 3, device="cuda")

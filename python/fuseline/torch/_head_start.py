@@ -2,7 +2,7 @@
 
 The guards take about as long as a small call's kernels. A program writes only its own new results,
 and refuses arguments that are not laid out as in its last call. So if the guards fail, dropping the
-results undoes it.
+results undoes it. A capture gets no head start, since its graph would repeat the dropped work.
 """
 
 import types
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from fuseline.torch._program import Program
@@ -34,10 +35,11 @@ def with_head_start(module: fx.GraphModule) -> Callable[..., Any] | None:
     program = getattr(module, name, None)
     if not isinstance(program, Program) or program.device.type != "cuda":
         return None
+    is_capturing = torch._C._cuda_isCurrentStreamCapturing
 
     def run(*arguments: Any) -> tuple[Tensor, ...]:
         guards, variables = _unchecked.get().pop()
-        results = program.run_if_alike(*arguments)
+        results = None if is_capturing() else program.run_if_alike(*arguments)
         if not guards(variables):
             raise UncoveredError(has_wasted_work=results is not None)
         return results or program.run(*arguments)
