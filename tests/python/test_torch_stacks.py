@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from fuseline.torch import accelerate, explain
+from fuseline.torch import _tracer, accelerate, explain
 from torch_modules import (
     Spectral,
     assert_agrees,
@@ -73,6 +73,57 @@ def test_repeated_blocks_share_one_trace(device):
     assert not any("_compiled_call_impl" in vars(part) for part in module.modules())
 
 
+class Repeated(Deep):
+    def forward(self, x, trips=1):
+        for _ in range(trips):
+            x = x.sin()
+            for block in self.blocks:
+                x = block(x)
+        return x
+
+
+def runs_as_one_graph(fast, *arguments):
+    """Only then is the sine, which lies outside of the blocks, Fuseline's too."""
+    assert_agrees(fast, fast.forward.module, *arguments)
+    names = profiled(lambda: fast(*arguments))[1]
+    assert not products_in_pytorch(names)
+    return "aten::sin" not in names
+
+
+def test_a_short_stack_is_one_graph_that_follows_its_blocks():
+    module, x = randomized(Repeated(12)), torch.randn(20, 64)
+    fast = accelerate(module)
+    assert runs_as_one_graph(fast, x)
+    module.blocks[5] = randomized(Block())
+    module.blocks[7].register_forward_hook(lambda block, x, y: -y)
+    assert runs_as_one_graph(fast, x[:7])
+
+
+def test_a_loop_over_a_short_stack_runs_a_block_at_a_time(monkeypatch):
+    monkeypatch.setattr(_tracer, "_MOST_TRIAL_NODES", 200)
+    fast, x = accelerate(randomized(Repeated(13))), torch.randn(20, 64)
+    assert not runs_as_one_graph(fast, x, 9)
+
+
+def test_only_a_few_kinds_of_call_trace_a_short_stack_whole(monkeypatch):
+    monkeypatch.setattr(_tracer, "_MOST_TRIALS", 1)
+    fast, x = accelerate(randomized(Repeated(14))), torch.randn(20, 64)
+    assert [runs_as_one_graph(fast, y) for y in (x, x[None], x[:5])] == [True, False, True]
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x * x.max().item(), lambda x: x.sort().values])
+def test_a_short_stack_runs_a_block_at_a_time_if_its_own_code_needs_pytorch(prepare):
+    class Prepared(Repeated):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(prepare(x))
+
+    module, x = randomized(Prepared(12)), torch.randn(20, 64)
+    module.register_buffer("calls", torch.zeros(()))
+    assert not runs_as_one_graph(accelerate(module), x)
+    assert module.calls == 2
+
+
 def test_a_first_call_keeps_no_tensor_of_its_python_code():
     class Branching(nn.Module):
         def forward(self, x):
@@ -84,7 +135,7 @@ def test_a_first_call_keeps_no_tensor_of_its_python_code():
             self.held = weakref.ref(held)
             return super().forward(held)
 
-    module = Outer(16)
+    module = Outer()
     module.head = Branching()
     gc.disable()
     try:
@@ -96,7 +147,7 @@ def test_a_first_call_keeps_no_tensor_of_its_python_code():
 
 
 def test_other_threads_run_the_original_as_it_is():
-    module, x = randomized(Deep(16)), torch.randn(20, 64)
+    module, x = randomized(Deep()), torch.randn(20, 64)
     fast, expected = accelerate(module, x), module(x)
     barrier = threading.Barrier(3)
 
@@ -122,7 +173,7 @@ def test_its_memory_is_pytorchs_and_that_of_one_block():
 
     x = torch.randn(1 << 20, 64, device="cuda")
     hidden_bytes = 4 * x.nbytes
-    assert hidden_bytes < peak(16) == peak(48) < 4 * hidden_bytes
+    assert hidden_bytes < peak(48) == peak(96) < 4 * hidden_bytes
 
 
 class Mixed(nn.Module):

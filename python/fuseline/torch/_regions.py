@@ -18,6 +18,9 @@ from torch.compiler import is_dynamo_compiling
 
 # A stack is split into regions if that spares the trace at least this many modules.
 _FEWEST_SPARED = 64
+# Up to this many modules, a model with such a stack is still tried as one graph. That takes longer,
+# but saves a call and a packing of weights for each block, and lets attention see what its mask is.
+_MOST_TRIED_WHOLE = 256
 
 SKIP_WITH_CALLEES = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 
@@ -45,6 +48,10 @@ def holds_deep_stack(module: nn.Module) -> bool:
     if isinstance(module, nn.TransformerEncoder):  # Untraced, it gives its layers nested tensors.
         return False
     return is_deep_stack(module) or any(map(holds_deep_stack, module.children()))
+
+
+def is_worth_a_whole_trace(module: nn.Module) -> bool:
+    return len([*module.modules()]) <= _MOST_TRIED_WHOLE
 
 
 class Regions:

@@ -13,8 +13,14 @@ from fuseline.torch import _parts as parts
 from fuseline.torch._backend import NEEDS_GRADIENTS
 from fuseline.torch._errors import UnsupportedModuleError
 from fuseline.torch._notices import Fallback, describe, warn
-from fuseline.torch._regions import Regions, Run, call_catching, holds_deep_stack
-from fuseline.torch._tracer import NO_WHOLE_TRACE, GraphBreakError, Settings, Tracer
+from fuseline.torch._regions import (
+    Regions,
+    Run,
+    call_catching,
+    holds_deep_stack,
+    is_worth_a_whole_trace,
+)
+from fuseline.torch._tracer import NO_WHOLE_TRACE, GraphBreakError, Settings, Tracer, TrialTracer
 
 _is_grad_enabled = torch.is_grad_enabled
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -32,10 +38,18 @@ class Runner:
         self._untold: list[Fallback] = []
         self._root = _Region(module, "", settings, self._untold)
         self._is_split = not settings.fullgraph and holds_deep_stack(module)
-        self._is_direct = not self._is_split and type(module).__call__ is nn.Module.__call__
+        has_plain_call = type(module).__call__ is nn.Module.__call__
+        self._is_direct = has_plain_call and not self._is_split
+        is_tried = has_plain_call and self._is_split and is_worth_a_whole_trace(module)
+        self._trial = TrialTracer(module, settings) if is_tried else None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_direct:
+            if (
+                self._trial
+                and (result := _try_whole(self._trial, args, kwargs)) is not NO_WHOLE_TRACE
+            ):
+                return result
             return self.call_method(self.module, *args, **kwargs)
         result = self._root.run(args, kwargs)
         if self._untold:
@@ -66,6 +80,31 @@ class Runner:
             self.report(news)
 
 
+def _is_left_to_pytorch(args: tuple[Any, ...]) -> bool:
+    for x in args:
+        if type(x) is Tensor and x.is_nested:  # Dynamo's guards would abort the process.
+            return True
+    # Whoever traces or transforms the call must see PyTorch's ops.
+    return (
+        _dispatch_modes() > 0
+        or _is_jit_tracing()
+        or _has_transforms()
+        or _forward_ad._current_level >= 0
+    )
+
+
+def _try_whole(trial: TrialTracer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """NO_WHOLE_TRACE, with nothing done, if the call must go a block at a time."""
+    if _is_grad_enabled() or _is_left_to_pytorch(args):  # Some blocks may need no gradients.
+        return NO_WHOLE_TRACE
+    if (result := trial.run_whole_trace(args, kwargs)) is not NO_WHOLE_TRACE:
+        return result
+    try:
+        return trial.run(args, kwargs)
+    except GraphBreakError:
+        return NO_WHOLE_TRACE
+
+
 class _Region:
     """A module that is traced on its own."""
 
@@ -82,16 +121,8 @@ class _Region:
         self._runs: dict[nn.Module, Run] = {}
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for x in args:
-            if type(x) is Tensor and x.is_nested:  # Dynamo's guards would abort the process.
-                return self._module._call_impl(*args, **kwargs)
-        # Whoever traces or transforms the call must see PyTorch's ops.
-        if (
-            _dispatch_modes()
-            or _is_jit_tracing()
-            or _has_transforms()
-            or _forward_ad._current_level >= 0
-            or (_is_grad_enabled() and self._needs_gradients(args, kwargs))
+        if _is_left_to_pytorch(args) or (
+            _is_grad_enabled() and self._needs_gradients(args, kwargs)
         ):
             return self._module._call_impl(*args, **kwargs)
         try:

@@ -22,8 +22,9 @@ from torch._C._dynamo.guards import GuardManager
 from torch._dynamo import config, convert_frame, exc, utils
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.source import TensorPropertySource
-from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.types import ConvertFrameReturn, GuardedCode
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental import _config as shape_config
 
@@ -48,6 +49,9 @@ from fuseline.torch._window_views import window_views_as_written
 MOST_TRACES = 256
 # Of a real attribute, such as the rate of dropout in two stacks. Each of these is a constant.
 _MOST_SETTINGS = 2
+# A whole stack is slow to trace. So few kinds of call get that, and none that loops over the stack.
+_MOST_TRIALS = 4
+_MOST_TRIAL_NODES = 2000
 UNTRACED = "Python code"
 NO_WHOLE_TRACE = object()
 ENDS_A_GRAPH = "an accelerated module runs by itself"
@@ -97,6 +101,7 @@ class _Entry:
 
     function: Callable[..., Any]
     has_broken: bool = False
+    has_failed_trial: bool = False
     unjoinable: set[Place] = dataclasses.field(default_factory=set)
     attributes: dict[str, set[float]] = dataclasses.field(default_factory=lambda: defaultdict(set))
     whole_traces: dict[Settings, list[WholeTrace]] = dataclasses.field(default_factory=dict)
@@ -164,28 +169,15 @@ class Tracer:
         module, settings = self._module, self._torchdynamo_orig_backend
         if any(map(nn.parameter.is_lazy, module.parameters())):  # This call makes its weights.
             return ConvertFrameReturn(SKIP_WITH_CALLEES, apply_to_code=False)
-        names = {id(part): name for name, part in module.named_modules()}
-        roots = {key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names}
-        traced = _Frame(roots, ChunkLoops(self.entry.unjoinable, may_unroll=settings.fullgraph))
-        Tracer.attempts += 1
+        traced = self._start(frame)
         known_breaks = len(utils.graph_break_reasons)
-        token = _traced_frame.set(traced)
         try:
-            with (
-                progress(f"tracing {module._get_name()}"),
-                _configured(self.entry),
-                traced.loops.caught(),
-            ):
-                convert = convert_frame.convert_frame_assert(settings, one_graph=settings.fullgraph)
-                result = convert(frame, *args, **kwargs)
-            traced.loops.require_ended()
+            result = self._trace(traced, frame, *args, **kwargs)
             has_broken = len(utils.graph_break_reasons) > known_breaks
         except exc.TorchDynamoException as error:
             if traced.loops.give_up():
                 return self._convert(frame, *args, **kwargs)
             result, has_broken = self._give_up(error, traced), not _may_be_the_callers(error)
-        finally:
-            _traced_frame.reset(token)
         for cause in utils.graph_break_reasons[known_breaks:]:
             traced.fallbacks += _untraced(cause.reason, cause.user_stack)
         if settings.fullgraph and traced.fallbacks:
@@ -197,11 +189,37 @@ class Tracer:
             self.entry.has_broken = True
             raise GraphBreakError
         if is_entry and not has_broken and result.guarded_code is not None:
-            alive = filter(WholeTrace.is_alive, self._whole_traces)
-            whole = WholeTrace(result.guarded_code, frame.f_globals, traced.head_start)
-            self._whole_traces[:] = whole, *alive
+            self._keep_whole(result.guarded_code, frame, traced)
         self._fallbacks += traced.fallbacks
         return result
+
+    def _start(self, frame: Any) -> _Frame:
+        names = {id(part): name for name, part in self._module.named_modules()}
+        roots = {key: names[id(x)] for key, x in frame.f_locals.items() if id(x) in names}
+        may_unroll = self._torchdynamo_orig_backend.fullgraph
+        return _Frame(roots, ChunkLoops(self.entry.unjoinable, may_unroll))
+
+    def _trace(self, traced: _Frame, /, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
+        """`args` and `kwargs` are Dynamo's, and start with the frame."""
+        Tracer.attempts += 1
+        token = _traced_frame.set(traced)
+        try:
+            with (
+                progress(f"tracing {self._module._get_name()}"),
+                _configured(self.entry),
+                traced.loops.caught(),
+            ):
+                settings = self._torchdynamo_orig_backend
+                convert = convert_frame.convert_frame_assert(settings, one_graph=settings.fullgraph)
+                result: ConvertFrameReturn = convert(*args, **kwargs)
+            traced.loops.require_ended()
+            return result
+        finally:
+            _traced_frame.reset(token)
+
+    def _keep_whole(self, code: GuardedCode, frame: Any, traced: _Frame) -> None:
+        alive = filter(WholeTrace.is_alive, self._whole_traces)
+        self._whole_traces[:] = WholeTrace(code, frame.f_globals, traced.head_start), *alive
 
     @staticmethod
     def _give_up(error: exc.TorchDynamoException, traced: _Frame) -> ConvertFrameReturn:
@@ -213,6 +231,52 @@ class Tracer:
         if error.frame_exec_strategy is not None:
             return ConvertFrameReturn(error.frame_exec_strategy)
         return ConvertFrameReturn(apply_to_code=not _may_be_the_callers(error))
+
+
+class TrialTracer(Tracer):
+    """For a module that could as well run a block at a time. It takes a call only as one graph of
+    bounded size that leaves nothing to PyTorch, and raises GraphBreakError for any other."""
+
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
+        super().__init__(module, settings, [])
+        self._trials_left = _MOST_TRIALS
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.entry.has_failed_trial or self._trials_left == 0:
+            raise GraphBreakError
+        return super().run(args, kwargs)
+
+    def _convert(self, frame: Any, *args: Any, **kwargs: Any) -> ConvertFrameReturn:
+        if frame.f_code is not self.entry.function.__code__:
+            return super()._convert(frame, *args, **kwargs)
+        if any(map(nn.parameter.is_lazy, self._module.parameters())):
+            raise GraphBreakError
+        self._trials_left -= 1
+        traced = self._start(frame)
+        try:
+            with _graphs_limited_to(_MOST_TRIAL_NODES), torch._dynamo.error_on_graph_break(True):
+                result = self._trace(traced, frame, *args, **kwargs)
+        except exc.TorchDynamoException as error:
+            self.entry.has_failed_trial = not _may_be_the_callers(error)
+            raise GraphBreakError from None
+        if traced.fallbacks or result.guarded_code is None:
+            self.entry.has_failed_trial = True
+            raise GraphBreakError
+        self._keep_whole(result.guarded_code, frame, traced)
+        return result
+
+
+@contextlib.contextmanager
+def _graphs_limited_to(most_nodes: int) -> Iterator[None]:
+    create_node = SubgraphTracer.create_node
+
+    def create_within_limit(tracer: SubgraphTracer, *args: Any, **kwargs: Any) -> fx.Node:
+        if len(tracer.graph.nodes) >= most_nodes:
+            raise OverflowError(f"a trace has over {most_nodes} nodes")
+        return create_node(tracer, *args, **kwargs)
+
+    with mock.patch.object(SubgraphTracer, "create_node", create_within_limit):
+        yield
 
 
 def _may_be_the_callers(error: exc.TorchDynamoException) -> bool:
