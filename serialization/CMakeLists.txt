@@ -1,6 +1,5 @@
 find_package(Protobuf REQUIRED)
-find_path(LIBZIP_INCLUDE_DIR zip.h REQUIRED)
-find_library(LIBZIP_LIBRARY zip REQUIRED)
+find_package(ZLIB REQUIRED)
 find_file(ONNX_SCHEMA onnx/onnx.proto REQUIRED DOC "ONNX's protobuf schema")
 
 # The schema gets a package of its own, so that it can share a process with another copy of ONNX,
@@ -34,5 +33,4 @@ target_include_directories(fuseline_onnx_schema SYSTEM PUBLIC $<BUILD_INTERFACE:
 target_link_libraries(fuseline_onnx_schema PUBLIC protobuf::libprotobuf-lite)
 
 fuseline_layer(serialization RECURSE DEPENDS fuseline_ops)
-target_include_directories(fuseline_serialization SYSTEM PRIVATE ${LIBZIP_INCLUDE_DIR})
-target_link_libraries(fuseline_serialization PRIVATE fuseline_onnx_schema ${LIBZIP_LIBRARY})
+target_link_libraries(fuseline_serialization PRIVATE fuseline_onnx_schema ZLIB::ZLIB)

@@ -17,7 +17,7 @@ ZipEntries unzip(std::string_view archive);
 // For each file, by its name, the pieces that make up its contents.
 using ZipPieces = std::map<std::string, std::vector<std::string_view>>;
 
-// Without compression.
+// As ZIP64, without compression.
 void write_zip(const ZipPieces& entries, std::ostream& out);
 
 }  // namespace fuseline

@@ -69,6 +69,34 @@ TEST(Arrays, AnArchiveCannotClaimMoreThanItHolds) {
   EXPECT_THAT(failure_claiming("\1\0\0\0"s), HasSubstr("damaged"));
 }
 
+TEST(Arrays, ADamagedArchiveIsRefusedOrGivesTheSameContents) {
+  for (const char* name : {"stored.npz", "compressed.npz", "zip64.npz"}) {
+    const std::string archive = read_file(kArrayFiles / name);
+    const std::string contents = unzip(archive).at("x.npy");
+    for (std::size_t at = 0; at < archive.size(); ++at) {
+      SCOPED_TRACE(absl::StrCat(name, " at ", at));
+      EXPECT_THAT(failure_of([&] { unzip(archive.substr(0, at)); }), HasSubstr("truncated"));
+      std::string damaged = archive;
+      damaged[at] = static_cast<char>(~damaged[at]);
+      try {
+        EXPECT_THAT(unzip(damaged), ElementsAre(testing::Pair(testing::_, contents)));
+      } catch (const Error& error) {
+        EXPECT_EQ(error.code(), absl::StatusCode::kInvalidArgument);
+      }
+    }
+  }
+}
+
+TEST(Arrays, AnArchiveSaysWhyItCannotBeUnpacked) {
+  const auto failure_with = [](int field, char value) {
+    std::string archive = read_file(kArrayFiles / "compressed.npz");
+    archive[archive.find("PK\1\2") + field] = value;
+    return failure_of([&] { unzip(archive); });
+  };
+  EXPECT_THAT(failure_with(8, 1), HasSubstr("encrypted"));
+  EXPECT_THAT(failure_with(10, 12), HasSubstr("not Deflate, but method 12"));
+}
+
 TEST(Arrays, RefusesBadArrays) {
   const auto failure = [](const std::string& type, const std::string& shape) {
     return failure_of([&] { parse_npy(npy_file(1, npy_header(type, shape), "1234")); });
