@@ -1,5 +1,5 @@
 find_package(OpenMP REQUIRED GLOBAL)
-find_package(hwy REQUIRED GLOBAL)
+find_package(hwy 1.0 REQUIRED GLOBAL)
 # oneDNN's own package file asks for OpenCL's headers, which its CPU engine does not need.
 find_library(FUSELINE_DNNL_LIBRARY dnnl REQUIRED)
 find_path(FUSELINE_DNNL_INCLUDE_DIR dnnl.hpp REQUIRED)

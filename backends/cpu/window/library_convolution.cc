@@ -51,7 +51,12 @@ struct Strided {
 };
 
 Layout any_layout(const Layout& layout) {
-  return {layout.dims(), kDnnlFloat, dnnl::memory::format_tag::any};
+#if DNNL_VERSION_MAJOR >= 3
+  const Extents extents = layout.get_dims();
+#else
+  const Extents extents = layout.dims();
+#endif
+  return {extents, kDnnlFloat, dnnl::memory::format_tag::any};
 }
 
 // oneDNN's axes are [groups, out, in, taps...] for either kind of convolution.
@@ -84,10 +89,16 @@ dnnl::primitive_desc describe_primitive(const Convolution& op, dnnl::algorithm a
     before.push_back(window.pad_before);
     after.push_back(window.pad_after);
   }
+#if DNNL_VERSION_MAJOR >= 3
+  return typename Primitive::primitive_desc(
+      cpu_engine(), dnnl::prop_kind::forward_inference, algorithm, any_layout(plain[0]),
+      any_layout(plain[1]), any_layout(plain[2]), strides, gaps, before, after, own_scratchpad());
+#else
   const typename Primitive::desc description(dnnl::prop_kind::forward_inference, algorithm,
                                              any_layout(plain[0]), any_layout(plain[1]),
                                              any_layout(plain[2]), strides, gaps, before, after);
   return typename Primitive::primitive_desc(description, own_scratchpad(), cpu_engine());
+#endif
 }
 
 // A change of layout, into or out of a part of the scratch.
