@@ -15,3 +15,9 @@ foreach(major 12 13)
   set_target_properties(broken_nvrtc_${major} broken_cublas_${major} PROPERTIES
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in/${major})
 endforeach()
+
+# As in NVIDIA's wheel, these lie together off the loader's path.
+fuseline_stand_in(wheel_nvrtc nvrtc 12 nvrtc_version.cc)
+fuseline_stand_in(wheel_builtins nvrtc-builtins 12.99 nvrtc_version.cc)
+set_target_properties(wheel_nvrtc wheel_builtins PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in/wheel)

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <functional>
 
+#include "backends/cuda/driver/toolkit.h"
 #include "backends/device.h"
 #include "fuseline/graph_builder.h"
 #include "fuseline/session.h"
@@ -100,6 +101,24 @@ TEST(OtherMachines, WithADriverOlderThanTheLibrariesRunOnTheCpu) {
         expect_only_the_cpu(machine, "the driver is for CUDA 11; install one for CUDA 12");
       },
       kSaidOnce);
+}
+
+TEST(OtherMachines, BesideAFrameworkForCuda12TakeItsNvrtc) {
+  on_stand_in([](const Machine& machine) {
+    EXPECT_EQ(machine.driver_version, 13000);
+    load_stand_in("wheel/libnvrtc.so.12");
+    EXPECT_THAT(cuda::nvrtc_library().path(), HasSubstr("stand_in/wheel/libnvrtc.so.12"));
+  });
+}
+
+TEST(OtherMachines, WithNvrtcOffTheLoadersPathFindItsBuiltins) {
+  on_stand_in([](const Machine& /*machine*/) {
+    const auto open_as_nvrtc_does = [] { return dlopen("libnvrtc-builtins.so.12.99", RTLD_LAZY); };
+    load_stand_in("wheel/libnvrtc.so.12");
+    EXPECT_EQ(open_as_nvrtc_does(), nullptr);
+    cuda::nvrtc_library();
+    EXPECT_NE(open_as_nvrtc_does(), nullptr);
+  });
 }
 
 TEST(OtherMachines, WithAnOldCardRunOnTheCpu) {
