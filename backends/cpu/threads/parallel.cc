@@ -24,7 +24,7 @@ bool claim(Counter& begun, std::int64_t phase) {
 void parallel_for(int threads, std::int64_t count,
                   absl::FunctionRef<void(int, std::int64_t, std::int64_t)> body) {
   constexpr std::int64_t kLongestRange = 256;
-  constexpr std::int64_t kRangesPerThread = 16;
+  constexpr std::int64_t kRangesPerThread = 4;  // Of what is left.
   if (threads == 1 || count <= 1) {
     for (std::int64_t first = 0; first < count; first += kLongestRange) {
       poll_interrupt();
@@ -32,10 +32,14 @@ void parallel_for(int threads, std::int64_t count,
     }
     return;
   }
-  const std::int64_t length = std::min(ceil_div(count, kRangesPerThread * threads), kLongestRange);
   Counter next;
   run_with_helpers(static_cast<int>(std::min<std::int64_t>(threads, count)), [&](int thread) {
-    for (std::int64_t first = 0; (first = next.value.fetch_add(length)) < count;) {
+    // Ranges get shorter as the work runs out, so that the threads end together.
+    for (std::int64_t first = 0; (first = next.value) < count;) {
+      const std::int64_t length =
+          std::min(ceil_div(count - first, kRangesPerThread * threads), kLongestRange);
+      first = next.value.fetch_add(length);
+      if (first >= count) return;
       poll_interrupt();
       body(thread, first, std::min(first + length, count));
     }

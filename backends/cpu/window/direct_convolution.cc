@@ -53,19 +53,14 @@ class DirectConvolution {
       cut_.layout.pack(frame.operand<float>(fused_.weights), packed, cut_.threads);
       filters = packed;
     }
-    // A thread takes a few tasks in a row, so that each can prefetch for the next.
-    constexpr std::int64_t kFew = 4;
-    const std::int64_t tasks = cut_.tasks();
-    const std::int64_t parts = std::max(std::min(tasks, kFew * cut_.threads), tasks / kFew);
-    parallel_for(cut_.threads, parts, [&](int thread, std::int64_t first, std::int64_t last) {
-      first = part_start(tasks, parts, first);
-      last = part_start(tasks, parts, last);
-      Worker worker = {frame, filters, frame.scratch + thread * own_.bytes(), cut_.task(first)};
-      std::fill_n(floats_at(worker.own, bias_at_), sum_rows(), 0);
-      for (std::int64_t i = first; i < last; ++i) {
-        run_task(std::exchange(worker.next, cut_.task(std::min(i + 1, last - 1))), worker);
-      }
-    });
+    parallel_for(
+        cut_.threads, cut_.tasks(), [&](int thread, std::int64_t first, std::int64_t last) {
+          Worker worker = {frame, filters, frame.scratch + thread * own_.bytes(), cut_.task(first)};
+          std::fill_n(floats_at(worker.own, bias_at_), sum_rows(), 0);
+          for (std::int64_t i = first; i < last; ++i) {
+            run_task(std::exchange(worker.next, cut_.task(std::min(i + 1, last - 1))), worker);
+          }
+        });
   }
 
  private:
