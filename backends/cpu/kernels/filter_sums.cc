@@ -21,10 +21,16 @@ constexpr int widest_strip(int block) { return block == 1 ? 8 : HWY_TARGET == HW
 // Where a block finds the input of its strip.
 enum class Source : std::uint8_t { kInput, kInputToCopy, kCopy };
 
+// Or the compiler works out each address from it apart, and keeps those of all rows on the stack.
+template <class T>
+HWY_INLINE void keep_in_register(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
 // The last vector of all overlaps the one before it, and so starts at `last`.
 template <int kBlock, int kVectors, Source kSource>
 HWY_INLINE void sum_block(const FilterSums& work, std::int64_t filter, std::int64_t place,
-                          std::int64_t last, Floats* copy) {
+                          std::int64_t last, bool is_bounded, Floats* copy) {
   const auto start = [last](int v) { return v == kVectors - 1 ? last : std::int64_t{v} * kLanes; };
   Floats sums[kBlock * kVectors];
 #pragma GCC unroll 32
@@ -34,10 +40,12 @@ HWY_INLINE void sum_block(const FilterSums& work, std::int64_t filter, std::int6
   const std::int32_t* const end = work.offsets + work.terms;
 #pragma GCC unroll 2
   for (const std::int32_t* offset = work.offsets; offset != end; ++offset) {
+    const float* term = input + *offset;
+    if constexpr (kSource != Source::kCopy) keep_in_register(term);
     Floats values[kVectors];
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
-      values[v] = kSource == Source::kCopy ? copy[v] : load(input + *offset + start(v));
+      values[v] = kSource == Source::kCopy ? copy[v] : load(term + start(v));
     }
     if constexpr (kSource == Source::kInputToCopy) {
       for (int v = 0; v < kVectors; ++v) copy[v] = values[v];
@@ -55,29 +63,25 @@ HWY_INLINE void sum_block(const FilterSums& work, std::int64_t filter, std::int6
   }
 
   const std::int64_t stride = work.sums_stride;
-  float* rows = work.sums + filter * stride + place;
-  if (const float* bias = work.bias) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kBlock * kVectors; ++i) {
-      sums[i] += splat(bias[filter + i / kVectors]);
-    }
-  } else {
-#pragma GCC unroll 32
-    for (int i = 0; i < kBlock * kVectors; ++i) {
-      sums[i] += load(rows + i / kVectors * stride + start(i % kVectors));
-    }
-  }
+  const float* const bias = work.bias;
   const Floats lowest = splat(work.bounds.lowest);
   const Floats highest = splat(work.bounds.highest);
-  if (work.bounds != Bounds()) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kBlock * kVectors; ++i) {
-      sums[i] = bounded(sums[i], lowest, highest);
+  float* row = work.sums + filter * stride + place;
+#pragma GCC unroll 4
+  for (int f = 0; f < kBlock; ++f, row += stride) {
+    keep_in_register(row);
+    Floats* line = sums + std::ptrdiff_t{f} * kVectors;
+    if (bias != nullptr) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) line[v] += splat(bias[filter + f]);
+    } else {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) line[v] += load(row + start(v));
     }
-  }
-#pragma GCC unroll 32
-  for (int i = 0; i < kBlock * kVectors; ++i) {
-    store(sums[i], rows + i / kVectors * stride + start(i % kVectors));
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      store(is_bounded ? bounded(line[v], lowest, highest) : line[v], row + start(v));
+    }
   }
 }
 
@@ -86,17 +90,19 @@ template <int kBlock, int kVectors>
 void sum_strips(const FilterSums& work, std::int64_t begin, std::int64_t end) {
   constexpr std::int64_t kWidth = std::int64_t{kVectors} * kLanes;
   const std::int64_t filters = work.blocks * kBlock;
+  const bool is_bounded = work.bounds != Bounds();
   Floats copy[kMostScatteredTerms * kVectors];
   for (std::int64_t place = begin; place < end; place += kWidth) {
     const std::int64_t last = std::min(kWidth, work.places - place) - kLanes;
     for (std::int64_t filter = 0; filter < filters; filter += kBlock) {
       for (Prefetch& memory : work.upcoming) memory.advance();
       if (!work.is_scattered) {
-        sum_block<kBlock, kVectors, Source::kInput>(work, filter, place, last, copy);
+        sum_block<kBlock, kVectors, Source::kInput>(work, filter, place, last, is_bounded, copy);
       } else if (filter == 0) {
-        sum_block<kBlock, kVectors, Source::kInputToCopy>(work, filter, place, last, copy);
+        sum_block<kBlock, kVectors, Source::kInputToCopy>(work, filter, place, last, is_bounded,
+                                                          copy);
       } else {
-        sum_block<kBlock, kVectors, Source::kCopy>(work, filter, place, last, copy);
+        sum_block<kBlock, kVectors, Source::kCopy>(work, filter, place, last, is_bounded, copy);
       }
     }
   }

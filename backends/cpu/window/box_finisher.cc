@@ -41,13 +41,15 @@ BoxFinisher::BoxFinisher(const Node& node, const FusedConvolution& fused, const 
   // Small boxes go through the program several at a time, each as one row of a tile.
   constexpr std::int64_t kSmallBox = 256;
   constexpr std::int64_t kTile = 2048;
-  const std::int64_t places = cut.box[0] * cut.box[1];
+  const Pair seen = fused.program && !fused.pools_first ? cut.box : pooled({{}, cut.box}).size;
+  const std::int64_t places = std::max<std::int64_t>(seen[0] * seen[1], 1);
   const bool is_one_stretch = cut.box[0] == 1 || cut.box[1] == cut.result[1];
   channels_at_once_ = is_one_stretch && places <= kSmallBox ? kTile / places : 1;
   tile_ = channels_at_once_ * places;
+  if (!fused.program) channels_at_once_ = cut.groups * cut.filters;
   views_at_ = own.add_array<View>(std::ssize(operands_) + 2);
   program_at_ = own.add(fused.program ? fused.program->memory_bytes(tile_) : 0);
-  spare_at_ = own.add_floats(tile_);
+  spare_at_ = own.add_floats(std::max(tile_, cut.box[0] * cut.box[1]));
   between_at_ = own.add_floats(tile_);
 }
 

@@ -197,6 +197,24 @@ TEST(CpuPool, LongRowsOfEachStride) {
   expect_kernels_conform(graph.graph(), spec, {.allow_nan = true});
 }
 
+TEST(CpuPool, AbuttingWindowsInRowsOfEveryLength) {
+  TestGraph graph;
+  InputSpec spec;
+  for (const std::int64_t columns : {4, 7, 8, 16, 17, 34, 64, 70}) {
+    Value* x = graph.input({1, 2, 3, columns});
+    const Tensor holed = random_tensor(kFloat32, {1, 2, 3, columns}, 1);
+    for (const std::int64_t at : {columns / 2, 4 * columns - 1}) {
+      holed.values<float>()[at] = std::nanf("");
+    }
+    spec.values[graph.graph().input_names().back()] = holed;
+    for (const PoolKind kind : {PoolKind::kMax, PoolKind::kMean}) {
+      graph.output(
+          {graph.emit(Pool{kind, {{1}, {2, 2}}}, {x}), graph.emit(Pool{kind, {{1}, {4, 4}}}, {x})});
+    }
+  }
+  expect_kernels_conform(graph.graph(), spec, {.allow_nan = true});
+}
+
 TEST(CpuIndexing, GatherScatterAndTopK) {
   TestGraph graph;
   Value* rows = graph.constant(tensor_of_integers(kInt32, {1, 3, 1}, Extents{4, -5, 2}));

@@ -159,7 +159,9 @@ TEST(CpuDirectConvolution, PoolsBeforeOrAfterItsProgram) {
   const Layer wide = {{{kSame, kSame}}, {1, 1, 5, 259}, {66, 1, 3, 3}};
   for (const Layer& layer : {small, wide}) {
     expect_one_direct_step(layer, pooled(PoolKind::kMax, {2, 2}, leaky_by(0.1)));
+    expect_one_direct_step(layer, pooled(PoolKind::kMax, {1, 4}, leaky_by(0.1)));
     expect_one_direct_step(layer, pooled(PoolKind::kMax, {1, 4}, leaky_by(-2)));
+    expect_one_direct_step(layer, pooled(PoolKind::kMean, {2, 4}, nothing_more));
     expect_one_direct_step(layer, pooled(PoolKind::kMean, {2, 3}, with_residual));
   }
   expect_one_direct_step(small, pooled(PoolKind::kMean, {3, 1}, with_clip));
