@@ -7,6 +7,7 @@
 
 #include "backends/cpu/kernels/dots.h"
 #include "backends/cpu/kernels/elementwise.h"
+#include "backends/cpu/kernels/prefetch.h"
 #include "backends/cpu/threads/parallel.h"
 #include "graph/host_tensor.h"
 #include "ops/shared_copy.h"
@@ -18,6 +19,7 @@ namespace {
 constexpr std::int64_t kBlockFloats = 8192;
 constexpr std::int64_t kDenseRowColumns = 64;
 constexpr std::int64_t kDenseColumnColumns = 8;
+constexpr std::int64_t kFewestBandRows = 16;  // Of those that are packed together.
 
 // Threads share a matrix in runs of this many columns, which no panel or block straddles.
 constexpr std::int64_t kSharedColumns = 64;
@@ -126,33 +128,60 @@ View WeightMatrix::floats_of(const Block& block, float* buffer) const {
   return {buffer, kDenseRowColumns};
 }
 
-void WeightMatrix::pack_into(const WeightMatrix& panels, std::int64_t first) const {
+void WeightMatrix::pack_band(const WeightMatrix& panels, std::int64_t first, std::int64_t top,
+                             std::int64_t bottom) const {
   std::array<float, kBlockFloats> buffer;  // NOLINT(*-member-init): only written parts are read.
   float zero = 0;
-  for (std::int64_t column = 0; column < columns_ && depth_ > 0;) {
+  Prefetch next_band;
+  if (view_.row_stride == columns_ && bottom < depth_) {
+    const std::int64_t row_bytes = columns_ * size_of(type_);
+    next_band = {static_cast<std::byte*>(view_.data) + bottom * row_bytes, 1,
+                 std::min(bottom - top, depth_ - bottom) * row_bytes, 0};
+    next_band.spread_over(ceil_div(columns_, panels.panel_columns_));
+  }
+  for (std::int64_t column = 0; column < columns_;) {
     const std::int64_t room = panels.panel_columns_ - (first + column) % panels.panel_columns_;
+    next_band.advance();
     Block block = {};
-    for (std::int64_t row = 0; row < depth_; row += block.rows) {
+    for (std::int64_t row = top; row < bottom; row += block.rows) {
       block = block_at(row, column, std::min(column + room, columns_));
+      block.rows = std::min(block.rows, bottom - row);
       copy_view(sizeof(float), floats_of(block, buffer.data()),
                 panels.panel_at(row, first + column), block.rows, block.columns);
     }
     column += block.columns;
   }
   if (const std::int64_t padding = round_up(columns_, kVectorFloats) - columns_; padding > 0) {
-    copy_view(sizeof(float), {&zero, 0, 0}, panels.panel_at(0, first + columns_), depth_, padding);
+    copy_view(sizeof(float), {&zero, 0, 0}, panels.panel_at(top, first + columns_), bottom - top,
+              padding);
   }
+}
+
+void WeightMatrix::pack_into(const WeightMatrix& panels, std::int64_t first, int threads) const {
+  threads =
+      threads_for(kElementWork * static_cast<double>(panel_floats(depth_, columns_)), threads);
+  if (depth_ == 0 || columns_ == 0) return;
+  if (has_dense_columns()) {
+    parallel_for(threads, ceil_div(columns_, kSharedColumns),
+                 [&](int, std::int64_t begin, std::int64_t end) {
+                   const std::int64_t start = begin * kSharedColumns;
+                   columns(start, std::min(end * kSharedColumns, columns_) - start)
+                       .pack_band(panels, first + start, 0, depth_);
+                 });
+    return;
+  }
+  // A panel takes only a cache line or so from each row, so dense rows go a band at a time.
+  const std::int64_t band = std::max(kFewestBandRows, kBlockFloats / columns_);
+  parallel_for(threads, ceil_div(depth_, band), [&](int, std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      pack_band(panels, first, i * band, std::min((i + 1) * band, depth_));
+    }
+  });
 }
 
 WeightMatrix WeightMatrix::packed_in(float* panels, int threads) const {
   const WeightMatrix packed = in_panels(panels, depth_, columns_);
-  const double work = kElementWork * static_cast<double>(panel_floats(depth_, columns_));
-  parallel_for(
-      threads_for(work, threads), ceil_div(columns_, kSharedColumns),
-      [&](int, std::int64_t first, std::int64_t last) {
-        const std::int64_t start = first * kSharedColumns;
-        columns(start, std::min(last * kSharedColumns, columns_) - start).pack_into(packed, start);
-      });
+  pack_into(packed, 0, threads);
   return packed;
 }
 

@@ -51,7 +51,7 @@ class WeightMatrix {
   [[nodiscard]] WeightMatrix columns(std::int64_t first, std::int64_t count) const;
   // Fills the columns of `panels` from `first` on, and zeros up to a multiple of kVectorFloats,
   // which `first` is too.
-  void pack_into(const WeightMatrix& panels, std::int64_t first) const;
+  void pack_into(const WeightMatrix& panels, std::int64_t first, int threads = 1) const;
   WeightMatrix packed_in(float* panels, int threads) const;
 
   // result = start + lhs x weights. `start` may be null or the result; with a stride of 0 it is a
@@ -74,6 +74,8 @@ class WeightMatrix {
   [[nodiscard]] View panel_at(std::int64_t row, std::int64_t column) const;
 
   // The rest is for a matrix in place.
+  void pack_band(const WeightMatrix& panels, std::int64_t first, std::int64_t top,
+                 std::int64_t bottom) const;
   void multiply_in_place(Rows<const float> lhs, std::int64_t rows, Rows<const float> start,
                          Rows<float> result, std::int64_t first, std::int64_t last) const;
   // The same for a deep matrix, whose sums go in runs that are added up in float64.

@@ -1,4 +1,6 @@
+#include <cmath>
 #include <map>
+#include <numeric>
 
 #include "backends/cpu/matmul/packed_weights.h"
 #include "ops/contract.h"
@@ -103,6 +105,25 @@ TEST(CpuContract, WeightsInPlaceKeepALongSumAccurate) {
       const std::int64_t row_sum = kDepth / 10 + 10 * (i / kSide);
       const double expected = bias[i % kSide] + by_rows[i % kSide] * row_sum;
       ASSERT_NEAR(result[i], expected, 1e-4 * expected) << i;
+    }
+  }
+}
+
+TEST(CpuContract, ThreadsPackEachWeightIntoItsPlace) {
+  constexpr std::int64_t kDepth = 301;
+  constexpr std::int64_t kColumns = 2507;
+  std::vector<float> identity(kDepth * kDepth);
+  for (std::int64_t i = 0; i < kDepth; ++i) identity[i * kDepth + i] = 1;
+  std::vector<float> weights(kDepth * kColumns);
+  std::iota(weights.begin(), weights.end(), 0);
+  for (const View& view : {View{weights.data(), kColumns}, View{weights.data(), 1, kDepth}}) {
+    std::vector<float> panels(panel_floats(kDepth, kColumns), std::nanf(""));
+    std::vector<float> result(weights.size());
+    WeightMatrix::in_place(kFloat32, view, kDepth, kColumns)
+        .packed_in(panels.data(), 3)
+        .multiply({identity.data(), kDepth}, kDepth, {}, {result.data(), kColumns});
+    for (std::int64_t i = 0; i < std::ssize(result); ++i) {
+      ASSERT_EQ(result[i], i / kColumns * view.row_stride + i % kColumns * view.column_stride) << i;
     }
   }
 }
