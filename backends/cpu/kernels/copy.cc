@@ -44,41 +44,14 @@ void copy_elements(Copy<T> c) {
   }
 }
 
-// Each row is dense in the destination, and dense or one repeated element in the source. Takes the
+// Each row is dense in the destination, and has elements kStep apart in the source. Takes the
 // widest vector that fits; the last one in a row overlaps the one before it.
-template <int kWidth, class T>
+template <int kStep, int kWidth, class T>
 void copy_rows(const Copy<T> c) {
-  if constexpr (kWidth < kFewestLanes) {
+  if constexpr (kWidth < kFewestLanes || (kStep > 1 && sizeof(T) != 4)) {
     copy_elements(c);
-  } else if (c.columns < kWidth) {
-    copy_rows<kWidth / 2>(c);
-  } else {
-    const hn::CappedTag<T, kWidth> tag;
-    const std::int64_t last = c.columns - kWidth;
-    for (std::int64_t row = 0; row < c.rows; ++row) {
-      const T* from = c.from + row * c.from_row;
-      T* to = c.to + row * c.to_row;
-      if (c.from_column == 0) {
-        const auto repeated = hn::Set(tag, *from);
-        for (std::int64_t i = 0; i < last; i += kWidth) hn::StoreU(repeated, tag, to + i);
-        hn::StoreU(repeated, tag, to + last);
-      } else {
-        for (std::int64_t i = 0; i < last; i += kWidth) {
-          hn::StoreU(hn::LoadU(tag, from + i), tag, to + i);
-        }
-        hn::StoreU(hn::LoadU(tag, from + last), tag, to + last);
-      }
-    }
-  }
-}
-
-// Each row is dense in the destination, and every second element of the source.
-template <int kWidth, class T>
-void copy_alternate(const Copy<T> c) {
-  if constexpr (kWidth < kFewestLanes || sizeof(T) != 4) {
-    copy_elements(c);
-  } else if (c.columns <= kWidth) {
-    copy_alternate<kWidth / 2>(c);
+  } else if (c.columns < kWidth + (kStep > 1 ? 1 : 0)) {
+    copy_rows<kStep, kWidth / 2>(c);
   } else {
     const hn::CappedTag<T, kWidth> tag;
     const std::int64_t last = c.columns - kWidth;
@@ -86,9 +59,9 @@ void copy_alternate(const Copy<T> c) {
       const T* from = c.from + row * c.from_row;
       T* to = c.to + row * c.to_row;
       for (std::int64_t i = 0; i < last; i += kWidth) {
-        hn::StoreU(load_every<2, false>(tag, from + 2 * i), tag, to + i);
+        hn::StoreU(load_every<kStep, false>(tag, from + kStep * i), tag, to + i);
       }
-      hn::StoreU(load_every<2, true>(tag, from + 2 * last), tag, to + last);
+      hn::StoreU(load_every<kStep, true>(tag, from + kStep * last), tag, to + last);
     }
   }
 }
@@ -152,10 +125,12 @@ HWY_INLINE void copy_as(const View& from, const View& to, std::int64_t rows, std
   if (c.from_row == c.columns * c.from_column && c.to_row == c.columns * c.to_column) {
     c.columns *= std::exchange(c.rows, 1);
   }
-  if (c.to_column == 1 && (c.from_column == 0 || c.from_column == 1)) {
-    copy_rows<kWidth>(c);
+  if (c.to_column == 1 && c.from_column == 0) {
+    copy_rows<0, kWidth>(c);
+  } else if (c.to_column == 1 && c.from_column == 1) {
+    copy_rows<1, kWidth>(c);
   } else if (c.to_column == 1 && c.from_column == 2) {
-    copy_alternate<kWidth>(c);
+    copy_rows<2, kWidth>(c);
   } else if (c.to_column == 1 && c.from_row == 1) {
     transpose<std::min(kWidth, sizeof(T) == 2 ? 8 : 16)>(c);
   } else {

@@ -14,11 +14,13 @@ namespace fuseline::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Lane i is from[i * kStep], for a power of two. It also reads the gaps, and one more: after the
-// last element or, if that `kEndsRow`, before the first.
+// Lane i is from[i * kStep], for 0 or a power of two. It also reads any gaps, and one more: after
+// the last element or, if that `kEndsRow`, before the first.
 template <int kStep, bool kEndsRow, class Tag>
 HWY_INLINE hn::Vec<Tag> load_every(Tag tag, const hn::TFromD<Tag>* from) {
-  if constexpr (kStep == 1 || hn::MaxLanes(Tag()) == 1) {
+  if constexpr (kStep == 0) {
+    return hn::Set(tag, *from);
+  } else if constexpr (kStep == 1 || hn::MaxLanes(Tag()) == 1) {
     return hn::LoadU(tag, from);
   } else {
     constexpr int kHalf = kStep / 2;
