@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <type_traits>
 
 #include "backends/cpu/loops/tiling.h"
 #include "backends/cpu/lowering.h"
@@ -35,25 +36,10 @@ class IndexedWalk {
                     std::int64_t last) const {
     std::array<View, 3> views;
     for (std::int64_t tile = first; tile < last; ++tile) {
-      const auto [rows, columns] = tiling_.locate(tile, arrays.data(), views.data());
-      const auto& [data, indices, elements] = views;
-      const bool is_run = indices.column_stride == 0 && data.column_stride == 1;
-      const std::int64_t run = is_run ? columns : 1;
-      for (std::int64_t row = 0; row < rows; ++row) {
-        for (std::int64_t column = 0; column < columns; column += run) {
-          const auto at = [&](const View& w) {
-            return row * w.row_stride + column * w.column_stride;
-          };
-          const std::int64_t index = is_wide_
-                                         ? static_cast<std::int64_t*>(indices.data)[at(indices)]
-                                         : static_cast<std::int32_t*>(indices.data)[at(indices)];
-          if (index < -extent_ || index >= extent_) return index;
-          const std::int64_t place = at(data) + (index < 0 ? index + extent_ : index) * stride_;
-          std::byte* indexed = static_cast<std::byte*>(data.data) + place * bytes_;
-          std::byte* dense = static_cast<std::byte*>(elements.data) + at(elements) * bytes_;
-          copy_bytes(kScatters ? indexed : dense, kScatters ? dense : indexed, run * bytes_);
-        }
-      }
+      const Tiling::Tile size = tiling_.locate(tile, arrays.data(), views.data());
+      const std::int64_t stray = is_wide_ ? move_tile<kScatters, std::int64_t>(views, size)
+                                          : move_tile<kScatters, std::int32_t>(views, size);
+      if (stray != 0) return stray;
     }
     return 0;
   }
@@ -63,14 +49,39 @@ class IndexedWalk {
   }
 
  private:
-  static void copy_bytes(std::byte* to, const std::byte* from, std::int64_t bytes) {
-    if (bytes == 4) {
-      std::memcpy(to, from, 4);  // Inlined.
-    } else if (bytes == 8) {
-      std::memcpy(to, from, 8);
-    } else {
-      std::memcpy(to, from, bytes);
+  template <bool kScatters, class Index>
+  [[nodiscard]] std::int64_t move_tile(const std::array<View, 3>& views, Tiling::Tile size) const {
+    const auto move_pieces = [&](std::int64_t columns, auto piece_bytes) {
+      // Copies, which no store can change.
+      const auto [data, indices, elements] = views;
+      const std::int64_t extent = extent_;
+      const std::int64_t stride = stride_ * bytes_;
+      const std::int64_t data_step = data.column_stride * bytes_;
+      const std::int64_t element_step = elements.column_stride * bytes_;
+      for (std::int64_t row = 0; row < size.rows; ++row) {
+        const Index* next = static_cast<const Index*>(indices.data) + row * indices.row_stride;
+        std::byte* line = static_cast<std::byte*>(data.data) + row * data.row_stride * bytes_;
+        std::byte* dense =
+            static_cast<std::byte*>(elements.data) + row * elements.row_stride * bytes_;
+        for (std::int64_t i = 0; i < columns; ++i) {
+          const std::int64_t index = next[i * indices.column_stride];
+          const std::int64_t place = index < 0 ? index + extent : index;
+          if (static_cast<std::uint64_t>(place) >= static_cast<std::uint64_t>(extent)) return index;
+          std::byte* indexed = line + i * data_step + place * stride;
+          std::byte* element = dense + i * element_step;
+          std::memcpy(kScatters ? indexed : element, kScatters ? element : indexed, piece_bytes);
+        }
+      }
+      return std::int64_t{0};
+    };
+    if (views[1].column_stride == 0 && views[0].column_stride == 1) {
+      return move_pieces(1, size.columns * bytes_);
     }
+    // A copy of a constant size is one instruction.
+    if (bytes_ == 1) return move_pieces(size.columns, std::integral_constant<int, 1>());
+    if (bytes_ == 2) return move_pieces(size.columns, std::integral_constant<int, 2>());
+    if (bytes_ == 4) return move_pieces(size.columns, std::integral_constant<int, 4>());
+    return move_pieces(size.columns, std::integral_constant<int, 8>());
   }
 
   [[nodiscard]] Tiling tiling_for(const Extents& indices, int axis) const {

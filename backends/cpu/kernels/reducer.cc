@@ -65,9 +65,13 @@ class Reduction {
 
   static void begin(void* data, const void* first, const Fold& fold) {
     const State state(data, fold);
-    for (std::int64_t row = 0, i = 0; row < fold.result_rows(); ++row) {
-      for (std::int64_t column = 0; column < fold.result_columns(); ++column, ++i) {
-        state.shifts[i] = static_cast<const T*>(first)[row * fold.columns + column];
+    const std::int64_t columns = fold.result_columns();
+    for (std::int64_t row = 0; row < fold.result_rows(); ++row) {
+      const T* values = static_cast<const T*>(first) + row * fold.columns;
+#pragma omp simd
+      for (std::int64_t column = 0; column < columns; ++column) {
+        const std::int64_t i = row * columns + column;
+        state.shifts[i] = values[column];
         state.totals[i] = neutral(state.shifts[i]);
         state.squares[i] = 0;
       }
