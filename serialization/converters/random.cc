@@ -26,7 +26,7 @@ Value* draw_words(Conversion& node, const Shape& shape) {
                                         ? std::optional<double>(node.find<std::int64_t>("seed"))
                                         : std::optional<double>(node.find<float>("seed"));
   Value* seed = own ? build_word(node, std::bit_cast<std::uint64_t>(*own)) : part(RandomKey::kSeed);
-  Value* number = build_hash(node, build_word(node, node.scope().number_for(node.label())));
+  Value* number = build_hash(node, build_word(node, node.scope().number_for(node.name())));
   return build_random_words(node, absorb(absorb(number, seed), part(RandomKey::kCall)), shape);
 }
 

@@ -48,7 +48,7 @@ double Conversion::known_scalar(Value* value) const {
 }
 
 Shape Conversion::known_sizes(Value* value) const {
-  return scope_.region().known_sizes(value, node_.label());
+  return scope_.region().known_sizes(value, name());
 }
 
 Dim Conversion::known_size(Value* value) const {
@@ -148,7 +148,7 @@ Value* Conversion::reorder_axes(Value* x, std::vector<int> permutation) {
       permutation != std::vector{1, 0} || !scope_.region().is_outermost()) {
     return transpose(x, std::move(permutation));
   }
-  return graph().add(Transpose{std::move(permutation)}, {x}, node_.label())->result();
+  return graph().add(Transpose{std::move(permutation)}, {x}, name())->result();
 }
 
 Value* Conversion::move_axis(Value* x, int from, int to) {

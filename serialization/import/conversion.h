@@ -24,7 +24,6 @@ class Conversion : public Builder {
   Conversion(Scope& scope, const OnnxNode& node, Values inputs);
 
   [[nodiscard]] const std::string& op() const { return node_.op; }
-  [[nodiscard]] std::string label() const { return node_.label(); }
   [[nodiscard]] int opset() const;
   [[nodiscard]] Scope& scope() const { return scope_; }
 
