@@ -4,6 +4,7 @@
 #include "ops/contract.h"
 #include "ops/shared_copy.h"
 #include "ops/source.h"
+#include "ops/weights.h"
 #include "ops/window.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -14,7 +15,7 @@ namespace {
 // A bias, BatchNorm's three ops, and the casts around them, with room to spare.
 constexpr int kLongestChannelChain = 8;
 
-// Ops with constant operands, from a matmul down to the root.
+// Ops with weights as their other operands, from a matmul down to the root.
 struct ChannelChain {
   const Node* matmul;
   std::vector<const Node*> steps;
@@ -32,13 +33,18 @@ Value* chain_operand(const Node& node, int least_bytes) {
   const bool commutes =
       is_pointwise(result, PointwiseKind::kAdd) || is_pointwise(result, PointwiseKind::kMul);
   if (!commutes && !is_pointwise(result, PointwiseKind::kSub)) return nullptr;
-  if (constant_of(node.operand(1)) != nullptr) return node.operand(0);
-  return commutes && constant_of(node.operand(0)) != nullptr ? node.operand(1) : nullptr;
+  if (is_weight(node.operand(1))) return node.operand(0);
+  return commutes && is_weight(node.operand(0)) ? node.operand(1) : nullptr;
+}
+
+// Null for a Cast.
+Value* step_weight(const Node& step) {
+  if (step.operands().size() == 1) return nullptr;
+  return step.operand(is_weight(step.operand(1)) ? 1 : 0);
 }
 
 const Tensor* step_constant(const Node& step) {
-  const Tensor* last = constant_of(step.operands().back());
-  return last != nullptr ? last : constant_of(step.operand(0));
+  return step_weight(step) != nullptr ? constant_of(step_weight(step)) : nullptr;
 }
 
 std::optional<ChannelChain> match_channel_chain(const Value* root) {
@@ -53,12 +59,12 @@ std::optional<ChannelChain> match_channel_chain(const Value* root) {
   }
   const Node& matmul = *chain.matmul;
   if ((matmul.as<Convolution>() == nullptr && !is_row_matmul(matmul)) ||
-      constant_of(matmul.operand(1)) == nullptr || matmul.result()->type() != root->type()) {
+      matmul.result()->type() != root->type()) {
     return std::nullopt;
   }
   const bool is_per_channel = std::ranges::all_of(chain.steps, [&](const Node* step) {
-    const Tensor* constant = step_constant(*step);
-    return constant == nullptr || constant->size() == constant->shape()[chain.axis()];
+    const Value* weight = step_weight(*step);
+    return weight == nullptr || element_count(weight->shape()) == weight->shape()[chain.axis()];
   });
   return is_per_channel ? std::optional(chain) : std::nullopt;
 }
@@ -137,9 +143,41 @@ bool cancels_large_mean(const Node& matmul, const ChannelMap& map) {
   return mean > kMostMagnification * std::sqrt(std::ranges::max(variances));
 }
 
+// One multiply-add in float32, which a convolution's epilogue takes. Null if it is no more already.
+Value* as_scale_and_shift(const ChannelChain& chain, Builder& builder) {
+  const auto computes = [](const Node* step) { return step_weight(*step) != nullptr; };
+  if (std::ranges::count_if(chain.steps, computes) <= 2) return nullptr;
+  Value* scale = builder.scalar(ElementType::kFloat32, 1);
+  Value* shift = builder.scalar(ElementType::kFloat32, 0);
+  for (const Node* step : chain.steps) {
+    if (!computes(step)) continue;
+    const PointwiseKind kind = step->as<Pointwise>()->kind;
+    Value* weight = builder.cast(step_weight(*step), ElementType::kFloat32);
+    if (kind == PointwiseKind::kMul) scale = builder.mul(scale, weight);
+    shift = builder.pointwise(kind, {shift, weight});
+  }
+  Value* sums = chain.matmul->result();
+  return builder.cast(
+      builder.add(builder.mul(builder.cast(sums, ElementType::kFloat32), scale), shift),
+      sums->element());
+}
+
+bool is_constant_chain(const ChannelChain& chain) {
+  return constant_of(chain.matmul->operand(1)) != nullptr &&
+         std::ranges::all_of(chain.steps, [](const Node* step) {
+           return step_weight(*step) == nullptr || step_constant(*step) != nullptr;
+         });
+}
+
 Value* fold_channel_chain(Value* root, Builder& builder, PassContext& context) {
   const std::optional<ChannelChain> chain = match_channel_chain(root);
-  if (!chain || chain->steps.empty() ||
+  if (!chain) return nullptr;
+  // Rounding 16-bit filters again adds an error to every layer, which in a deep network outgrows
+  // that of all the activations.
+  if (chain->matmul->as<Convolution>() != nullptr && is_half(root->element())) {
+    return as_scale_and_shift(*chain, builder);
+  }
+  if (!is_constant_chain(*chain) || chain->steps.empty() ||
       (chain->steps.size() == 1 && is_pointwise(root, PointwiseKind::kAdd))) {
     return nullptr;
   }

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "graph/host_tensor.h"
+#include "ops/window.h"
 #include "passes/passes.h"
 #include "tests/support/live_weights.h"
 #include "tests/support/sketch.h"
@@ -35,6 +36,27 @@ TEST(ChannelFolding, FoldsAnOrdinaryMean) { EXPECT_TRUE(check_batch_norm_at(3));
 
 TEST(ChannelFolding, LetsALargeMeanCancelBeforeTheScale) {
   EXPECT_FALSE(check_batch_norm_at(50000));
+}
+
+CONFORMANCE_TEST(ChannelFolding, LeavesSixteenBitFiltersUnrounded) {
+  using enum ElementType;
+  Sketch g;
+  const Tensor filters = random_tensor(kFloat16, {8, 8, 3}, 1);
+  const auto channels = [&](int seed) {
+    return g.constant(random_tensor(kFloat32, {1, 8, 1}, seed));
+  };
+  Value* sums =
+      g.emit(Convolution{{{.size = 3}}}, {g.input(kFloat16, {g.n, 8, 40}), g.constant(filters)});
+  Value* scaled = g.mul(g.sub(g.cast(sums, kFloat32), channels(2)), channels(3));
+  g.output(g.cast(g.add(scaled, channels(4)), kFloat16));
+  g.check({{3, 1}});
+
+  PassContext context;
+  fold_channel_scales(g.graph(), context);
+  const Value* shifted = g.graph().outputs()[0]->source();
+  ASSERT_TRUE(is_pointwise(shifted, PointwiseKind::kAdd));
+  ASSERT_TRUE(is_pointwise(shifted->source(), PointwiseKind::kMul));
+  EXPECT_EQ(shifted->source()->source()->source(), sums);
 }
 
 // One large feature leaves the others all near -1 / sqrt(63). The scale and bias spread them again.

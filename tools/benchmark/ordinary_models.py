@@ -102,11 +102,24 @@ CASES: dict[str, Callable[[], Case]] = {
 }
 
 
+def has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.BatchNorm2d) for layer in module.modules())
+
+
 def export(case: Case, path: Path) -> Path:
-    """By the default exporter: the older one mixes up the types of a float16 attention."""
-    inputs, names = tuple(case.inputs.values()), list(case.inputs)
+    """By the default exporter: the older one mixes up the types of a float16 attention.
+
+    Its optimizer folds a BatchNorm into the weights in float16 arithmetic. That makes another
+    function, which for ResNet-50 is 2e-2 from the module's even if it is run in float32.
+    """
     torch.onnx.export(
-        case.module, inputs, path, input_names=names, output_names=["y"], verbose=False
+        case.module,
+        tuple(case.inputs.values()),
+        path,
+        input_names=list(case.inputs),
+        output_names=["y"],
+        optimize=not has_batch_norm(case.module),
+        verbose=False,
     )
     return path
 
@@ -117,7 +130,7 @@ def call_of(runner: str, case: Case) -> Callable[[], Tensor]:
             session = fuseline.Session(export(case, Path(folder) / "model.onnx"), device=DEVICE)
         return lambda: session.run(case.inputs)["y"]
     module, inputs = copy.deepcopy(case.module), list(case.inputs.values())
-    if any(isinstance(layer, nn.BatchNorm2d) for layer in module.modules()):
+    if has_batch_norm(module):
         module = module.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
     if runner in ("Fuseline", "fullgraph"):
