@@ -100,6 +100,13 @@ CONFORMANCE_TEST(Quantized, MatmulsOfEachSignAndZeroPoint) {
   expect_exact_matmul({kInt8, {5, 33}, kScalar, true}, {kInt8, {33, 17}, kScalar});
 }
 
+// On a GPU these take the tensor cores: with ragged tiles, any alignment, and a depth in parts.
+CONFORMANCE_TEST(Quantized, MatmulsOfSeveralTiles) {
+  expect_exact_matmul({kInt8, {133, 200}}, {kInt8, {200, 140}});
+  expect_exact_matmul({kUInt8, {3, 37, 67}, kScalar}, {kInt8, {3, 67, 131}, {}, true});
+  expect_exact_matmul({kInt8, {2, 5, 1100}}, {kUInt8, {1100, 68}, kScalar});
+}
+
 CONFORMANCE_TEST(Quantized, MatmulsOfVectors) {
   expect_exact_matmul({kUInt8, {33}, kScalar}, {kUInt8, {2, 33, 5}, kScalar});
   expect_exact_matmul({kUInt8, {2, 5, 33}, kScalar}, {kInt8, {33}, kScalar, true});

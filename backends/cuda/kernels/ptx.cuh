@@ -320,6 +320,15 @@ FUSELINE_PTX void warp_mma_tf32(float (&d)[4], uint4 a, const unsigned* b) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));
 }
 
+// The same for a[16,32] and b[32,8] in int8, where a word holds four elements. The sums wrap.
+FUSELINE_PTX void warp_mma_int8(int (&d)[4], uint4 a, const unsigned* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b[0]), "r"(b[1]));
+}
+
 // ---- Barriers
 
 // Waits until `threads` threads have reached barrier `id`. __syncthreads uses barrier 0.

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/codegen/epilogue.h"
 #include "backends/cuda/dispatch.h"
+#include "backends/cuda/matmul/bytes.h"
 #include "backends/cuda/matmul/cublas.h"
 #include "backends/cuda/plan/program.h"
 #include "backends/cuda/simple/simple_kernel.h"
@@ -97,6 +98,10 @@ class ContractLowering final : public Lowering {
                                                        declare_type("Result", result_type()) +
                                                        declare_axis_capacity(capacity_) +
                                                        declare_epilogue(call_, precision_))) {
+    if (operand_type_ == ElementType::kInt8 && result_type() == ElementType::kInt32 &&
+        !call_.bias && !call_.relu && !is_small_matmul(contract_)) {
+      bytes_ = byte_matmul_kernel();
+    }
     if (is_always_direct_) return;
     if (call_.relu) rectifier_.emplace(call_, /*adds_bias=*/false, context);
     if (!library_form(contract_)) with_copies_ = lower_as(spelled_for_library(node), context);
@@ -104,6 +109,7 @@ class ContractLowering final : public Lowering {
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
     std::vector all = {direct_};
+    if (bytes_) all.push_back(bytes_);
     if (rectifier_) std::ranges::copy(rectifier_->kernels(), std::back_inserter(all));
     if (with_copies_) std::ranges::copy(with_copies_->kernels(), std::back_inserter(all));
     return all;
@@ -120,6 +126,10 @@ class ContractLowering final : public Lowering {
 
   void plan(const NodePlanner& planner) const override {
     const StridedContract contract = contract_.at(planner.sizes);
+    if (const std::optional<BatchedMatmul> form = byte_form(contract)) {
+      return plan_byte_matmul(bytes_, *form, operand(contract, 0, 0, planner),
+                              operand(contract, 1, 0, planner), planner);
+    }
     std::optional<Calls> calls = library_calls(contract, planner.sizes);
     if (!calls) {
       if (with_copies_ && !is_small_matmul(contract)) return with_copies_->plan(planner);
@@ -191,6 +201,16 @@ class ContractLowering final : public Lowering {
     return is_one_call || has_long_calls(*form) ? form : std::nullopt;
   }
 
+  // Empty if the kernel for bytes is not for these sizes, as when its tiles would be nearly empty.
+  [[nodiscard]] std::optional<BatchedMatmul> byte_form(const StridedContract& contract) const {
+    constexpr std::int64_t kFewestResults = 64;
+    if (!bytes_ || is_small_matmul(contract)) return std::nullopt;
+    const std::optional<BatchedMatmul> form = contract.as_matmul();
+    if (!form || form->batch.size() > 1) return std::nullopt;
+    const std::int64_t results = (form->rows.extent * form->columns.extent).constant();
+    return form->batch.empty() || results >= kFewestResults ? form : std::nullopt;
+  }
+
   // Empty if the library is not for these sizes.
   [[nodiscard]] std::optional<Calls> library_calls(const StridedContract& contract,
                                                    const Sizes& sizes) const {
@@ -260,6 +280,7 @@ class ContractLowering final : public Lowering {
   Precision precision_;
   int capacity_;  // Of the plain kernel's lists of axes.
   std::shared_ptr<const Kernel> direct_;
+  std::shared_ptr<const Kernel> bytes_;    // Null unless it multiplies int8 into int32.
   std::optional<EpiloguePass> rectifier_;  // For where the library's ReLU might lose a NaN.
   std::unique_ptr<Lowering> with_copies_;  // Null if no sizes need it.
 };
