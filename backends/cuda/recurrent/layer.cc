@@ -187,7 +187,8 @@ Matmul weight_matmul(const NodePlanner& planner, ElementType element, Precision 
 }
 
 Location project_input(const NodePlanner& planner, const RecurrentStack& stack,
-                       const StackMemory& memory, Precision precision) {
+                       const StackMemory& memory, Precision precision,
+                       std::optional<ElementType> type) {
   const Node& layer = *stack.layers.front();
   const LayerSizes sizes(layer, planner.sizes);
   const Location to = planner.scratch() + kRecurrentWorkspaceBytes;
@@ -202,6 +203,7 @@ Location project_input(const NodePlanner& planner, const RecurrentStack& stack,
   matmul.lhs = {memory.at(planner, stack.input.value), false, sizes.inputs};
   matmul.rhs = {memory.at(planner, layer.operand(Recurrent::kInputWeights)), true, sizes.inputs};
   matmul.result = {to, false, columns};
+  matmul.result_type = type.value_or(matmul.result_type);
   planner.add(matmul);
   return to;
 }

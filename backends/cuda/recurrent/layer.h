@@ -91,6 +91,7 @@ Matmul weight_matmul(const NodePlanner& planner, ElementType element, Precision 
 // Plans the matmul of the stack's input with the first layer's input weights, and returns where it
 // will be: [directions,gates,hidden] sums a frame.
 Location project_input(const NodePlanner& planner, const RecurrentStack& stack,
-                       const StackMemory& memory, Precision precision);
+                       const StackMemory& memory, Precision precision,
+                       std::optional<ElementType> type = {});
 
 }  // namespace fuseline::cuda

@@ -39,11 +39,11 @@ $7    return x;
 )";
 
 constexpr const char* kStepEntrySource = R"(extern "C" __global__ void $0(
-    int step, int only_resets, int hidden, const Config::Real* matmuls,
+    int step, int only_resets, int hidden, const void* matmuls,
     const Config::Real* recalled, Config::Operand* operand, Config::Real* carried, float* peaks,
     const float* weight_scales, const Config::Element* bias, const Config::Element* peepholes,
     Config::Element* output, const int* lengths, int steps, int rows, Alarm alarm, $1$2) {
-  const Step<Config>::Arguments arguments = {
+  const Step<Config, $5>::Arguments arguments = {
       step, only_resets, hidden, matmuls, recalled, operand, carried, peaks, weight_scales, bias,
       peepholes, output, {lengths, steps, rows, alarm}, $3};
   $4;
@@ -111,11 +111,18 @@ std::string step_config(const RecurrentStack& stack, const Shortcuts& shortcuts)
 }
 
 Kernel step_kernel(const RecurrentStack& stack, const Shortcuts& shortcuts) {
-  return {"recurrent_step",
-          absl::StrCat("#include \"backends/cuda/kernels/recurrent/step.cuh\"\n",
-                       step_config(stack, shortcuts),
-                       absl::Substitute(kStepEntrySource, "recurrent_step", state_parameters(0), "",
-                                        state_initializer(0), "Step<Config>::run(arguments)"))};
+  return {
+      "recurrent_step",
+      absl::StrCat(
+          "#include \"backends/cuda/kernels/recurrent/step.cuh\"\n", step_config(stack, shortcuts),
+          absl::Substitute(kStepEntrySource, "recurrent_step", state_parameters(0), "",
+                           state_initializer(0), "Step<Config>::run(arguments)", "Config::Real"))};
+}
+
+// At a large batch, storing the input's matmuls takes as long as computing them. So a float16 layer
+// rounds them to its own type, as cuDNN does. bfloat16 would be too coarse.
+ElementType tiled_projection_type(ElementType element) {
+  return element == ElementType::kFloat16 ? element : sum_type(element);
 }
 
 // Null if no batch could take it.
@@ -128,6 +135,7 @@ std::shared_ptr<const Kernel> tiled_step_kernel(const RecurrentStack& stack,
       hidden.constant() / kStepTileUnits * stack.op().directions() > target.processors) {
     return nullptr;
   }
+  const char* projected = storage_type_name(tiled_projection_type(stack.element()));
   return std::make_shared<const Kernel>(Kernel{
       "recurrent_tiled_step",
       absl::StrCat(
@@ -135,10 +143,12 @@ std::shared_ptr<const Kernel> tiled_step_kernel(const RecurrentStack& stack,
                            hidden.constant(), kStepTileRows, 4 * kStepTileUnits, kStepTileThreads,
                            kStepTileStages),
           step_config(stack, shortcuts),
-          absl::Substitute(kStepEntrySource, "__launch_bounds__(kThreads, 1) recurrent_tiled_step",
-                           state_parameters(0), ", const Element* previous, const Element* weights",
-                           state_initializer(0),
-                           "run_tiled_step<Config>(arguments, previous, weights)"))});
+          absl::Substitute(
+              kStepEntrySource, "__launch_bounds__(kThreads, 1) recurrent_tiled_step",
+              state_parameters(0), ", const Element* previous, const Element* weights",
+              state_initializer(0),
+              absl::StrCat("run_tiled_step<Config, ", projected, ">(arguments, previous, weights)"),
+              projected))});
 }
 
 // What follows the input's matmuls in the scratch, as offsets.
@@ -198,8 +208,10 @@ class StepwiseLowering final : public Lowering {
 
   void plan(const NodePlanner& planner) const override {
     const LayerSizes sizes(layer_, planner.sizes);
+    const std::optional<std::array<int, 3>> grid = tiled_grid(sizes);
+    const ElementType projected = (grid ? tiled_projection_type : sum_type)(stack_.element());
     KernelLaunch launch =
-        step_launch(planner, sizes, project_input(planner, stack_, memory_, precision_));
+        step_launch(planner, sizes, project_input(planner, stack_, memory_, precision_, projected));
     const auto run_cell = [&](int step, bool only_resets) {
       launch.arguments[0] = step;
       launch.arguments[1] = static_cast<int>(only_resets);
@@ -207,7 +219,7 @@ class StepwiseLowering final : public Lowering {
     };
 
     run_cell(-1, false);
-    if (const std::optional<std::array<int, 3>> grid = tiled_grid(sizes)) {
+    if (grid) {
       plan_tiled_steps(planner, sizes, *grid, std::move(launch));
       return;
     }

@@ -38,7 +38,8 @@ FUSELINE_GATE_FUNCTION(ApproximateTanh, ptx::approximate_tanh(x))
 //   kHidden                the hidden size, or 0 if it differs from call to call;
 //   Operand                the type in which the state is multiplied: Element, or scaled float16;
 //   apply(side, index, x)  one of a direction's gate functions.
-template <class Config>
+// The matmuls of the input are stored as `Projected`.
+template <class Config, class Projected = typename Config::Real>
 class Step : Config {
  public:
   using Element = typename Config::Element;
@@ -50,7 +51,7 @@ class Step : Config {
     int step;         // -1 takes up the initial state.
     int only_resets;  // Leaves the reset state in `operand`, for a GRU that resets first.
     int hidden;
-    const Real* matmuls;   // Of the input: [directions,gates,hidden] a frame.
+    const void* matmuls;   // Of the input: [directions,gates,hidden] a frame.
     const Real* recalled;  // Of `operand`: [directions,batch,gates,hidden].
     Operand* operand;      // [directions,batch,hidden], as `carried` is for each of the two states.
     Real* carried;
@@ -94,7 +95,7 @@ class Step : Config {
       const auto bias = [&](int which) -> Real {
         return arguments_.bias != nullptr ? widen(arguments_.bias[at(2 * side_ + which, gate)]) : 0;
       };
-      loaded.gates[gate] = {*matmul(step_, gate), bias(0), bias(1),
+      loaded.gates[gate] = {widen(*matmul(step_, gate)), bias(0), bias(1),
                             kScaled ? arguments_.weight_scales[at(side_, gate)] : 1};
     }
     return loaded;
@@ -208,9 +209,10 @@ class Step : Config {
   }
 
   __device__ int time_of(int step) const { return is_reversed_ ? batch_.steps - 1 - step : step; }
-  __device__ const Real* matmul(int step, int gate) const {
+  __device__ const Projected* matmul(int step, int gate) const {
     const int64_t frame = batch_.frame<Config::kBatchMajorInput>(time_of(step), row_);
-    return arguments_.matmuls + at(frame * Config::kDirections + side_, gate);
+    return static_cast<const Projected*>(arguments_.matmuls) +
+           at(frame * Config::kDirections + side_, gate);
   }
 
   __device__ int64_t at(int64_t row, int gate) const {

@@ -1,11 +1,9 @@
 // One step of an LSTM or a GRU at a large batch, with the matmul of its state in the same kernel.
 //
-// Tiles.     A block takes kRows sequences and kTileUnits units, whose gates are its columns. The
-// grid
-//            is [runs of units, runs of sequences, directions].
+// Tiles.     A block takes kRows sequences and kTileUnits units, whose gates are its columns.
+//            The grid is [runs of units, runs of sequences, directions].
 // Warps.     All copy and all multiply; see tile_sums.cuh. Each thread then runs step.cuh for one
-// unit
-//            of several sequences, whose other operands it has loaded beforehand.
+//            unit of several sequences, whose other operands it has loaded beforehand.
 // Barriers.  After those of the products, one as the sums pass through shared memory.
 //
 // Left open: what tile_sums.cuh leaves open. Element is the Config's Operand, and kDepth its
@@ -48,9 +46,10 @@ struct StateCopier {
 };
 
 // `previous` is the operand that the step before left. This one's goes to another buffer.
-template <class Config>
-__device__ __forceinline__ void run_tiled_step(const typename Step<Config>::Arguments& arguments,
-                                               const Element* previous, const Element* weights) {
+template <class Config, class Projected>
+__device__ __forceinline__ void run_tiled_step(
+    const typename Step<Config, Projected>::Arguments& arguments, const Element* previous,
+    const Element* weights) {
   constexpr int kGateCount = kGates<Config::kCell>;
   constexpr int kPassRows = kThreads / kTileUnits;
   constexpr int kPasses = kRows / kPassRows;
@@ -67,12 +66,13 @@ __device__ __forceinline__ void run_tiled_step(const typename Step<Config>::Argu
   const int unit = threadIdx.x % kTileUnits;
   const auto row_of = [](int pass) -> int { return threadIdx.x / kTileUnits + pass * kPassRows; };
   const auto step_of = [&](int pass) {
-    return Step<Config>(arguments, first_row + min(row_of(pass), rows - 1), first_unit + unit);
+    return Step<Config, Projected>(arguments, first_row + min(row_of(pass), rows - 1),
+                                   first_unit + unit);
   };
   take_turn();
 
   TileSums sums;
-  typename Step<Config>::Loaded loaded[kPasses];
+  typename Step<Config, Projected>::Loaded loaded[kPasses];
   multiply_steps(sums, copier, ptx::shared_address(memory), 0, kSteps, [&] {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) loaded[pass] = step_of(pass).load();
