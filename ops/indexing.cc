@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
+#include "ops/builder.h"
 #include "ops/pointwise.h"
+#include "ops/sort_keys.h"
+#include "ops/source.h"
 
 namespace fuseline {
 namespace {
@@ -60,17 +62,6 @@ T scatter_combined(ScatterKind kind, T old, T update) {
       break;
   }
   return update;
-}
-
-// Whether element `a` of the tensor sorts below element `b`.
-bool sorts_below(const Tensor& tensor, std::int64_t a, std::int64_t b) {
-  if (is_signed_integer(tensor.type())) return integer_at(tensor, a) < integer_at(tensor, b);
-  if (!is_real(tensor.type())) {
-    return scalar::wrapping(integer_at(tensor, a)) < scalar::wrapping(integer_at(tensor, b));
-  }
-  const double left = real_at(tensor, a);
-  const double right = real_at(tensor, b);
-  return left < right || (std::isnan(right) && !std::isnan(left));
 }
 
 void require_count_within(std::int64_t count, std::int64_t width) {
@@ -155,17 +146,18 @@ void TopK::evaluate(const Evaluation& evaluation) const {
   const std::int64_t width = operand.shape().back();
   const std::int64_t kept = evaluation.results[0].shape().back();
   require_count_within(kept, width);
-  std::vector<std::int64_t> order(width);
+  const Extents keys = sort_keys(operand);
+  std::vector<std::pair<std::int64_t, std::int64_t>> order(width);  // Keys and places.
   std::int64_t next = 0;
   for (std::int64_t start = 0, size = operand.size(); start < size; start += width) {
-    std::iota(order.begin(), order.end(), start);
-    std::ranges::partial_sort(order, order.begin() + kept, [&](std::int64_t a, std::int64_t b) {
-      if (sorts_below(operand, a, b)) return !largest;
-      return sorts_below(operand, b, a) ? largest : a < b;
-    });
+    for (std::int64_t i = 0; i < width; ++i) {
+      order[i] = {largest ? ~keys[start + i] : keys[start + i], i};
+    }
+    std::nth_element(order.begin(), order.begin() + kept, order.end());
+    std::sort(order.begin(), order.begin() + kept);
     for (std::int64_t i = 0; i < kept; ++i, ++next) {
-      copy_element(operand, order[i], evaluation.results[0], next);
-      set_integer(evaluation.results[1], next, order[i] - start);
+      copy_element(operand, start + order[i].second, evaluation.results[0], next);
+      set_integer(evaluation.results[1], next, order[i].second);
     }
   }
 }
@@ -194,6 +186,33 @@ void CumSum::evaluate(const Evaluation& evaluation) {
       }
     }
   }
+}
+
+Types TruePlaces::infer(const Types& operands) const {
+  require_operand_count(operands, 1);
+  require_equal(operands[0].rank(), 1, "ranks");
+  require_same_element(operands[0], {ElementType::kBool});
+  return {{ElementType::kInt64, {count}}};
+}
+
+void TruePlaces::evaluate(const Evaluation& evaluation) {
+  const Tensor& truths = evaluation.operands[0];
+  const std::span<std::int64_t> places = evaluation.results[0].values<std::int64_t>();
+  auto next = places.begin();
+  for (std::int64_t i = 0, length = truths.size(); i < length && next != places.end(); ++i) {
+    if (integer_at(truths, i) != 0) *next++ = i;
+  }
+}
+
+// A running count tells each true element its place in the list. The others go to a place before
+// it.
+Values TruePlaces::expand(Builder& builder, const Values& operands) const {
+  Value* ones = builder.cast(operands[0], ElementType::kInt64);
+  const Dim length = ones->shape()[0];
+  Value* places = builder.mul(builder.emit(CumSum(), {ones}), ones);
+  Value* list = builder.emit(Scatter{0}, {builder.broadcast(builder.size(0), {length + 1}), places,
+                                          builder.emit(Iota{length}, {})});
+  return {builder.slice(list, 0, 1, count)};
 }
 
 }  // namespace fuseline

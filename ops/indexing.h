@@ -15,9 +15,13 @@ namespace fuseline {
 // have the data's size too, or have size 1 and are broadcast.
 struct Gather {
   int axis;
+  // A promise that no index is negative or out of range, so that a kernel need not report one.
+  bool is_in_range = false;
 
   static std::string name() { return "Gather"; }
-  [[nodiscard]] std::string attributes() const { return absl::StrCat("axis=", axis); }
+  [[nodiscard]] std::string attributes() const {
+    return absl::StrCat("axis=", axis, is_in_range ? " in range" : "");
+  }
   [[nodiscard]] Types infer(const Types& operands) const;
   void evaluate(const Evaluation& evaluation) const;
 };
@@ -55,6 +59,17 @@ struct CumSum {
   static std::string name() { return "CumSum"; }
   static Types infer(const Types& operands);
   static void evaluate(const Evaluation& evaluation);
+};
+
+// The int64 places of the true elements of a bool vector, in order. There must be `count` of them.
+struct TruePlaces {
+  Dim count;
+
+  static std::string name() { return "TruePlaces"; }
+  [[nodiscard]] std::string attributes() const { return count.to_string(); }
+  [[nodiscard]] Types infer(const Types& operands) const;
+  static void evaluate(const Evaluation& evaluation);
+  Values expand(Builder& builder, const Values& operands) const;
 };
 
 }  // namespace fuseline

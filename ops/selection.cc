@@ -1,14 +1,13 @@
 #include "ops/selection.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
+#include <array>
 #include <functional>
-#include <limits>
 #include <numeric>
 
 #include "graph/host_tensor.h"
 #include "graph/interrupt.h"
+#include "ops/sort_keys.h"
 
 namespace fuseline {
 namespace {
@@ -34,30 +33,57 @@ struct Box {
   }
 
   [[nodiscard]] float area() const { return (right - left) * (bottom - top); }
-
-  [[nodiscard]] bool overlaps(const Box& other, float most) const {
-    const Box both = {std::max(left, other.left), std::min(right, other.right),
-                      std::max(top, other.top), std::min(bottom, other.bottom)};
-    return both.left < both.right && both.top < both.bottom &&
-           both.area() / (area() + other.area() - both.area()) > most;
-  }
 };
 
-// Integers that are ordered as the elements are.
-Extents sort_keys(const Tensor& tensor) {
-  constexpr std::int64_t kSignBit = std::numeric_limits<std::int64_t>::min();
-  Extents keys(tensor.size());
-  for (std::int64_t i = 0; i < tensor.size(); ++i) {
-    if (!is_real(tensor.type())) {
-      keys[i] = integer_at(tensor, i) ^ (tensor.type() == ElementType::kUInt64 ? kSignBit : 0);
-      continue;
-    }
-    const double real = real_at(tensor, i);
-    const auto magnitude = std::bit_cast<std::int64_t>(std::fabs(real));
-    keys[i] = std::isnan(real) ? ~kSignBit : real < 0 ? -magnitude : magnitude;
+// Kept side by side in groups, so that the compiler tests a box against several at once.
+class TakenBoxes {
+ public:
+  [[nodiscard]] std::int64_t count() const { return count_; }
+
+  void clear() {
+    groups_.clear();
+    count_ = 0;
   }
-  return keys;
-}
+
+  void add(const Box& box) {
+    const std::size_t i = count_++ % kGroup;
+    Group& group = i == 0 ? groups_.emplace_back() : groups_.back();
+    group.left[i] = box.left;
+    group.right[i] = box.right;
+    group.top[i] = box.top;
+    group.bottom[i] = box.bottom;
+    group.area[i] = box.area();
+  }
+
+  [[nodiscard]] bool overlap(const Box box, float most) const {
+    for (const Group& g : groups_) {
+      int overlaps = 0;
+      for (std::size_t i = 0; i < kGroup; ++i) {
+        const float width = lesser(box.right, g.right[i]) - greater(box.left, g.left[i]);
+        const float height = lesser(box.bottom, g.bottom[i]) - greater(box.top, g.top[i]);
+        const float share = width * height / (box.area() + g.area[i] - width * height);
+        overlaps |= int{width > 0} & int{height > 0} & int{share > most};
+      }
+      if (overlaps != 0) return true;
+    }
+    return false;
+  }
+
+ private:
+  static constexpr std::size_t kGroup = 32;
+
+  // A place that is not in use holds an empty box, which overlaps none.
+  struct Group {
+    std::array<float, kGroup> left, right, top, bottom, area;
+  };
+
+  // By value: the references of std::min and std::max keep the loop from being vectorized.
+  static float lesser(float a, float b) { return b < a ? b : a; }
+  static float greater(float a, float b) { return a < b ? b : a; }
+
+  std::vector<Group> groups_;
+  std::int64_t count_ = 0;
+};
 
 }  // namespace
 
@@ -95,7 +121,7 @@ void SuppressOverlaps::evaluate(const Evaluation& evaluation) const {
   };
   std::int64_t count = 0;
   Extents heap;
-  std::vector<Box> taken;
+  TakenBoxes taken;
   for (std::int64_t row = 0; most > 0 && row < shape[0] * shape[1]; ++row) {
     heap.clear();
     taken.clear();
@@ -103,14 +129,13 @@ void SuppressOverlaps::evaluate(const Evaluation& evaluation) const {
       if (scores[at] > least_score) heap.push_back(at);
     }
     std::ranges::make_heap(heap, comes_later);
-    for (; !heap.empty() && std::ssize(taken) < most; heap.pop_back()) {
+    for (; !heap.empty() && taken.count() < most; heap.pop_back()) {
       poll_interrupt();
       std::ranges::pop_heap(heap, comes_later);
       const std::int64_t index = row / shape[1] * shape[2] + heap.back() % shape[2];
       const Box box = Box::from(boxes + 4 * index, centered);
-      const auto hides = [&](const Box& other) { return box.overlaps(other, most_overlap); };
-      if (std::ranges::any_of(taken, hides)) continue;
-      taken.push_back(box);
+      if (taken.overlap(box, most_overlap)) continue;
+      taken.add(box);
       offsets[count++] = heap.back();
     }
   }

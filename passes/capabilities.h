@@ -67,6 +67,7 @@ struct Capabilities {
   // Whether each call computes the formulas of live weights ahead of its kernels, and packs them on
   // the way. Otherwise a kernel reads a live matrix where it lies, either way up.
   bool packs_live_weights = false;
+  bool loops_gather = false;  // Whether a loop or a reduction may hold a Gather that is in range.
 };
 
 }  // namespace fuseline

@@ -112,6 +112,7 @@ void select_top(const float* row, bool largest, std::span<std::int64_t> order, s
     return is_below(row[b], row[a]) ? largest : a < b;
   };
   std::iota(order.begin(), order.end(), 0);
+  if (count == std::ssize(order)) return std::sort(order.begin(), order.end(), precedes);
   std::partial_sort(order.begin(), order.begin() + count, order.end(), precedes);
 }
 

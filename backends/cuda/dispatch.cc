@@ -1,7 +1,9 @@
 #include "backends/cuda/dispatch.h"
 
 #include "backends/cuda/plan/program.h"
+#include "backends/cuda/simple/fourier.h"
 #include "ops/control_flow.h"
+#include "ops/determinant.h"
 #include "ops/division.h"
 #include "ops/fused/fusion.h"
 #include "ops/fused/library_call.h"
@@ -39,6 +41,9 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (node.as<TopK>() != nullptr) return lower_top_k(node);
   if (node.as<CumSum>() != nullptr) return lower_cumulative_sum(node);
   if (fusion_body(node, kColumnScanFusion) != nullptr) return lower_column_scan(node);
+  if (node.as<TruePlaces>() != nullptr) return lower_true_places();
+  if (node.as<Determinant>() != nullptr) return lower_determinant(node);
+  if (suits_fourier_kernel(node)) return lower_fourier(node);
   if (node.as<CheckedDivisor>() != nullptr) return lower_checked_divisor(node);
   if (node.as<If>() != nullptr) return lower_if(node, context);
   if (node.as<Loop>() != nullptr) return lower_host_loop(node, context);

@@ -38,8 +38,12 @@ std::unique_ptr<Lowering> lower_scatter(const Node& node);
 std::unique_ptr<Lowering> lower_top_k(const Node& node);
 std::unique_ptr<Lowering> lower_cumulative_sum(const Node& node);
 std::unique_ptr<Lowering> lower_column_scan(const Node& node);
+std::unique_ptr<Lowering> lower_true_places();
 
 std::unique_ptr<Lowering> lower_checked_divisor(const Node& node);
+std::unique_ptr<Lowering> lower_determinant(const Node& node);
+// For a node that `suits_fourier_kernel`.
+std::unique_ptr<Lowering> lower_fourier(const Node& node);
 
 // If and Loop. Their regions are planned inside the node's scratch memory, and the host decides
 // between them as the plan runs.

@@ -1,8 +1,10 @@
 // The passes for a GPU, and what its kernels can take.
 #include "backends/cuda/backend.h"
 #include "backends/cuda/recurrent/limits.h"
+#include "backends/cuda/simple/fourier.h"
 #include "backends/cuda/window/limits.h"
 #include "ops/fused/scaled.h"
+#include "ops/indexing.h"
 #include "passes/passes.h"
 #include "passes/projection/body.h"
 
@@ -47,8 +49,12 @@ constexpr MatmulLimits kWarpgroupMatmul = {
 Capabilities capabilities_of(const PassOptions& options) {
   Capabilities capabilities = {.half_operand_fusions = {kProjectionFusion},
                                .most_attention_width = 256,
-                               .packs_live_weights = true};
-  capabilities.has_kernel = [](const Node& node) { return node.as<ScaledContract>() != nullptr; };
+                               .packs_live_weights = true,
+                               .loops_gather = true};
+  capabilities.has_kernel = [](const Node& node) {
+    return node.as<ScaledContract>() != nullptr || node.as<TruePlaces>() != nullptr ||
+           suits_fourier_kernel(node);
+  };
   const bool is_hopper = options.target.has_warpgroup_mma;
   capabilities.projection = is_hopper ? kWarpgroupProjection : kWarpProjection;
   if (is_hopper) {

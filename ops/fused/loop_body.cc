@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/indexing.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
@@ -25,6 +26,10 @@ std::optional<std::vector<int>> reduced_axes(const Node& node) {
 bool is_loop_op(const Node& node) {
   return is_elementwise(node) || only_moves(node) || node.as<Iota>() != nullptr ||
          node.as<SizeValue>() != nullptr || reduced_axes(node).has_value();
+}
+
+bool gathers_from(const Node& node, const Value* value) {
+  return node.as<Gather>() != nullptr && node.operand(0) == value;
 }
 
 }  // namespace fuseline

@@ -9,6 +9,8 @@
 // axes of operands with the same shape, which is the domain. An output has as many elements as the
 // domain, or one for each row. What is reduced feeds only its own row, and feeds a value as large
 // as the domain only if the reduced axes are the last ones.
+//
+// Where a back end allows it, either may hold a Gather that is in range, of an input of the body.
 #pragma once
 
 #include <optional>
@@ -28,5 +30,8 @@ std::optional<std::vector<int>> reduced_axes(const Node& node);
 
 // Whether a loop or a reduction fusion's body may hold `node`.
 bool is_loop_op(const Node& node);
+
+// Whether `node` is a Gather of `value`, which a body then reads anywhere.
+bool gathers_from(const Node& node, const Value* value);
 
 }  // namespace fuseline

@@ -41,7 +41,7 @@ struct LoopCluster {
 
   // Whether `read` only spreads a value for each of the cluster's rows back over that row.
   [[nodiscard]] bool can_spread(const TreeRead& read, IndexSpace& reader) const {
-    return reduced_axes && !reduced_axes->empty() &&
+    return read.map != nullptr && reduced_axes && !reduced_axes->empty() &&
            reduced_axes->front() + reduced_axes->size() == domain.size() &&
            element_count(reader.domain()) == element_count(domain) &&
            element_count(read.value->shape()) == element_count(rows()) &&
@@ -211,8 +211,9 @@ void repeat_widening_cast(Graph& graph, const Node& cast, ClusterMerger& merger,
   Value* wide = cast.result();
   if (wide->is_output() || size_of(wide->element()) <= size_of(cast.operand(0)->element())) return;
   const Users users = wide->users();
-  if (!std::ranges::all_of(users,
-                           [&](const Node* user) { return merger.cluster_of(user).has_value(); }))
+  if (!std::ranges::all_of(users, [&](const Node* user) {
+        return merger.cluster_of(user) && !gathers_from(*user, wide);
+      }))
     return;
   std::map<int, Value*> copies;
   for (Node* user : users) {

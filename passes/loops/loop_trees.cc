@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "ops/fused/loop_body.h"
+#include "ops/indexing.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
 #include "passes/memory_plan.h"
@@ -44,23 +45,13 @@ bool needs_tiles(const Node& node) {
          !(count.is_constant() && count.constant() <= kCachedElements);
 }
 
-bool is_fusible(const Node& node) {
-  if (node.as<Concat>() == nullptr) return is_loop_op(node);
-  return !is_free(node) && (is_stack(node) || node.operands().size() <= kMostConcatParts);
-}
-
-// A Reshape is free, and is a root only to pass on a computed value.
-bool may_be_root(const Node& node) {
-  if (node.as<Reshape>() == nullptr) return !is_free(node);
-  const Node* producer = node.operand(0)->producer();
-  return producer != nullptr && is_fusible(*producer);
-}
-
 class TreeGrower {
  public:
-  LoopForest grow(const Graph& graph, const Capabilities& capabilities) {
+  explicit TreeGrower(const Capabilities& capabilities) : capabilities_(capabilities) {}
+
+  LoopForest grow(const Graph& graph) {
     for (Node* node : std::views::reverse(graph.nodes())) {
-      if (!is_fusible(*node) || (capabilities.packs_live_weights && is_computed_ahead(*node)))
+      if (!is_fusible(*node) || (capabilities_.packs_live_weights && is_computed_ahead(*node)))
         continue;
       if (const std::optional<int> tree = tree_of_users(*node); tree && may_join(*node, *tree)) {
         add(*node, *tree, routes_to_[{*tree, node->result()}]);
@@ -73,10 +64,27 @@ class TreeGrower {
   }
 
  private:
+  [[nodiscard]] bool is_fusible(const Node& node) const {
+    if (const auto* gather = node.as<Gather>()) {
+      return capabilities_.loops_gather && gather->is_in_range &&
+             node.operand(0) != node.operand(1);
+    }
+    if (node.as<Concat>() == nullptr) return is_loop_op(node);
+    return !is_free(node) && (is_stack(node) || node.operands().size() <= kMostConcatParts);
+  }
+
+  // A Reshape is free, and is a root only to pass on a computed value.
+  [[nodiscard]] bool may_be_root(const Node& node) const {
+    if (node.as<Reshape>() == nullptr) return !is_free(node);
+    const Node* producer = node.operand(0)->producer();
+    return producer != nullptr && is_fusible(*producer);
+  }
+
   [[nodiscard]] std::optional<int> tree_of_users(const Node& node) const {
     if (node.result()->is_output()) return std::nullopt;
     std::optional<int> tree;
     for (const Node* user : node.result()->users()) {
+      if (gathers_from(*user, node.result())) return std::nullopt;
       const auto found = forest_.tree_of.find(user);
       if (found == forest_.tree_of.end() || (tree && *tree != found->second)) return std::nullopt;
       tree = found->second;
@@ -114,6 +122,7 @@ class TreeGrower {
     joined.excludes_reductions |= needs_tiles(node);
     const bool keeps_routes = &node == joined.root && is_over_operands(node);
     for (int i = 0; i < std::ssize(node.operands()); ++i) {
+      if (gathers_from(node, node.operand(i))) continue;
       Routes& known = routes_to_[{tree, node.operand(i)}];
       for (Route route : routes) {
         if (!keeps_routes) route = extend(route, node, i, joined.space);
@@ -125,7 +134,8 @@ class TreeGrower {
 
   // The route to an operand of a node that `route` leads to.
   Route extend(const Route& route, const Node& node, int operand, IndexSpace& space) {
-    const bool broadcasts = is_elementwise(node) || node.as<Broadcast>() != nullptr;
+    const bool broadcasts =
+        is_elementwise(node) || node.as<Broadcast>() != nullptr || node.as<Gather>() != nullptr;
     if (broadcasts && node.operand(operand)->shape() == node.result()->shape()) return route;
     return {&forest_.maps.emplace_back(space.of_operand(node, operand, *route.map)),
             broadcasts || route.repeats};
@@ -140,6 +150,7 @@ class TreeGrower {
         const auto source = forest_.tree_of.find(operand->producer());
         if (source != forest_.tree_of.end() && source->second == tree->second) continue;
         LoopTree& reader = forest_.trees[tree->second];
+        if (gathers_from(*node, operand)) reader.reads.push_back({operand, nullptr, false});
         Routes& routes = routes_to_[{tree->second, operand}];
         for (const Route& route : routes) {
           const bool is_aligned =
@@ -152,6 +163,7 @@ class TreeGrower {
     }
   }
 
+  const Capabilities& capabilities_;
   LoopForest forest_;
   std::map<std::pair<int, const Value*>, Routes> routes_to_;  // From a tree, to a value.
 };
@@ -159,7 +171,7 @@ class TreeGrower {
 }  // namespace
 
 LoopForest grow_loop_trees(const Graph& graph, const Capabilities& capabilities) {
-  return TreeGrower().grow(graph, capabilities);
+  return TreeGrower(capabilities).grow(graph);
 }
 
 }  // namespace fuseline

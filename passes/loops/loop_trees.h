@@ -18,7 +18,7 @@ constexpr int kMostLoopNodes = 8192;
 // A value that a tree takes from outside.
 struct TreeRead {
   const Value* value;
-  const IndexMap* map;  // In the tree's space.
+  const IndexMap* map;  // In the tree's space. Null if a Gather reads it.
   // Whether each point of the tree's domain needs only the element at its own offset.
   bool is_aligned;
 };

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "ops/fourier.h"
 #include "ops/movement.h"
 #include "ops/source.h"
 #include "ops/weights.h"
@@ -81,12 +82,19 @@ Value* defer_broadcast(Value* root, Builder& builder, PassContext& /*context*/) 
   return builder.broadcast(builder.emit(node.op(), operands), root->shape());
 }
 
+// Without a kernel, a Fourier transform is a matmul, and should fuse as one.
+Value* fourier_as_matmul(Value* root, Builder& builder, PassContext& context) {
+  const Node& node = *root->producer();
+  if (node.as<Fourier>() == nullptr || context.capabilities.has_kernel(node)) return nullptr;
+  return node.op().expand(builder, node.operands())[0];
+}
+
 }  // namespace
 
 std::span<const Rule> arithmetic_rules() {
-  static constexpr std::array<Rule, 6> kRules = {fold_constants,    drop_identity_arithmetic,
-                                                 power_by_products, sigmoid_for_shifted_tanh,
-                                                 merge_biases,      defer_broadcast};
+  static constexpr std::array<Rule, 7> kRules = {
+      fold_constants, drop_identity_arithmetic, power_by_products, sigmoid_for_shifted_tanh,
+      merge_biases,   defer_broadcast,          fourier_as_matmul};
   return kRules;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops/indexing.h"
 #include "ops/weights.h"
 #include "passes/simplify/simplify.h"
 
@@ -76,6 +77,18 @@ Value* slice_before_widening(Value* root, Builder& builder, PassContext& /*conte
                       root->element());
 }
 
+// Likewise for a Gather.
+Value* gather_before_widening(Value* root, Builder& builder, PassContext& /*context*/) {
+  const auto* gather = root->defined_by<Gather>();
+  if (gather == nullptr) return nullptr;
+  const Value* wide = root->source();
+  if (wide->defined_by<Cast>() == nullptr || !wide->has_one_use() ||
+      size_of(wide->element()) <= size_of(wide->source()->element())) {
+    return nullptr;
+  }
+  return builder.cast(builder.emit(*gather, {wide->source(), root->source(1)}), root->element());
+}
+
 // f(transpose(x), transpose(y)) -> transpose(f(x, y)), so that elementwise work stays beside the
 // product that feeds it. Any other operand must be free to transpose back.
 Value* defer_transpose(Value* root, Builder& builder, PassContext& /*context*/) {
@@ -132,9 +145,10 @@ Value* defer_row_flattening(Value* root, Builder& builder, PassContext& /*contex
 }  // namespace
 
 std::span<const Rule> movement_rules() {
-  static constexpr std::array<Rule, 8> kRules = {
-      merge_reshapes,         merge_transposes,      merge_slices,    slice_of_concat,
-      slice_before_transpose, slice_before_widening, defer_transpose, defer_row_flattening};
+  static constexpr std::array<Rule, 9> kRules = {
+      merge_reshapes,         merge_transposes,       merge_slices,
+      slice_of_concat,        slice_before_transpose, slice_before_widening,
+      gather_before_widening, defer_transpose,        defer_row_flattening};
   return kRules;
 }
 

@@ -95,7 +95,9 @@ Value* with_even_pixels(Builder& builder, Value* x) {
 std::optional<Op> with_moved_axes(const Op& op, const std::vector<int>& places) {
   if (op.traits().is_elementwise) return op;
   if (const auto* concat = op.as<Concat>()) return Concat{places[concat->axis]};
-  if (const auto* gather = op.as<Gather>()) return Gather{places[gather->axis]};
+  if (const auto* gather = op.as<Gather>()) {
+    return Gather{places[gather->axis], gather->is_in_range};
+  }
   if (const auto* slice = op.as<Slice>()) {
     return Slice{places[slice->axis], slice->start, slice->size, slice->step};
   }

@@ -191,9 +191,8 @@ Values convert_reverse_sequence(Conversion& node) {
   return {node.emit(Gather{time}, {x, node.select(node.less(step, length), mirrored, step)})};
 }
 
-}  // namespace
-
-Value* lower_take(Conversion& node, Value* x, Value* indices, int axis) {
+Value* take_by(Conversion& node, const Gather& gather, Value* x, Value* indices) {
+  const int axis = gather.axis;
   const Dim extent = x->shape()[resolve_axis(axis, x->rank())];
   check_constant_indices(node, indices, extent);
   Shape shape = x->shape();
@@ -202,7 +201,17 @@ Value* lower_take(Conversion& node, Value* x, Value* indices, int axis) {
     const Dim first = *start < 0 ? extent + *start : *start;
     return node.reshape(node.slice(x, axis, first, element_count(indices->shape())), shape);
   }
-  return node.reshape(node.emit(Gather{axis}, {x, node.along(indices, axis, x->rank())}), shape);
+  return node.reshape(node.emit(gather, {x, node.along(indices, axis, x->rank())}), shape);
+}
+
+}  // namespace
+
+Value* lower_take(Conversion& node, Value* x, Value* indices, int axis) {
+  return take_by(node, {axis}, x, indices);
+}
+
+Value* lower_take_in_range(Conversion& node, Value* x, Value* indices, int axis) {
+  return take_by(node, {axis, /*is_in_range=*/true}, x, indices);
 }
 
 OpFamily indexing_ops() {

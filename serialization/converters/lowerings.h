@@ -14,6 +14,8 @@ Value* lower_convolution(Conversion& node, Value* x, Value* weights);
 
 // ONNX's Gather: the indices' axes take the place of `axis`.
 Value* lower_take(Conversion& node, Value* x, Value* indices, int axis);
+// The same, for indices that are known to lie from 0 to the end of the axis.
+Value* lower_take_in_range(Conversion& node, Value* x, Value* indices, int axis);
 
 // The nearest int64 index inside an axis of size `extent`.
 Value* lower_clamp_index(Conversion& node, Value* places, const Dim& extent);

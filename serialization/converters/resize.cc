@@ -246,10 +246,15 @@ Coordinates nearest_places(Conversion& node, const ResizedAxis& resized, Value* 
   unsupported("unsupported nearest_mode '", rounding, "'");
 }
 
-Value* take_within(Conversion& node, Value* x, const Coordinates& places, int axis) {
+Value* indices_within(Conversion& node, const Coordinates& places, int axis) {
   using enum PointwiseKind;
   const Coordinates inside = places.apply(kMin, extent_of(node, axis) - 1.0).apply(kMax, 0.0);
-  return lower_take(node, x, node.cast(inside.value(), ElementType::kInt32), axis);
+  return node.cast(inside.value(), ElementType::kInt32);
+}
+
+Value* take_nearest(Conversion& node, Value* x, const ResizedAxis& resized, Value* positions) {
+  const Coordinates places = nearest_places(node, resized, positions);
+  return lower_take(node, x, indices_within(node, places, resized.axis), resized.axis);
 }
 
 Value* lies_outside(Conversion& node, const Coordinates& places, int axis) {
@@ -284,7 +289,8 @@ Value* interpolate(Conversion& node, Value* x, const ResizedAxis& resized, Value
   }
   weights = weights / at.like(node.reduce(ReduceKind::kSum, weights.value(), {0}));
 
-  Value* taps = take_within(node, x, places, resized.axis);
+  Value* taps =
+      lower_take_in_range(node, x, indices_within(node, places, resized.axis), resized.axis);
   Shape spread = places.value()->shape();
   spread.resize(taps->rank() - resized.axis, 1);
   Value* terms = node.mul(taps, node.reshape(node.cast(weights.value(), x->element()), spread));
@@ -326,9 +332,8 @@ Value* resize_axis(Conversion& node, Value* x, const ResizedAxis& resized) {
     node.graph().assume_nonnegative(room);
   }
   const Coordinates positions = source_positions(node, resized, size);
-  x = node.text("mode", "nearest") == "nearest"
-          ? take_within(node, x, nearest_places(node, resized, positions.value()), resized.axis)
-          : interpolate(node, x, resized, positions.value());
+  x = node.text("mode", "nearest") == "nearest" ? take_nearest(node, x, resized, positions.value())
+                                                : interpolate(node, x, resized, positions.value());
   if (resize_geometry(node) != "tf_crop_and_resize") return x;
   return node.select(
       node.along(lies_outside(node, positions, resized.axis), resized.axis, x->rank()),

@@ -108,9 +108,10 @@ Values convert_grid_sample(Conversion& node) {
 
   Shape spread = offsets->shape();
   spread[1] = x->shape()[1];
-  Value* terms = node.emit(
-      Gather{2}, {node.reshape(x, {batch, spread[1], size_between(x, 2, x->rank())}),
-                  node.reshape(offsets, {batch, 1, size_between(offsets, 2, offsets->rank())})});
+  Value* terms =
+      node.emit(Gather{2, /*is_in_range=*/true},
+                {node.reshape(x, {batch, spread[1], size_between(x, 2, x->rank())}),
+                 node.reshape(offsets, {batch, 1, size_between(offsets, 2, offsets->rank())})});
   terms = node.reshape(terms, spread);
   if (padding == "zeros") terms = node.select(is_inside, terms, node.number(terms, 0));
   if (count > 1) {
@@ -230,16 +231,18 @@ Values convert_roi_align(Conversion& node) {
   const RoiAxis rows = sample_roi_axis(node, regions, 0);
   const RoiAxis columns = sample_roi_axis(node, regions, 1);
 
-  // A negative index would count from the end, so it becomes one that is past it.
+  // A Gather checks the image. A negative index would count from the end, so it is put past that.
   const Shape& shape = x->shape();
   Value* image = node.along(node.cast(node.input(2), ElementType::kInt64), 0, kRoiRank);
   image = node.select(node.equal(image, lower_clamp_index(node, image, shape[0])), image,
                       node.size(shape[0]));
+  image = lower_take(node, node.iota(shape[0]), image, 0);
   Value* offsets = node.add(node.mul(image, node.size(shape[2])), rows.taps.places);
   offsets = node.add(node.mul(offsets, node.size(shape[3])), columns.taps.places);
   Value* pixels =
       node.reshape(node.transpose(x, {0, 2, 3, 1}), {shape[0] * shape[2] * shape[3], shape[1]});
-  Value* terms = node.widened(lower_take(node, pixels, node.remove_axis(offsets, kRoiRank - 1), 0));
+  offsets = node.remove_axis(offsets, kRoiRank - 1);
+  Value* terms = node.widened(lower_take_in_range(node, pixels, offsets, 0));
   terms = node.mul(terms, node.mul(rows.taps.weights, columns.taps.weights));
 
   const std::vector<int> axes = axes_between(kRoiSampleAxis, kRoiRank - 1);

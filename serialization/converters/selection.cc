@@ -15,18 +15,14 @@ Value* as_vector(Conversion& node, Value* x) {
   return node.reshape(x, {element_count(x->shape())});
 }
 
-// The offsets of the non-zero elements of `x`. A running count tells each its place in the list,
-// and the others all go to a place before it.
+// The offsets of the non-zero elements of `x`.
 Value* nonzero_offsets(Conversion& node, Value* x) {
   Value*& offsets = node.scope().region().places_in(x);
   if (offsets != nullptr) return offsets;
-  Value* ones = node.cast(node.cast(as_vector(node, x), ElementType::kBool), ElementType::kInt64);
-  const Dim length = ones->shape()[0];
-  const Dim count = node.known_size(node.reduce(ReduceKind::kSum, ones, {0}));
-  Value* places = node.mul(node.emit(CumSum(), {ones}), ones);
-  Value* list = node.emit(
-      Scatter{0}, {node.filled(ElementType::kInt64, {length + 1}, 0), places, node.iota(length)});
-  return offsets = node.slice(list, 0, 1, count);
+  Value* truths = node.cast(as_vector(node, x), ElementType::kBool);
+  const Dim count =
+      node.known_size(node.reduce(ReduceKind::kSum, node.cast(truths, ElementType::kInt64), {0}));
+  return offsets = node.emit(TruePlaces{count}, {truths});
 }
 
 // For each axis of `shape`, where these offsets lie along it.
@@ -68,8 +64,39 @@ Values convert_compress(Conversion& node) {
   return {lower_take(node, x, nonzero_offsets(node, condition), axis)};
 }
 
+// Unique's results for a vector. It is sorted, so equal elements form runs, the earliest first.
+Values unique_elements(Conversion& node, Value* x) {
+  using enum PointwiseKind;
+  const Dim length = x->shape()[0];
+  const Values ranked = node.emit_all(TopK{length, /*largest=*/false}, {x});
+  Value* sorted = ranked[0];
+  Value* places = node.iota(length);
+  Value* before = lower_take(node, sorted, node.unary(kRelu, node.sub(places, node.size(1))), 0);
+  // NaN comes last, and equals itself here.
+  Value* differs = node.pointwise(
+      kAnd, {node.unary(kNot, node.equal(sorted, before)), node.equal(before, before)});
+  Value* opens = node.pointwise(kOr, {differs, node.equal(places, node.size(0))});
+  Value* starts = nonzero_offsets(node, opens);
+  const Dim count = starts->shape()[0];
+  Value* bounds = node.concat({starts, node.reshape(node.size(length), {1})}, 0);
+  Value* counts = node.sub(node.slice(bounds, 0, 1, count), starts);
+  Value* firsts = lower_take(node, ranked[1], starts, 0);
+  Value* runs = node.emit(CumSum(), {node.cast(opens, ElementType::kInt64)});
+  runs = node.sub(runs, node.size(1));
+  if (!node.flag("sorted", true)) {
+    const Values by_first = node.emit_all(TopK{count, /*largest=*/false}, {firsts});
+    firsts = by_first[0];
+    counts = lower_take(node, counts, by_first[1], 0);
+    runs =
+        lower_take(node, node.emit(Scatter{0}, {firsts, by_first[1], node.iota(count)}), runs, 0);
+  }
+  return {lower_take(node, x, firsts, 0), firsts, node.emit(Scatter{0}, {runs, ranked[1], runs}),
+          counts};
+}
+
 Values convert_unique(Conversion& node) {
   const auto [x, axis] = input_and_axis(node);
+  if (x->rank() == 1) return unique_elements(node, x);
   Value* rows = node.move_axis(x, axis, 0);
   rows = node.reshape(rows, {rows->shape()[0], size_between(rows, 1, rows->rank())});
   const Values found = node.emit_all(DistinctRows{node.flag("sorted", true)}, {rows});

@@ -1,11 +1,9 @@
-// Fourier transforms and their windows. A transform is a product with a constant matrix, which
-// suits the short frames of speech.
+// Fourier transforms and their windows.
 #include <algorithm>
 #include <cmath>
-#include <complex>
 #include <numbers>
 
-#include "graph/host_tensor.h"
+#include "ops/fourier.h"
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
 
@@ -13,48 +11,6 @@ namespace fuseline {
 namespace {
 
 constexpr std::int64_t kMostFourierPoints = 4096;
-
-struct Fourier {
-  std::int64_t points;
-  bool is_inverse;
-  bool is_onesided;  // Whether the spectrum leaves out the half that mirrors the other.
-
-  [[nodiscard]] std::int64_t spectrum_size() const { return is_onesided ? points / 2 + 1 : points; }
-  [[nodiscard]] std::int64_t source_size() const { return is_inverse ? spectrum_size() : points; }
-  [[nodiscard]] std::int64_t result_size() const { return is_inverse ? points : spectrum_size(); }
-  // 1 for real results, and 2 for complex ones.
-  [[nodiscard]] std::int64_t result_parts() const { return is_inverse && is_onesided ? 1 : 2; }
-
-  // What source element `j` counts for.
-  [[nodiscard]] double weight(std::int64_t j) const {
-    if (!is_inverse) return 1;
-    const bool has_mirror = is_onesided && j != 0 && 2 * j != points;
-    return (has_mirror ? 2.0 : 1.0) / static_cast<double>(points);
-  }
-};
-
-// [sources * parts, results * result parts]
-Tensor fourier_matrix(const Fourier& fourier, std::int64_t sources, std::int64_t parts,
-                      ElementType type) {
-  const double turn = (fourier.is_inverse ? 2 : -2) * std::numbers::pi;
-  std::vector<std::complex<double>> roots(fourier.points);
-  for (std::int64_t i = 0; i < fourier.points; ++i) {
-    roots[i] = std::polar(1.0, turn * static_cast<double>(i) / static_cast<double>(fourier.points));
-  }
-  Tensor matrix =
-      host_tensor(type, {sources * parts, fourier.result_size() * fourier.result_parts()});
-  std::int64_t next = 0;
-  for (std::int64_t row = 0; row < sources * parts; ++row) {
-    const std::int64_t j = row / parts;
-    const std::complex<double> unit = row % parts == 0 ? 1 : std::complex<double>(0, 1);
-    for (std::int64_t k = 0; k < fourier.result_size(); ++k) {
-      const std::complex<double> term = fourier.weight(j) * unit * roots[j * k % fourier.points];
-      set_real(matrix, next++, term.real());
-      if (fourier.result_parts() == 2) set_real(matrix, next++, term.imag());
-    }
-  }
-  return matrix;
-}
 
 // Transforms [..., samples, parts]. Samples that are missing count as zero.
 Value* lower_fourier(Conversion& node, Value* x, const Fourier& fourier) {
@@ -68,13 +24,8 @@ Value* lower_fourier(Conversion& node, Value* x, const Fourier& fourier) {
   }
   const int axis = x->rank() - 2;
   const std::int64_t sources = std::min(x->shape()[axis].constant(), fourier.source_size());
-  Shape shape(x->shape().begin(), x->shape().end() - 1);
-  shape.back() = sources * parts;
-  Value* rows = node.widened(node.reshape(node.slice(x, axis, 0, sources), shape));
-  Value* matrix = node.constant(fourier_matrix(fourier, sources, parts, rows->element()));
-  shape.back() = fourier.result_size();
-  shape.emplace_back(fourier.result_parts());
-  return node.cast(node.reshape(node.project(rows, matrix), shape), x->element());
+  Value* signals = node.widened(node.slice(x, axis, 0, sources));
+  return node.cast(node.emit(fourier, {signals}), x->element());
 }
 
 Values convert_dft(Conversion& node) {
@@ -111,7 +62,7 @@ Values convert_stft(Conversion& node) {
   if (spare.is_constant() && spare.constant() < 0) invalid("the signal is shorter than a frame");
   node.graph().assume_nonnegative(spare);
   Value* starts = node.mul(node.iota(floor_div(spare, hop) + 1, 0, 2), node.size(hop));
-  Value* frames = lower_take(node, x, node.add(starts, node.iota(length, 1, 2)), 1);
+  Value* frames = lower_take_in_range(node, x, node.add(starts, node.iota(length, 1, 2)), 1);
   if (window != nullptr) frames = node.mul(frames, node.reshape(window, {length, 1}));
   return {lower_fourier(node, frames, {length.constant(), false, node.flag("onesided", true)})};
 }

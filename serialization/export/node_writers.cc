@@ -6,6 +6,7 @@
 #include "ops/builder.h"
 #include "ops/contract.h"
 #include "ops/control_flow.h"
+#include "ops/determinant.h"
 #include "ops/division.h"
 #include "ops/fused/fusion.h"
 #include "ops/indexing.h"
@@ -265,6 +266,10 @@ ValueNames write_op(const CumSum& /*op*/, const Outgoing& n) {
   return {n.out.add("CumSum", {n.x[0], n.out.size(-1)})};
 }
 
+ValueNames write_op(const Determinant& /*op*/, const Outgoing& n) {
+  return {n.out.add("Det", {n.x[0]})};
+}
+
 OnnxAttributes window_attributes(const std::vector<Window>& windows) {
   const auto each = [&](std::int64_t Window::* member) {
     Extents values;
@@ -431,8 +436,9 @@ ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& op
     outgoing.element = working_type(node, element);
     if (outgoing.element != element) outgoing.x[i] = writer.cast(operands[i], outgoing.element);
   }
-  results = write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather,
-                         Scatter, TopK, CumSum, Convolution, Pool, Recurrent>(outgoing);
+  results =
+      write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather, Scatter,
+                   TopK, CumSum, Determinant, Convolution, Pool, Recurrent>(outgoing);
   if (results.empty()) unsupported(node.op().name(), " has no form in ONNX");
   for (const Value* result : node.results()) {
     ValueName& name = results.at(result->index());

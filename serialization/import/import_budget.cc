@@ -1,5 +1,6 @@
 #include "serialization/import/import_budget.h"
 
+#include "ops/fourier.h"
 #include "ops/source.h"
 #include "serialization/import/import_limits.h"
 
@@ -24,6 +25,9 @@ void ImportBudget::add_nodes(std::span<Node* const> nodes) {
   nodes_ += std::ssize(nodes);
   require_few_nodes(nodes_);
   for (const Node* node : nodes) {
+    if (const auto* fourier = node->as<Fourier>()) {  // A back end may need its matrix.
+      computed_elements_ += element_count(fourier->matrix_shape(node->operand(0)->type()));
+    }
     const auto* constant = node->as<Constant>();
     if (constant != nullptr && counted_.insert(constant->value.data()).second) {
       computed_elements_ += constant->value.size();

@@ -1,9 +1,11 @@
 // Pointwise, movement and reduction ops, alone and fused.
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 
 #include "graph/host_tensor.h"
+#include "ops/indexing.h"
 #include "ops/source.h"
 #include "tests/support/sketch.h"
 
@@ -261,6 +263,26 @@ CONFORMANCE_TEST(Reductions, MeanAndVarianceOfInfinities) {
         specs.push_back({.values = {{"x0", values}}});
       }
       g.check_on(specs);
+    }
+  }
+}
+
+// Its data is computed, and is also read in order, so the two must not share a kernel.
+CONFORMANCE_TEST(Loops, GatherInRangeJoinsItsIndicesAndUsers) {
+  for (const int axis : {0, 1}) {
+    for (const bool reduces : {false, true}) {
+      Sketch g;
+      Value* data = g.cast(g.apply(kAbs, g.input(kFloat16, {g.n, g.m})), kFloat32);
+      const Dim extent = data->shape()[axis];
+      Value* wanted = g.apply(kRelu, g.input(kInt64, axis == 0 ? Shape{g.n, 1} : Shape{g.n, g.m}));
+      Value* picked = g.emit(Gather{axis, /*is_in_range=*/true},
+                             {data, g.pointwise(kMin, {wanted, g.size(extent - 1)})});
+      Value* y = g.concat({g.mul(picked, data), data}, 0);
+      g.output(reduces ? g.reduce(ReduceKind::kSum, y, {axis}) : y);
+      g.check({{1, 1}, {37, 5}, {24, 1024}});
+
+      const Graph fused = g.optimized(Target::h100());
+      EXPECT_TRUE(std::ranges::none_of(fused.nodes(), &Node::as<Gather>));
     }
   }
 }

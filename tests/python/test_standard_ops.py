@@ -205,3 +205,53 @@ def test_a_loop_appends_to_a_sequence(device, rows):
 def test_a_sequence_that_the_data_decides_is_refused():
     with pytest.raises(NotImplementedError, match="Loop"):
         fuseline.Session(appending_loop("Less(least, zero)")).run({"x": normal(400, 3)})
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8, np.uint64, np.bool_])
+@pytest.mark.parametrize("length", [0, 1, 9000])
+@pytest.mark.parametrize("is_sorted", [0, 1])
+def test_unique_elements(device, dtype, length, is_sorted):
+    x = np.round(normal(length, scale=20)).astype(np.int8).astype(dtype)
+    if x.dtype.kind == "f":
+        x[5::700], x[6::900], x[7::800] = np.nan, -0.0, np.inf
+    _, firsts, runs, counts = np.unique(x, True, True, True)
+    order = np.arange(len(firsts)) if is_sorted else firsts.argsort()
+    model, feeds = one_node("Unique", [x], 4, sorted=is_sorted)
+    results = fuseline.Session(model, device=device).run(feeds)
+    expected = x[firsts[order]], firsts[order], order.argsort()[runs], counts[order]
+    for result, wanted in zip(results.values(), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+@pytest.mark.parametrize("points", [1, 2, 7, 30, 34, 400, 512, 1001, 2048])
+@pytest.mark.parametrize("transform", ["fft", "ifft", "rfft", "irfft", "real fft"])
+def test_fourier_transforms(device, points, transform):
+    """Some of the signals are two samples short, which count as zero."""
+    is_real, name = transform.startswith("r"), transform.removeprefix("real ")
+    samples = max((points // 2 + 1 if name == "irfft" else points) - 2 * (points % 4 == 2), 1)
+    x = normal(3, 7, samples, 1 if is_real else 2)
+    y = getattr(np.fft, name)(x[..., 0] if is_real else x[..., 0] + 1j * x[..., 1], points)
+    parts = np.stack([y] if name == "irfft" else [y.real, y.imag], -1).astype(np.float32)
+    options = {"inverse": int(name[0] == "i"), "onesided": int("r" in name)}
+    expect_results({"y0": parts}, *one_node("DFT", [x, Weight(points)], **options), device, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("count", "side"), [(700, 1), (700, 3), (70, 10), (5, 33), (3, 128)])
+def test_det_of_each_size(device, dtype, count, side):
+    noise = normal(count, side, side).astype(dtype)
+    x = np.linalg.qr(noise)[0] + noise / 50
+    expect_results({"y0": np.linalg.det(x)}, *one_node("Det", [x]), device)
+
+
+@pytest.mark.parametrize("length", [1, 1000, 1025, 4_200_001])
+def test_non_zero_of_a_long_row(device, length):
+    x = normal(length) > -0.5
+    x[length // 3 : length // 2] = False
+    expect_results({"y0": np.array(x.nonzero())}, *one_node("NonZero", [x]), device)
+
+
+def test_non_max_suppression_of_many_boxes(device):
+    boxes = np.abs(normal(2, 600, 2, 2)).cumsum(2).reshape(2, 600, 4)
+    inputs = [boxes, normal(2, 3, 600), Weight([500]), Weight(np.float32([0.5]))]
+    expect_like_onnx_runtime(*one_node("NonMaxSuppression", inputs), device)

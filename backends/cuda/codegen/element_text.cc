@@ -191,6 +191,18 @@ std::string ElementWriter::choose(const Instruction& choice) {
   return text + value(choice.operands.back());
 }
 
+std::string ElementWriter::gather(const Instruction& load) {
+  const std::string place = value(load.operands[0]);
+  std::string guards = Substitute("static_cast<uint64_t>($0) < $1", place, size(load.extent));
+  for (const IndexTest& guard : load.tests) StrAppend(&guards, " && ", test(guard));
+  std::string address = StrCat(element(source_pointer(load.source), load.index), " + ", place);
+  if (load.step != 1) StrAppend(&address, " * ", size(load.step));
+  if (const Dim stride = lane_stride(load.index); stride != 0) {
+    StrAppend(&address, " + lane", stride == 1 ? "" : " * " + size(stride));
+  }
+  return Substitute("($0 ? load_pack<1>($1) : $2{})[0]", guards, address, pack_type(load.type, 1));
+}
+
 // The value of an instruction at `lane`.
 std::string ElementWriter::expression(int id) {
   const Instruction& instruction = at(id);
@@ -206,6 +218,8 @@ std::string ElementWriter::expression(int id) {
     }
     case Instruction::Kind::kLoad:
       return StrCat(pack_of(id), stride != 0 ? "[lane]" : StrCat("[", instruction.pick, "]"));
+    case Instruction::Kind::kGather:
+      return gather(instruction);
     case Instruction::Kind::kCompute: {
       std::vector<std::string> operands;
       for (const int operand : instruction.operands) operands.push_back(value(operand));

@@ -61,6 +61,7 @@ class ElementWriter {
   std::string pack_of(int id);
   [[nodiscard]] std::string accumulator_result(int id) const;
   std::string choose(const Instruction& choice);
+  std::string gather(const Instruction& load);
 
   const LoopNest& nest_;
   const PackLayout& layout_;

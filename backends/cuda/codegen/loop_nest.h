@@ -14,12 +14,13 @@ namespace fuseline::cuda {
 
 struct Instruction {
   enum class Kind : std::uint8_t {
-    kZero,         // Stands for an element of an empty tensor.
-    kLiteral,      // The one-element Constant `node`.
-    kIndex,        // `index`.
-    kLoad,         // Element `index` of `source` if all `tests` hold, and otherwise zero.
-    kCompute,      // The elementwise `node`.
-    kChoose,       // The first operand whose test holds, or else the last.
+    kZero,     // Stands for an element of an empty tensor.
+    kLiteral,  // The one-element Constant `node`.
+    kIndex,    // `index`.
+    kLoad,     // Element `index` of `source` if all `tests` hold, and otherwise zero.
+    kGather,   // The same, `step` times the operand further on. Zero unless that is below `extent`.
+    kCompute,  // The elementwise `node`.
+    kChoose,   // The first operand whose test holds, or else the last.
     kAccumulator,  // The Reduce `node` of the operand over the row.
   };
 
@@ -30,6 +31,8 @@ struct Instruction {
   const Value* source = nullptr;
   Affine index;
   std::vector<IndexTest> tests;
+  Dim step;
+  Dim extent;
   // A load of a field takes element `pick` of the `width` that start at `index`.
   int width = 1;
   int pick = 0;

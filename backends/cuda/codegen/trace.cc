@@ -8,6 +8,7 @@
 
 #include "backends/cuda/codegen/loop_nest.h"
 #include "ops/fused/loop_body.h"
+#include "ops/indexing.h"
 #include "ops/movement.h"
 #include "ops/pointwise.h"
 #include "ops/reduction.h"
@@ -101,7 +102,9 @@ class NestTracer {
   }
 
   void demand_operands(const Node& node, Demand& use) {
-    if (node.as<Reduce>() == nullptr) {
+    if (node.as<Gather>() != nullptr) {
+      use.operands.push_back(demand(node.operand(1), space_.of_operand(node, 1, use.map)));
+    } else if (node.as<Reduce>() == nullptr) {
       for (int i = 0; i < std::ssize(node.operands()); ++i) {
         use.operands.push_back(demand(node.operand(i), space_.of_operand(node, i, use.map)));
       }
@@ -145,6 +148,17 @@ class NestTracer {
     }
     if (is_elementwise(*node)) return Instruction{kCompute};
     if (node->as<Reduce>() != nullptr) return Instruction{kAccumulator};
+    if (const auto* gather = node->as<Gather>()) {
+      const Shape& shape = value->source()->shape();
+      std::vector<Affine> coordinates = use.map.coordinates;
+      coordinates[gather->axis] = {};
+      return Instruction{.kind = kGather,
+                         .source = value->source(),
+                         .index = IndexMap::at(std::move(coordinates), shape).offset,
+                         .tests = use.map.tests,
+                         .step = dense_strides(shape)[gather->axis],
+                         .extent = shape[gather->axis]};
+    }
     if (node->as<Concat>() != nullptr) {
       Instruction choice = {kChoose};
       for (const Demand* part : std::span(use.operands).first(use.operands.size() - 1)) {

@@ -5,7 +5,9 @@
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
 #include "ops/control_flow.h"
+#include "ops/determinant.h"
 #include "ops/division.h"
+#include "ops/fourier.h"
 #include "ops/indexing.h"
 #include "ops/window.h"
 #include "tests/backends/cuda/plans.h"
@@ -114,6 +116,13 @@ TEST(FurtherOpsPlan, IndexingKernelsCompile) {
     expect_kernels_compile(one_op_graph(TopK{2}, {{type, {4, Dim::symbol("n")}}}));
   }
   expect_kernels_compile(one_op_graph(CumSum{}, {{kInt8, {4, 5}}}));
+  expect_kernels_compile(one_op_graph(TruePlaces{3}, {{kBool, {5}}}));
+}
+
+TEST(FurtherOpsPlan, TransformsAndDeterminantsCompile) {
+  expect_kernels_compile(one_op_graph(Fourier{400, false, true}, {{kFloat32, {3, 400, 1}}}));
+  expect_kernels_compile(one_op_graph(Fourier{21, true, true}, {{kFloat32, {3, 9, 2}}}));
+  expect_kernels_compile(one_op_graph(Determinant{}, {{kFloat64, {3, 128, 128}}}));
 }
 
 TEST(GpuConvolution, Images) {
