@@ -7,7 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_program(FUSELINE_PATCHELF patchelf REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cc)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NB_DOMAIN fuseline ${sources})
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN fuseline ${sources})
 fuseline_configure(_native)
 target_compile_definitions(_native PRIVATE FUSELINE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE fuseline_runtime)

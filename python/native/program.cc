@@ -26,6 +26,8 @@ struct Program::Layout {
   std::vector<Extents> inputs;
   std::vector<Output> outputs;
   mutable const ProgramVariant* variant;  // The last that the framework had room for.
+  // From the last `run_if_alike`. Most stay as they are, and making one allocates.
+  mutable std::vector<Tensor> spare_inputs;
 };
 
 namespace {
@@ -60,6 +62,36 @@ class ScopeOpener final : public StepObserver {
   std::vector<nb::object> scopes_;
 };
 
+// A call's workspace, from the framework's allocator. It is taken and given back under the GIL.
+class LentMemory {
+ public:
+  explicit LentMemory(const Host& host) : host_(host) {}
+  LentMemory(const LentMemory&) = delete;
+  LentMemory& operator=(const LentMemory&) = delete;
+  ~LentMemory() { give_back(); }
+
+  void* take(std::int64_t bytes, Stream stream) {
+    give_back();
+    if (host_.allocate.is_none()) {
+      held_ = host_.empty(nb::make_tuple(bytes), nb::make_tuple(1), host_.byte_dtype);
+      return data_of(host_.api.view_of(held_).value());
+    }
+    held_ = host_.allocate(bytes, reinterpret_cast<std::uintptr_t>(stream.handle()));
+    return PyLong_AsVoidPtr(held_.ptr());
+  }
+
+ private:
+  void give_back() noexcept {
+    const nb::object held = std::exchange(held_, {});
+    if (!held.is_valid() || host_.free.is_none()) return;
+    PyObject* none = PyObject_CallFunctionObjArgs(host_.free.ptr(), held.ptr(), nullptr);
+    if (!nb::steal(none).is_valid()) PyErr_WriteUnraisable(host_.free.ptr());
+  }
+
+  const Host& host_;
+  nb::object held_;  // An address, or an array.
+};
+
 bool has_extents(const nb::dlpack::dltensor& view, const AxisOrder& order, const Extents& extents) {
   if (view.ndim != std::ssize(order)) return false;
   for (std::size_t i = 0; i < order.size(); ++i) {
@@ -75,6 +107,27 @@ bool is_dense_in(const nb::dlpack::dltensor& view, const AxisOrder& order, const
     if (extents[i] != 1 && view.strides[order[i]] != dense) return false;
   }
   return true;
+}
+
+// Null if it is not there. Runs no Python of the container's.
+nb::handle item_of(nb::handle container, nb::handle key) {
+  PyObject* item = nullptr;
+  if (PyDict_Check(container.ptr())) {
+    item = PyDict_GetItemWithError(container.ptr(), key.ptr());
+  } else if (PyTuple_Check(container.ptr())) {
+    item = PyTuple_GetItem(container.ptr(), PyLong_AsSsize_t(key.ptr()));
+  } else if (PyList_Check(container.ptr())) {
+    item = PyList_GetItem(container.ptr(), PyLong_AsSsize_t(key.ptr()));
+  }
+  if (item == nullptr) PyErr_Clear();
+  return item;
+}
+
+nb::handle end_of_path(const nb::tuple& path, nb::handle variables) {
+  nb::handle value = path[0];
+  if (value.is_none()) value = variables;
+  for (std::size_t i = 1; i < path.size() && value.is_valid(); ++i) value = item_of(value, path[i]);
+  return value;
 }
 
 // `values` of the graph's axes, in the framework's order.
@@ -93,9 +146,12 @@ Host::Host(const nb::object& host)
       dtypes(host.attr("dtypes")),
       byte_dtype(dtypes["uint8"]),
       empty(host.attr("empty")),
+      allocate(host.attr("allocate")),
+      free(host.attr("free")),
       make_dense(host.attr("make_dense")),
       threads(host.attr("threads")),
       is_profiling(host.attr("is_profiling")),
+      is_capturing(host.attr("is_capturing")),
       out_of_memory(host.attr("out_of_memory")) {}
 
 Program::Program(const Graph& graph, const PassOptions& options, Host host, Signature signature,
@@ -128,31 +184,34 @@ nb::tuple Program::run(const nb::args& arguments) {
   return results;
 }
 
-nb::object Program::run_if_alike(const nb::args& arguments) {
+nb::object Program::run_if_alike(const nb::tuple& paths, nb::handle variables) {
   const std::shared_ptr<const Layout> layout = last_run_layout_;
-  if (!last_run_took_any_data_ ||
-      arguments.size() != layout->inputs.size() + layout->symbol_values.size())
+  if (!last_run_took_any_data_ || paths.size() != layout->inputs.size() ||
+      nb::cast<bool>(host_.is_capturing())) {
     return nb::none();
-  for (std::size_t i = layout->inputs.size(); const std::int64_t known : layout->symbol_values) {
-    std::int64_t value = 0;
-    if (!nb::try_cast(arguments[i++], value, /*convert=*/false) || value != known)
-      return nb::none();
   }
-  std::vector<Tensor> inputs;
-  inputs.reserve(layout->inputs.size());
-  for (const Extents& extents : layout->inputs) {
-    const std::size_t position = inputs.size();
-    const nb::handle array = arguments[position];
-    const bool is_plain = array.type().is(host_.array_type) || array.type().is(host_.weight_type);
+  std::vector<Tensor> inputs = std::exchange(layout->spare_inputs, {});
+  inputs.resize(layout->inputs.size());
+  const auto arrays = nb::steal<nb::tuple>(PyTuple_New(std::ssize(inputs)));
+  if (!arrays.is_valid()) nb::raise_python_error();
+  for (std::size_t position = 0; position < inputs.size(); ++position) {
+    const Extents& extents = layout->inputs[position];
+    const nb::handle array = end_of_path(nb::cast<nb::tuple>(paths[position]), variables);
+    const bool is_plain = array.is_valid() &&
+                          (array.type().is(host_.array_type) || array.type().is(host_.weight_type));
     const auto view = is_plain ? host_.api.view_of(array) : std::nullopt;
     if (!view || view->data == nullptr || !fits(position, *view, extents) ||
         !is_dense_in(*view, signature_.inputs[position], extents)) {
       return nb::none();
     }
-    inputs.push_back(
-        Tensor::borrow(graph().inputs()[position]->element(), extents, data_of(*view), device_));
+    PyTuple_SetItem(arrays.ptr(), static_cast<Py_ssize_t>(position), array.inc_ref().ptr());
+    if (inputs[position].data() == data_of(*view)) continue;
+    inputs[position] =
+        Tensor::borrow(graph().inputs()[position]->element(), extents, data_of(*view), device_);
   }
-  return run_on(*layout, inputs);
+  const nb::tuple results = run_on(*layout, inputs);
+  layout->spare_inputs = std::move(inputs);
+  return nb::make_tuple(nb::find(*this), arrays, tuple_of(layout->symbol_values), results);
 }
 
 nb::tuple Program::run_on(const Layout& layout, std::span<const Tensor> inputs) {
@@ -168,12 +227,11 @@ nb::tuple Program::run_on(const Layout& layout, std::span<const Tensor> inputs) 
     results.append(array);
   }
 
-  nb::object workspace;
+  LentMemory workspace(host_);
   Call call = {layout.sizes, inputs, outputs};
   call.allocate = [&](std::int64_t bytes) {
     const nb::gil_scoped_acquire acquire;
-    workspace = host_.empty(nb::make_tuple(bytes), nb::make_tuple(1), host_.byte_dtype);
-    return data_of(view_of(workspace));
+    return workspace.take(bytes, call.stream.value_or(Stream()));
   };
   if (device_ == Device::kCuda) {
     call.stream = host_.api.current_stream(place);

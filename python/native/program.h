@@ -25,9 +25,12 @@ struct Host {
   nanobind::dict dtypes;
   nanobind::object byte_dtype;
   nanobind::callable empty;
+  nanobind::object allocate;
+  nanobind::object free;
   nanobind::callable make_dense;
   nanobind::callable threads;
   nanobind::callable is_profiling;
+  nanobind::callable is_capturing;
   nanobind::object out_of_memory;
 };
 
@@ -49,9 +52,11 @@ class Program {
   // Takes an array for each input, and then the value of each symbol. An input may be broadcast
   // along the axes that have size 1 in the graph. It is copied unless it is dense in its order.
   nanobind::tuple run(const nanobind::args& arguments);
-  // The same for arguments that nobody has checked yet. It does nothing and gives None, unless they
-  // are plain arrays laid out as in the last call, and the work can be enqueued whatever they hold.
-  nanobind::object run_if_alike(const nanobind::args& arguments);
+  // The same for the arrays at the ends of `paths`, which nobody has checked yet. A path is a dict,
+  // or None for `variables`, and then keys. Gives this program, the arrays, the symbols' values and
+  // the results. It does nothing and gives None, unless they are plain arrays laid out as in the
+  // last call, the work can be enqueued whatever they hold, and no capture is under way.
+  nanobind::object run_if_alike(const nanobind::tuple& paths, nanobind::handle variables);
 
   [[nodiscard]] const Graph& graph() const { return *variants_.whole().graph; }
   [[nodiscard]] const std::vector<Remark>& remarks() const { return variants_.whole().remarks; }

@@ -170,6 +170,44 @@ def test_a_call_starts_ahead_of_its_guards_until_that_is_in_vain():
     assert [*map(steps, [False] * 3 + [True] * 3 + [False])] == [1, 1, 1, 2, 1, 1, 1]
 
 
+class Affine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(20, 20, device="cuda")
+        self.offsets = [torch.randn(20, device="cuda")]
+
+    def forward(self, pair, *, named):
+        return (pair[0] * self.inner.bias - pair[1] + named["x"] * self.offsets[0]).exp()
+
+
+@pytest.mark.gpu
+def test_a_head_start_takes_the_tensors_that_are_there_now():
+    def steps():
+        a, b, c = torch.randn(3, 20, device="cuda")
+        y, names = profiled(lambda: fast([a, b], named={"x": c}))
+        assert_same(y, module([a, b], named={"x": c}))
+        return sum(name.startswith("fuseline::loop") for name in names)
+
+    module = Affine()
+    fast = accelerate(module)
+    assert [steps() for _ in range(3)] == [1, 1, 1]
+    module.inner.bias = nn.Parameter(torch.randn(20, device="cuda"))
+    module.offsets = [torch.randn(20, device="cuda")]
+    assert steps() == 1
+    # The head start still looks in the old layer, which also shows that there is one.
+    module.inner = nn.Linear(20, 20, device="cuda")
+    assert [steps() for _ in range(3)] == [2, 1, 1]
+
+
+@pytest.mark.gpu
+def test_a_head_start_is_dropped_if_it_took_one_argument_for_another():
+    module = Function(lambda x, unused: (x - 1).exp())
+    fast = accelerate(module)
+    x, y = torch.randn(20, device="cuda"), torch.randn(20, device="cuda")
+    for arguments in [(x, x)] * 3 + [(x, y), (y, x), (x, y)]:
+        assert_same(fast(*arguments), module(*arguments))
+
+
 @pytest.mark.gpu
 def test_a_captured_graph_holds_no_work_that_was_dropped():
     module = Function(lambda x, flips: (1 - x if flips else x - 1).sin())

@@ -22,7 +22,7 @@ class Program:
     def __init__(self, conversion: Conversion, precision: Precision) -> None:
         device = self.device = conversion.trace.device
         parts: list[Part] = []
-        self._native = _native.Program(
+        self.native = _native.Program(
             conversion.graph,
             str(device),
             precision,
@@ -33,19 +33,18 @@ class Program:
             functools.partial(_open_scope, parts),
         )
         remarks = defaultdict(list)
-        for module, text in self._native.remarks():
+        for module, text in self.native.remarks():
             remarks[module].append(text)
-        for kind, members in self._native.nodes():
+        for kind, members in self.native.nodes():
             notes = (text for op, module in members if op == "Contract" for text in remarks[module])
             parts.append(fused_part(kind, members, () if kind == "projection" else notes))
-        self.run_if_alike = self._native.run_if_alike
         self.run: Callable[..., tuple[Tensor, ...]]
-        self.run = self._run_first if device.type == "cuda" else self._native.run
+        self.run = self._run_first if device.type == "cuda" else self.native.run
 
     def _run_first(self, *arguments: Any) -> tuple[Tensor, ...]:
         with progress("compiling kernels"):
-            results = self._native.run(*arguments)
-        self.run = self._native.run
+            results = self.native.run(*arguments)
+        self.run = self.native.run
         return results
 
 

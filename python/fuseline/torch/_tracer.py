@@ -32,7 +32,7 @@ from fuseline._session import Precision
 from fuseline.torch._backend import compile_graph
 from fuseline.torch._chunk_loops import IS_A_CHUNK_LOOP, ChunkLoops, Place
 from fuseline.torch._errors import UnsupportedModuleError
-from fuseline.torch._head_start import UncoveredError, call_unchecked
+from fuseline.torch._head_start import HeadStart
 from fuseline.torch._later_trips import drop_trip_numbers
 from fuseline.torch._library_kernels import library_kernels_as_formulas
 from fuseline.torch._notices import Fallback, describe, progress, users_line
@@ -134,23 +134,20 @@ class Tracer:
         self.entry = _entry_for(_structure_of(module))
         self._whole_traces = self.entry.whole_traces.setdefault(settings, [])
         self._last: WholeTrace | None = None
-        self._gives_head_starts = True  # Until one is in vain, which doubles that call's work.
+        self._head_start = HeadStart()
 
     def run_whole_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """NO_WHOLE_TRACE, with nothing done, if none covers the call."""
         variables = {"module": self._module, "args": args, "kwargs": kwargs}
-        last = self._last
-        if last and last.run_unchecked and self._gives_head_starts and last.is_alive():
-            try:
-                return call_unchecked(last.run_unchecked, last.covers, variables)
-            except UncoveredError as error:
-                self._gives_head_starts = not error.has_wasted_work
-        for trace in self._whole_traces:
-            if trace.is_alive() and trace.covers(variables):
-                self._last = trace
-                return trace.run(self._module, args, kwargs)
-        self._last = None
-        return NO_WHOLE_TRACE
+        started = self._head_start.give(variables)
+        trace = self._last
+        if not (trace and trace.is_alive() and trace.covers(variables)):
+            covering = (x for x in self._whole_traces if x.is_alive() and x.covers(variables))
+            trace = self._last = next(covering, None)
+        if trace and trace.run_started:
+            return self._head_start.run(trace.run_started, variables, started)
+        self._head_start.forfeit(started)
+        return trace.run(self._module, args, kwargs) if trace else NO_WHOLE_TRACE
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entry, module = self.entry.function, self._module
