@@ -248,6 +248,13 @@ FUSELINE_PTX float2 load_shared_pair(SharedAddress from) {
   return v;
 }
 
+FUSELINE_PTX void load_shared_words(unsigned (&words)[2], SharedAddress from) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(from)
+               : "memory");
+}
+
 FUSELINE_PTX void load_shared_words(unsigned (&words)[4], SharedAddress from) {
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

@@ -111,11 +111,7 @@ void size_buffers(const ProjectionDataflow& flow, ProjectionConfig& config) {
     config.staging_buffers = 2;
     config.staging_bytes = std::max(config.staging_bytes, config.chunk[s] * kLineBytes);
   }
-  for (const auto* part : {&flow.branches, &flow.sections}) {
-    for (const Traffic& traffic : *part) {
-      config.shared_channels += traffic.width * static_cast<int>(traffic.channel_weights.size());
-    }
-  }
+  for (const Traffic* part : flow.traffic()) config.shared_channels += part->channel_floats();
   if (config.shared_channels > kMostSharedChannels) config.shared_channels = 0;
 }
 
@@ -123,8 +119,9 @@ void lay_out(ProjectionConfig& config, int weight_area) {
   config.planes_offset = weight_area;
   config.parking_offset =
       config.planes_offset + config.consumers * config.plane_channels * kLineBytes;
-  config.staging_offset =
+  config.waiting_offset =
       config.parking_offset + config.consumers * config.parked_channels * kLineBytes;
+  config.staging_offset = config.waiting_offset + config.consumers * config.waiting_bytes;
   config.channels_offset =
       config.staging_offset + config.consumers * config.staging_buffers * config.staging_bytes;
   config.barriers_offset = config.channels_offset + config.shared_channels * 4;
@@ -204,6 +201,23 @@ void plan_stream(const ProjectionDataflow& flow, const Target& target, int regis
   }
   // A turn holds its slots until the other consumers have had theirs, so the ring must hold it all.
   config.takes_turns = config.is_hopper && config.consumers > 1 && turn_slots <= config.slots;
+}
+
+// A chain has too few consumers to hide its loads behind each other's work.
+void try_copying_ahead(const ProjectionDataflow& flow, const Target& target,
+                       ProjectionConfig& config) {
+  if (!config.is_hopper || !flow.parts.chain || flow.branches.size() != 1) return;
+  ProjectionConfig ahead = config;
+  const std::vector<const Traffic*> parts = flow.traffic();
+  for (const Value* input : flow.streamed_inputs) {
+    const Traffic* reader = *std::ranges::find_if(parts, [&](const Traffic* part) {
+      return std::ranges::count(part->row_major_inputs, input) > 0;
+    });
+    ahead.waiting.push_back({input, reader, ahead.waiting_bytes});
+    ahead.waiting_bytes += kTileRows * width_of(input) * size_of(input->element());
+  }
+  lay_out(ahead, ahead.slots * ahead.slot_bytes);
+  if (ahead.shared_bytes <= target.shared_memory_bytes) config = std::move(ahead);
 }
 
 std::vector<ColumnCut> possible_cuts(const ProjectionDataflow& flow,
@@ -286,6 +300,7 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
     if (config.is_hopper)
       leave_room_for_cache(target.shared_memory_bytes - kBytesLeftToCache, config);
   }
+  try_copying_ahead(flow, target, config);
   // A chain's tiles are narrow, and its consumers have no time to spare in each turn.
   if (!config.takes_tickets())
     config.prefetch_parts = flow.parts.chain ? 1 : chunks_of_tile(flow, config);

@@ -2,6 +2,7 @@
 // card.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "backends/cuda/projection/dataflow.h"
@@ -18,6 +19,13 @@ constexpr int kSlotBytes = 16 << 10;
 struct ColumnCut {
   int column;
   int byte;
+};
+
+// A row-major input that is copied to shared memory a tile ahead, for the first part that reads it.
+struct WaitingInput {
+  const Value* input;
+  const Traffic* reader;
+  int first_byte;
 };
 
 struct ProjectionConfig {
@@ -40,12 +48,14 @@ struct ProjectionConfig {
   // The next tile is prefetched in this many parts, one in each of its first turns; 0 for not at
   // all.
   int prefetch_parts = 0;
+  std::vector<WaitingInput> waiting;
   // Where blocks may divide a tile's columns between them, with the start and the end.
   std::vector<ColumnCut> cuts;
 
   int weight_bytes = 0;
   int plane_channels = 0;
   int parked_channels = 0;
+  int waiting_bytes = 0;
   int staging_buffers = 0;  // For each consumer: up to 2.
   int staging_bytes = 0;
   int shared_channels = 0;  // The per-channel weights; 0 leaves them in global memory.
@@ -53,6 +63,7 @@ struct ProjectionConfig {
   // Shared memory, in this order after the weights.
   int planes_offset = 0;
   int parking_offset = 0;
+  int waiting_offset = 0;
   int staging_offset = 0;
   int channels_offset = 0;
   int barriers_offset = 0;
@@ -60,6 +71,9 @@ struct ProjectionConfig {
 
   [[nodiscard]] int threads() const { return (consumers + (streams && is_hopper ? 1 : 0)) * 128; }
   [[nodiscard]] bool takes_tickets() const { return is_hopper && !streams; }
+  [[nodiscard]] bool has_waiting_inputs(const Traffic& part) const {
+    return std::ranges::count(waiting, &part, &WaitingInput::reader) > 0;
+  }
 };
 
 ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const Target& target);

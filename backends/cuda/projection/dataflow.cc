@@ -4,6 +4,7 @@
 
 #include "ops/fused/planes.h"
 #include "ops/fused/scaled.h"
+#include "ops/pointwise.h"
 #include "ops/reduction.h"
 #include "ops/weights.h"
 
@@ -32,6 +33,45 @@ void add_leaves(const Values& roots, Traffic& traffic) {
   }
 }
 
+Traffic section_traffic(const ProjectionDataflow& flow, std::size_t index) {
+  const ProjectionBody::Section& section = flow.parts.sections[index];
+  Traffic traffic = {.width = static_cast<int>(section.width),
+                     .biases = Values(section.matmuls.size())};
+  for (const int position : section.outputs) {
+    Value* output = flow.body.outputs()[position];
+    (output == row_major_value(output) ? traffic.row_major_outputs : traffic.plane_outputs)
+        .push_back(output);
+    add_leaves({computed_value(output)}, traffic);
+  }
+  if (flow.parts.chain && index == 0)
+    add_leaves({computed_value(flow.parts.chain->hidden)}, traffic);
+  return traffic;
+}
+
+// If the only use of a matmul's sums is an addition of something that `may_start` them, takes that
+// addition out of `body`, and returns the addend. Sums that have a scale start from zero.
+template <class Predicate>
+Value* take_addend(Graph& body, Value* sums, Predicate may_start) {
+  if (sums->defined_by<Unscale>() != nullptr || !sums->has_one_use() || sums->is_output())
+    return nullptr;
+  const Node& addition = *sums->users().front();
+  if (!is_pointwise(addition.result(), PointwiseKind::kAdd)) return nullptr;
+  Value* addend = addition.operand(addition.operand(0) == sums ? 1 : 0);
+  if (!may_start(addend)) return nullptr;
+  body.replace_uses(addition.result(), sums);
+  return addend;
+}
+
+// The sums and the residual must have their channels in the same lanes. Tensor cores truncate at
+// each step, which a float32 residual would show.
+Value* take_residual(ProjectionDataflow& flow) {
+  const Traffic& branch = flow.branches.front();
+  if (flow.branches.size() != 1 || section_traffic(flow, 1).run() != branch.run()) return nullptr;
+  return take_addend(flow.body, flow.parts.chain->result, [&](Value* addend) {
+    return is_half(addend->element()) && branch.row_major_inputs == Values{addend};
+  });
+}
+
 }  // namespace
 
 int Traffic::run() const {
@@ -48,29 +88,44 @@ int Traffic::input_registers(int channels) const {
   return registers;
 }
 
-ProjectionDataflow::ProjectionDataflow(const Graph& body) : parts(analyze_projection(body)) {
+int Traffic::channel_floats() const {
+  const auto started = std::ssize(biases) - std::ranges::count(biases, nullptr);
+  return width * static_cast<int>(std::ssize(channel_weights) + 2 * started);
+}
+
+ProjectionDataflow::ProjectionDataflow(const Graph& fused)
+    : body(fused.clone()), parts(analyze_projection(body)) {
   for (const ProjectionBody::Branch& branch : parts.branches) {
     Traffic& traffic = branches.emplace_back(Traffic{.width = width_of(branch.operand)});
     add_leaves({computed_value(branch.operand)}, traffic);
   }
-  for (const ProjectionBody::Section& section : parts.sections) {
-    Traffic& traffic = sections.emplace_back(Traffic{.width = static_cast<int>(section.width)});
-    for (const int position : section.outputs) {
-      Value* output = body.outputs()[position];
-      (output == row_major_value(output) ? traffic.row_major_outputs : traffic.plane_outputs)
-          .push_back(output);
-      add_leaves({computed_value(output)}, traffic);
+  Values biases;
+  if (parts.chain) {
+    for (const ProjectionBody::Matmul& matmul : parts.sections.front().matmuls) {
+      biases.push_back(take_addend(body, matmul.result, [](const Value* addend) {
+        return is_channel_weight(addend) && !is_per_row(addend);
+      }));
+    }
+    residual = take_residual(*this);
+    parts = analyze_projection(body);
+  }
+  for (std::size_t s = 0; s < parts.sections.size(); ++s)
+    sections.push_back(section_traffic(*this, s));
+  if (parts.chain) sections.front().biases = biases;
+  for (const Traffic* part : traffic()) {
+    for (Value* planes : part->plane_inputs) append_once(plane_inputs, planes);
+    for (Value* input : part->row_major_inputs) {
+      if (axes_of(input) + 1 == 1U << parts.rows.size()) append_once(streamed_inputs, input);
     }
   }
-  if (parts.chain) add_leaves({computed_value(parts.chain->hidden)}, sections.front());
-  for (const auto* part : {&branches, &sections}) {
-    for (const Traffic& traffic : *part) {
-      for (Value* planes : traffic.plane_inputs) append_once(plane_inputs, planes);
-      for (Value* input : traffic.row_major_inputs) {
-        if (axes_of(input) + 1 == 1U << parts.rows.size()) append_once(streamed_inputs, input);
-      }
-    }
+}
+
+std::vector<const Traffic*> ProjectionDataflow::traffic() const {
+  std::vector<const Traffic*> all;
+  for (const auto* kind : {&branches, &sections}) {
+    for (const Traffic& part : *kind) all.push_back(&part);
   }
+  return all;
 }
 
 unsigned ProjectionDataflow::axes_of(const Value* value) const {

@@ -17,6 +17,7 @@ struct Traffic {
   Values plane_inputs;      // Results of FromPlanes.
   Values scaled_inputs;     // Results of Unscale, each of a row-major input.
   Values channel_weights;
+  Values biases;  // For each matmul of a section: the channel weight that starts its sums, or null.
   Values row_major_outputs;
   Values plane_outputs;  // Results of ToPlanes.
 
@@ -24,20 +25,28 @@ struct Traffic {
   // How many neighbouring channels a lane holds: as many as 16 bytes of the widest row-major type,
   // or, with planes alone, the two that keep their transposition free of bank conflicts.
   [[nodiscard]] int run() const;
+  // Those of its channel weights, and two for each channel of a bias.
+  [[nodiscard]] int channel_floats() const;
   // The registers that `channels` channels of all row-major inputs take in each thread.
   [[nodiscard]] int input_registers(int channels) const;
 };
 
+// A chain is bound by the instructions between its matmuls. So what it would add to their sums
+// starts them instead, and `body` lacks those additions.
 struct ProjectionDataflow {
+  Graph body;
   ProjectionBody parts;
+  Value* residual = nullptr;  // The one input of the one branch, if it starts the chain's sums.
   std::vector<Traffic> branches;
   std::vector<Traffic> sections;
   Values plane_inputs;  // Of all parts, each once, in their order in shared memory.
   // The row-major inputs that are not broadcast, each once: those worth prefetching.
   Values streamed_inputs;
 
-  explicit ProjectionDataflow(const Graph& body);
+  explicit ProjectionDataflow(const Graph& fused);
 
+  // The branches, and then the sections.
+  [[nodiscard]] std::vector<const Traffic*> traffic() const;
   // A bit for each row axis along which `value` is not broadcast.
   [[nodiscard]] unsigned axes_of(const Value* value) const;
 };

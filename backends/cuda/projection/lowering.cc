@@ -34,15 +34,14 @@ Extents cuts_argument(const std::vector<ColumnCut>& cuts, std::size_t count) {
 class ProjectionLowering final : public Lowering {
  public:
   ProjectionLowering(const Node& node, const LoweringContext& context)
-      : body_(*node.as<Fusion>()->body),
-        flow_(body_),
+      : flow_(*node.as<Fusion>()->body),
         config_(choose_projection_config(flow_, context.options.target)),
         processors_(context.options.target.processors),
         weights_(pack_matrices(node, flow_, config_, *context.packer)),
         channels_(pack_channel_weights(node, flow_, *context.packer)) {
     config_.has_live_weights =
         weights_.space != Space::kConstant || channels_.space != Space::kConstant;
-    ProjectionSource source = write_projection(body_, flow_, config_, context.options.precision);
+    ProjectionSource source = write_projection(flow_, config_, context.options.precision);
     kernel_ = std::make_shared<const Kernel>(std::move(source.kernel));
     parameters_ = std::move(source.parameters);
     for (const Value* value : parameters_) {
@@ -112,8 +111,9 @@ class ProjectionLowering final : public Lowering {
     if (value->defined_by<FromPlanes>() != nullptr) {
       return planes(planner.operand(value->source()->index()), width_of(value), kSlabChannels);
     }
-    const Location result = planner.result(
-        static_cast<int>(std::ranges::find(body_.outputs(), value) - body_.outputs().begin()));
+    const Values& outputs = flow_.body.outputs();
+    const Location result =
+        planner.result(static_cast<int>(std::ranges::find(outputs, value) - outputs.begin()));
     for (std::size_t s = 0; s < flow_.sections.size(); ++s) {
       if (std::ranges::count(flow_.sections[s].plane_outputs, value) > 0) {
         return planes(result, static_cast<int>(value->shape()[0].constant()), config_.chunk[s]);
@@ -122,7 +122,6 @@ class ProjectionLowering final : public Lowering {
     return result;
   }
 
-  const Graph& body_;
   ProjectionDataflow flow_;
   ProjectionConfig config_;
   int processors_;

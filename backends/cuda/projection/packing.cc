@@ -71,21 +71,32 @@ Location pack_channel_weights(const Node& fusion, const ProjectionDataflow& flow
                               WeightPacker& packer) {
   std::vector<PackJob> jobs;
   std::int64_t bytes = 0;
-  for (const auto* part : {&flow.branches, &flow.sections}) {
-    for (const Traffic& traffic : *part) {
-      Offsets places(traffic.width);
-      for (int i = 0; i < traffic.width; ++i) {
-        const int in_slab = i % kSlabChannels;
-        places[i - in_slab + slab_channel(traffic.run(), in_slab / 8, in_slab % 8)] = i;
-      }
-      for (const Value* weight : traffic.channel_weights) {
-        jobs.push_back({{.weight = weight,
-                         .type = ElementType::kFloat32,
-                         .length = 1,
-                         .lines = places,
-                         .start = bytes}});
-        bytes += std::int64_t{4} * traffic.width;
-      }
+  const auto floats = [](const Value* weight, const Offsets& places, std::int64_t start) {
+    return Arrangement{.weight = weight,
+                       .type = ElementType::kFloat32,
+                       .length = 1,
+                       .lines = places,
+                       .start = start};
+  };
+  for (const Traffic* part : flow.traffic()) {
+    // As the Channels and the Biases of kernels/projection/slab.cuh read them.
+    Offsets places(part->width);
+    Offsets bias_places(part->width);
+    for (int i = 0; i < part->width; ++i) {
+      const int first = i - i % kSlabChannels;
+      const int quad_lane = i % kSlabChannels / 8;
+      const int channel = first + slab_channel(part->run(), quad_lane, i % 8);
+      places[channel] = i;
+      bias_places[channel] = 2 * first + i % 8 / 2 * 16 + quad_lane * 4 + i % 2;
+    }
+    for (const Value* weight : part->channel_weights) {
+      jobs.push_back({floats(weight, places, bytes)});
+      bytes += std::int64_t{4} * part->width;
+    }
+    for (const Value* bias : part->biases) {
+      if (bias == nullptr) continue;
+      jobs.push_back({floats(bias, bias_places, bytes), floats(bias, bias_places, bytes + 8)});
+      bytes += std::int64_t{8} * part->width;
     }
   }
   return packer.pack(fusion, std::max<std::int64_t>(bytes, 1), jobs);  // An address in any case.

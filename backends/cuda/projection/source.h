@@ -8,7 +8,7 @@
 namespace fuseline::cuda {
 
 // The kernel's parameters are the packed weights, the packed channel weights, a ticket counter,
-// the number of tiles, the RowSpace, and then one for each of `parameters`:
+// the number of tiles, the Cuts, the RowSpace, and then one for each of `parameters`:
 //   - a float for a constant factor, once for each use. Scales follow from the weights, and blocks
 //     that differ only in those should share a kernel;
 //   - an int64 for a SizeValue;
@@ -19,7 +19,7 @@ struct ProjectionSource {
   std::vector<const Value*> parameters;
 };
 
-ProjectionSource write_projection(const Graph& body, const ProjectionDataflow& flow,
-                                  const ProjectionConfig& config, Precision precision);
+ProjectionSource write_projection(const ProjectionDataflow& flow, const ProjectionConfig& config,
+                                  Precision precision);
 
 }  // namespace fuseline::cuda

@@ -7,6 +7,7 @@
 #include "tests/support/conformance.h"
 #include "tests/support/live_weights.h"
 #include "tests/support/pair_blocks.h"
+#include "tools/conformance/inputs.h"
 
 namespace fuseline {
 namespace {
@@ -64,6 +65,25 @@ CONFORMANCE_TEST(HiddenChain, BothEpiloguesMayHaveFurtherOperands) {
     Value* logit = blocks.linear(blocks.layer_norm(input("condition", 64)), 128);
     builder.graph().add_output("update", update);
     expect_conforms_in(1, blocks.finish(builder.mul(update, builder.pointwise(kSigmoid, {logit}))));
+  }
+}
+
+// As under autocast, where the residual has more bits than the matmuls and must keep them. The
+// update is far smaller than it, and is all that is compared.
+CONFORMANCE_TEST(HiddenChain, AddsAFloat32ResidualToBFloat16Matmuls) {
+  for (const std::int64_t width : {64, 128}) {
+    PairBlocks blocks({.width = width, .mask = {}});
+    Builder& builder = blocks.builder();
+    std::uint64_t seed = 0;
+    const auto linear = [&](Value* x, std::int64_t columns, double scale) {
+      const std::int64_t depth = x->shape().back().constant();
+      return builder.project(x, builder.constant(random_tensor(kBFloat16, {depth, columns}, ++seed,
+                                                               scale / std::sqrt(depth))));
+    };
+    Value* z = builder.cast(blocks.layer_norm(blocks.x()), kBFloat16);
+    Value* hidden = builder.mul(builder.pointwise(kSilu, {linear(z, 512, 1)}), linear(z, 512, 1));
+    Value* y = builder.add(blocks.x(), builder.cast(linear(hidden, width, 1e-4), kFloat32));
+    expect_conforms_in(1, blocks.finish(builder.cast(builder.sub(y, blocks.x()), kBFloat16)));
   }
 }
 

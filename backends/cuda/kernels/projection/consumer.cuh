@@ -6,6 +6,7 @@
 //            chunks of 32 or 64: matmuls, epilogue, store.
 // Chains.    Instead of being stored, a chunk may be the operand of one more matmul, whose
 //            sums stay in registers until the last chunk, and then have an epilogue of their own.
+//            A bias or a residual may start a chain's sums, and is then never added.
 // Grid.      With too few tiles for the card, each has several blocks, which share out its columns.
 //
 // `Config` holds the constants of ProjectionConfig, from backends/cuda/projection/config.h.
@@ -71,6 +72,7 @@ class Consumer {
   FUSELINE_INLINE Consumer(SharedMemory<Config> shared, int index, const Work& work)
       : weights(shared, index, work),
         tile(index * gridDim.x + blockIdx.x),
+        following_(tile + round_tiles()),
         shared_(shared),
         index_(index),
         work_(work),
@@ -81,9 +83,10 @@ class Consumer {
       work_.tiles = rounds_of<Config>(work) * Config::kConsumers * gridDim.x;
   }
 
-  // Under tickets, only the leader knows this before the tile ends.
+  FUSELINE_INLINE bool is_first_tile() const { return tile < round_tiles(); }
+  // Where a ticket decides it, only the leader knows this before the tile ends.
   FUSELINE_INLINE int next_tile() const {
-    return Config::kConsumers * gridDim.x + (Config::kTakesTickets ? ticket_ : tile);
+    return kBooksAhead ? following_ : round_tiles() + (Config::kTakesTickets ? ticket_ : tile);
   }
   // The block's share of the section that starts at column `start` of all.
   FUSELINE_INLINE int first_column(int start) const { return max(work_.first.column - start, 0); }
@@ -91,16 +94,28 @@ class Consumer {
     return min(work_.end.column - start, width);
   }
   FUSELINE_INLINE Channels channels(int offset) const { return {work_.channels + offset}; }
+  // The shuffle keeps the compiler from working the address out anew, just before each turn.
+  FUSELINE_INLINE Biases biases(int offset) const {
+    return {work_.channels + offset + __shfl_xor_sync(~0U, lane() % 4 * 4, 0)};
+  }
+
+  template <class T, int kRun>
+  FUSELINE_INLINE WaitingRows<T, kRun> waiting_rows(int first_byte, int column) const {
+    return {shared_.waiting(index_) + first_byte, column};
+  }
 
   // `fetch` calls `fetch_planes` for each input that comes as planes.
   template <class Fetch, class Body>
   FUSELINE_INLINE void run(Fetch fetch, Body body) {
     request_planes(tile, fetch);
-    for (; tile < work_.tiles; tile = next_tile()) {
+    while (tile < work_.tiles) {
       body(*this);
       if constexpr (Config::kTakesTickets) read_ticket();
+      tile = next_tile();
+      following_ = 2 * round_tiles() + ticket_;
       parity_ ^= 1;
     }
+    if constexpr (Config::kWaitingBytes > 0) ptx::wait_for_copies();
     planes_.drain();
   }
 
@@ -176,6 +191,10 @@ class Consumer {
   int tile;
 
  private:
+  // Copies ahead need the next tile in every thread, so a ticket is then for the one after it.
+  static constexpr bool kBooksAhead = Config::kTakesTickets && Config::kWaitingBytes > 0;
+
+  FUSELINE_INLINE static int round_tiles() { return Config::kConsumers * gridDim.x; }
   FUSELINE_INLINE void sync() const { sync_consumer(index_); }
 
   FUSELINE_INLINE void read_ticket() {
@@ -190,6 +209,7 @@ class Consumer {
     }
   }
 
+  int following_;
   SharedMemory<Config> shared_;
   int index_;
   Work work_;

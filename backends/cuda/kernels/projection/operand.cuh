@@ -45,6 +45,17 @@ template <int kSlabs>
 struct Accumulator {
   float sums[16 * kSlabs];
 
+  // Sets `kCount` slabs, from slab `first` on.
+  template <int kCount = kSlabs, class Source>
+  FUSELINE_INLINE void start(const Source& source, int first = 0) {
+#pragma unroll
+    for (int s = 0; s < kCount; ++s) {
+      const auto values = source.slab(s);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) sums[16 * (first + s) + i] = values[i];
+    }
+  }
+
   FUSELINE_INLINE Slab slab(int s) const {
     return make_slab([&](int i) { return sums[16 * s + i]; });
   }

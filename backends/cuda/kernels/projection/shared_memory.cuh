@@ -25,6 +25,9 @@ struct SharedMemory {
   FUSELINE_INLINE ptx::SharedAddress parking(int consumer) const {
     return base + Config::kParkingOffset + consumer * Config::kParkedChannels * kLineBytes;
   }
+  FUSELINE_INLINE ptx::SharedAddress waiting(int consumer) const {
+    return base + Config::kWaitingOffset + consumer * Config::kWaitingBytes;
+  }
   FUSELINE_INLINE ptx::SharedAddress staging(int consumer, int buffer) const {
     return base + Config::kStagingOffset +
            (consumer * Config::kStagingBuffers + buffer) * Config::kStagingBytes;
@@ -41,6 +44,47 @@ struct SharedMemory {
   FUSELINE_INLINE ptx::SharedAddress empty(int index) const {
     return ticket(Config::kConsumers + index);
   }
+};
+
+// A source of slabs of a row-major tensor that were copied to shared memory a tile ahead. Each
+// thread copies the runs that it will read, so no barrier comes between the two.
+template <class T, int kRun>
+class WaitingRows {
+ public:
+  FUSELINE_INLINE WaitingRows(ptx::SharedAddress tile, int first_channel)
+      : own_(tile + first_channel * kTileRows * int{sizeof(T)} +
+             thread_anew() % kGroupThreads * kRunBytes) {}
+
+  template <int kWidth>
+  FUSELINE_INLINE void copy_from(const RowMajor<T, kRun, kWidth>& rows,
+                                 const bool (&exists)[2]) const {
+#pragma unroll
+    for (int run = 0; run < kWidth / kSlabChannels * kRuns; ++run) {
+      ptx::start_copy_or_zeros<kRunBytes, false>(
+          address(run), rows.address(run / kRuns, run % kRuns), exists[run % 2]);
+    }
+  }
+
+  FUSELINE_INLINE StoredSlab<T> slab(int s) const {
+    StoredSlab<T> stored;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      using Run = unsigned[kRunBytes / 4];
+      ptx::load_shared_words(reinterpret_cast<Run*>(stored.words[run % 2])[run / 2],
+                             address(s * kRuns + run));
+    }
+    return stored;
+  }
+
+ private:
+  static constexpr int kRunBytes = kRun * sizeof(T);
+  static constexpr int kRuns = 16 / kRun;  // Of a slab.
+
+  FUSELINE_INLINE ptx::SharedAddress address(int run) const {
+    return own_ + run * kGroupThreads * kRunBytes;
+  }
+
+  ptx::SharedAddress own_;
 };
 
 // Where this lane points ldmatrix or stmatrix, for half of a slab of a swizzled tile of planes.

@@ -114,13 +114,13 @@ class RowMajor {
     }
   }
 
- private:
-  static constexpr int kRunWords = kRun * sizeof(T) / 4;
-
   // Runs alternate between the two rows.
   FUSELINE_INLINE T* address(int s, int run) const {
     return rows_[run % 2] + s * kSlabChannels + run / 2 * 4 * kRun;
   }
+
+ private:
+  static constexpr int kRunWords = kRun * sizeof(T) / 4;
 
   T* rows_[2];
 };
@@ -162,6 +162,22 @@ struct Channels {
     const float places[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     return make_slab([&](int i) { return places[place_of(i)]; });
   }
+};
+
+// The same with a copy for each of a lane's rows, so that loads can fill a matmul's sums directly.
+struct Biases {
+  const float* mine;
+
+  FUSELINE_INLINE Biases from(int channel) const { return {mine + 2 * channel}; }
+  FUSELINE_INLINE Slab slab(int s) const {
+    const auto* first = reinterpret_cast<const float4*>(mine + 2 * s * kSlabChannels);
+    const float4 fours[] = {first[0], first[4], first[8], first[12]};
+    return make_slab([&](int i) { return (&fours[i / 4].x)[i % 4]; });
+  }
+};
+
+struct Zeros {
+  FUSELINE_INLINE Slab slab(int /*s*/) const { return {}; }
 };
 
 // The rows of a source, normalised and times a factor. The variance is taken about the mean, in a

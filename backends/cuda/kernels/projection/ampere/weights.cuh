@@ -31,15 +31,16 @@ class Weights {
   }
 
   FUSELINE_INLINE void rewind() { next_ = 0; }
-  FUSELINE_INLINE static void take_turn() {}
+  FUSELINE_INLINE static void take_turn(const auto&... /*started*/) {}
   FUSELINE_INLINE static void pass_turn() {}
   FUSELINE_INLINE static void finish(const auto&... /*matmuls*/) {}
 
-  // `matmul` = `operand` x the next chunk of weights.
+  // `matmul` = `operand` x the next chunk of weights, plus itself if it `is_started`.
   template <int kColumnSlabs, class T, int kDepthSlabs>
   FUSELINE_INLINE void multiply(Accumulator<kColumnSlabs>& matmul,
-                                const Operand<T, kDepthSlabs, kDepthSlabs>& operand) {
-    matmul = {};
+                                const Operand<T, kDepthSlabs, kDepthSlabs>& operand,
+                                bool is_started) {
+    if (!is_started) matmul = {};
     accumulate(matmul, operand);
   }
 

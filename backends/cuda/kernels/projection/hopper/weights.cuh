@@ -16,14 +16,14 @@ FUSELINE_INLINE void fill_slot(SharedMemory<Config> shared, int slot, const char
 // Starts one step of a matmul, with the step's weights.
 template <int kSums, class T, int kSlabs, int kKept>
 FUSELINE_INLINE void multiply_step(float (&sums)[kSums], const Operand<T, kSlabs, kKept>& operand,
-                                   int step, uint64_t weights) {
+                                   int step, uint64_t weights, bool accumulates) {
   constexpr bool kBFloat16 = kIsSame<T, BFloat16>;
   if (step < 2 * kKept) {
-    ptx::warpgroup_mma<kBFloat16>(sums, operand.words + 4 * step, weights, step > 0);
+    ptx::warpgroup_mma<kBFloat16>(sums, operand.words + 4 * step, weights, accumulates);
   } else {
     const uint64_t rows = ptx::swizzled_operand(ptx::opaque(operand.parked)) +
                           ptx::step_offset(step - 2 * kKept, operand.kPanelBytes);
-    ptx::warpgroup_mma<kBFloat16>(sums, rows, weights, step > 0);
+    ptx::warpgroup_mma<kBFloat16>(sums, rows, weights, accumulates);
   }
 }
 
@@ -42,15 +42,17 @@ class Weights {
     next_ = 0;
   }
 
-  // Comes before a chunk's first matmul.
-  FUSELINE_INLINE void take_turn() const {
+  // Comes before a chunk's first matmul, and after the loads that start any of its sums.
+  template <class... Accumulators>
+  FUSELINE_INLINE void take_turn(Accumulators&... started) const {
+    (pin(started), ...);
     if constexpr (Config::kTakesTurns) ptx::sync_threads(kFirstTurn + consumer_, 2 * kGroupThreads);
   }
 
-  // Starts `matmul` = `operand` x the next chunk of weights.
+  // Starts `matmul` = `operand` x the next chunk of weights, plus itself if it `is_started`.
   template <int kColumnSlabs, class T, int kDepthSlabs, int kKept>
   FUSELINE_INLINE void multiply(Accumulator<kColumnSlabs>& matmul,
-                                const Operand<T, kDepthSlabs, kKept>& operand) {
+                                const Operand<T, kDepthSlabs, kKept>& operand, bool is_started) {
     constexpr int kPanelBytes = kColumnSlabs * kSlabChannels * kLineBytes;
     constexpr int kSteps = 2 * kDepthSlabs;
     constexpr int kBatch = Config::kStreams ? 4 * (Config::kSlotBytes / kPanelBytes) : kSteps;
@@ -61,7 +63,7 @@ class Weights {
 #pragma unroll
       for (int step = 0; step < kBatch && first + step < kSteps; ++step) {
         multiply_step(matmul.sums, operand, first + step,
-                      panels + ptx::step_offset(step, kPanelBytes));
+                      panels + ptx::step_offset(step, kPanelBytes), is_started || first + step > 0);
       }
       commit();
     }
