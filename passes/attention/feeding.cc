@@ -137,6 +137,17 @@ void scale_queries(AttentionSpelling& attention, Builder& builder,
                        query->element());
 }
 
+void leave_gate_to_projection(AttentionSpelling& attention, const Capabilities& capabilities) {
+  const AttentionTerm& gate = attention.gate.value();
+  const AttentionTerm& result = attention.result;
+  if (gate.value->type() == result.value->type() &&
+      attention.axes.leaves(gate.labels) == attention.axes.leaves(result.labels) &&
+      joins_next_projection(gate.value, result.value, capabilities)) {
+    attention.later_gate = gate.value;
+    attention.gate.reset();
+  }
+}
+
 void list_dense_inputs(AttentionTerm& term, const AttentionSpelling& attention,
                        std::vector<AttentionTerm*>& inputs) {
   if (term.operands.empty() && !term.is_score && attention.is_dense(term)) inputs.push_back(&term);
@@ -158,6 +169,7 @@ void feed_from_projections(AttentionSpelling& attention, Builder& builder,
   // Only 16-bit values leave a projection as they are; see narrow_stored_values.
   const Capabilities& capabilities = context.capabilities;
   if (!capabilities.projection || !capabilities.projection->needs_half_operands) return;
+  if (attention.gate) leave_gate_to_projection(attention, capabilities);
   for (AttentionTerm* bias : biases) {
     if (is_half(bias->value->element())) write_as_planes(*bias, attention, builder, capabilities);
   }

@@ -70,8 +70,9 @@ class AttentionWriter {
         outline(graph, kAttentionFusion, members_, {result}, Captures::kScalarConstants)->result();
     if (!writes_in_order) fused = builder_.transpose(fused, order);
     Value* replaced = found_.result.value;
+    fused = builder_.cast(builder_.reshape(fused, replaced->shape()), replaced->element());
     graph.replace_uses(
-        replaced, builder_.cast(builder_.reshape(fused, replaced->shape()), replaced->element()));
+        replaced, found_.later_gate != nullptr ? builder_.mul(fused, found_.later_gate) : fused);
     graph.release_if_unused(replaced->producer());
     graph.release_if_unused(result->producer());
   }

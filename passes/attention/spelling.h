@@ -32,7 +32,8 @@ struct AttentionSpelling {
   AttentionTerm key;
   AttentionTerm value;
   std::optional<AttentionTerm> gate;
-  double scale = 1;  // Wherever it stood: on the queries, the keys or their products.
+  Value* later_gate = nullptr;  // One that is left outside the fusion, laid out as the result.
+  double scale = 1;             // Wherever it stood: on the queries, the keys or their products.
   AttentionTerm scores;
   BlindQueries blind = BlindQueries::kNone;
   AttentionTerm result;  // The value that the fusion replaces.

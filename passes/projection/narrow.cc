@@ -43,6 +43,23 @@ const Node* projection_under(const Value* value) {
   return value->producer();
 }
 
+bool joins_next_projection(const Value* gate, const Value* gated,
+                           const Capabilities& capabilities) {
+  const Node* first = projection_under(gate);
+  // A chain cannot share its columns among blocks, so it needs the many rows of a pair tensor.
+  if (first == nullptr || gate->rank() < 4 || !is_half(gate->element()) || !gated->has_one_use() ||
+      gated->is_output() || projection_obstacle(*first, capabilities)) {
+    return false;
+  }
+  const Node& second = *gated->users().front();
+  const auto& limits = capabilities.projection.value().hidden_chain;
+  const auto width = [](const Value* value) { return value->shape().back().constant(); };
+  return limits && is_row_matmul(second) && second.operand(0) == gated &&
+         !projection_obstacle(second, capabilities) &&
+         width(first->operand(0)) <= std::min(width(gate), limits->most_operand_width) &&
+         width(second.result()) <= limits->most_result_width;
+}
+
 Value* project_into_planes(Value* value, Builder& builder, const Capabilities& capabilities) {
   if (value->rank() < 3 || projection_under(value) == nullptr) return nullptr;
   Shape shape = value->shape();

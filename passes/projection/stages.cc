@@ -8,6 +8,7 @@
 #include "ops/reduction.h"
 #include "ops/weights.h"
 #include "passes/projection/body.h"
+#include "passes/projection/narrow.h"
 
 namespace fuseline {
 namespace {
@@ -94,7 +95,7 @@ Stages::Stages(const Graph& graph, const PassContext& context) {
   for (const Value* input : graph.inputs()) places_[input] = {};
   const std::optional<ProjectionLimits>& limits = context.capabilities.projection;
   for (const Node* node : graph.nodes()) {
-    if (limits && limits->reads_planes_in_epilogue) postpone_gate(*node);
+    if (limits && limits->reads_planes_in_epilogue) postpone_gate(*node, context.capabilities);
     Place place;
     for (const Value* operand : node->operands()) place.stage = std::max(place.stage, of(operand));
     for (const Value* operand : node->operands()) {
@@ -114,18 +115,22 @@ Stages::Stages(const Graph& graph, const PassContext& context) {
 
 int Stages::of(const Value* value) const { return places_.at(value).stage; }
 
-// A gate of planes that is much wider than its operand is not stored. It waits for the planes, so
-// that `node` joins its epilogue. Nothing else uses the values that move, so no other stage
-// changes.
-void Stages::postpone_gate(const Node& node) {
+// Two kinds of gate are not stored: one of planes that is much wider than its operand, and one that
+// joins the next projection. It waits for what it gates, so that `node` joins its epilogue. Nothing
+// else uses the values that move, so no other stage changes.
+void Stages::postpone_gate(const Node& node, const Capabilities& capabilities) {
   if (!is_elementwise(node) || node.operands().size() != 2) return;
-  const int side = node.operand(0)->defined_by<FromPlanes>() != nullptr ? 0 : 1;
-  const Value* planes = node.operand(side);
-  if (planes->defined_by<FromPlanes>() == nullptr) return;
+  const int side = of(node.operand(0)) > of(node.operand(1)) ? 0 : 1;
+  const Value* stored = node.operand(side);
+  const Node* source = stored->producer();
+  if (source == nullptr || is_open(stored) || is_elementwise(*source) ||
+      source->as<Normalize>() != nullptr) {
+    return;
+  }
   std::vector<const Value*> gate = {node.operand(1 - side)};
   const auto may_move = [&](const Value* value) {
-    return is_open(value) && of(value) < of(planes) && value->has_one_use() &&
-           value->shape() == planes->shape();
+    return is_open(value) && of(value) < of(stored) && value->has_one_use() &&
+           value->shape() == stored->shape();
   };
   while (may_move(gate.back()) && is_elementwise(*gate.back()->producer())) {
     const Values& operands = gate.back()->producer()->operands();
@@ -134,11 +139,13 @@ void Stages::postpone_gate(const Node& node) {
     gate.push_back(*std::ranges::find_if(operands, is_moved));
   }
   const Value* matmul = gate.back();
-  if (!may_move(matmul) || !is_row_matmul(*matmul->producer()) ||
-      2 * matmul->source()->shape().back().constant() > matmul->shape().back().constant()) {
-    return;
-  }
-  for (const Value* value : gate) places_[value].stage = of(planes) + 1;
+  if (!may_move(matmul) || !is_row_matmul(*matmul->producer())) return;
+  const bool waits =
+      source->as<FromPlanes>() != nullptr
+          ? 2 * matmul->source()->shape().back().constant() <= matmul->shape().back().constant()
+          : joins_next_projection(gate.front(), node.result(), capabilities);
+  if (!waits) return;
+  for (const Value* value : gate) places_[value].stage = of(stored) + 1;
 }
 
 bool Stages::opens_stage(const Node& node, const PassContext& context) const {

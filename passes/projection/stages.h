@@ -40,7 +40,7 @@ class Stages {
     int depth = 0;  // Of elementwise ops since the matmul.
   };
 
-  void postpone_gate(const Node& node);
+  void postpone_gate(const Node& node, const Capabilities& capabilities);
   [[nodiscard]] bool opens_stage(const Node& node, const PassContext& context) const;
   [[nodiscard]] bool follows_fusable_work(const Value* value, int depth = 0) const;
   [[nodiscard]] bool continues_epilogue(const Node& node, int stage) const;

@@ -143,6 +143,24 @@ TEST(FuseAttention, TriangleAttentionIsThreeKernelsRoundEitherNode) {
   }
 }
 
+bool attention_has_gate(const Target& target, const TriangleForm& form) {
+  const Graph graph = fused_for(target, triangle_attention_graph(form));
+  const auto node = std::ranges::find_if(graph.nodes(), [](const Node* each) {
+    return fusion_body(*each, kAttentionFusion) != nullptr;
+  });
+  return analyze_attention(*(*node)->as<Fusion>()->body).gate != nullptr;
+}
+
+TEST(FuseAttention, LeavesTheGateToALastProjectionThatCanComputeIt) {
+  for (const bool incoming : {false, true}) {
+    EXPECT_FALSE(attention_has_gate(
+        Target::h100(), {.type = kBFloat16, .width = 128, .hidden = 128, .incoming = incoming}));
+  }
+  EXPECT_TRUE(attention_has_gate(Target::h100(), {.type = kBFloat16, .width = 256, .hidden = 256}));
+  EXPECT_TRUE(attention_has_gate(Target::h100(), {.type = kBFloat16, .width = 128, .hidden = 64}));
+  EXPECT_TRUE(attention_has_gate({}, {.type = kBFloat16, .width = 128, .hidden = 128}));
+}
+
 template <class Weigh>
 std::string remark_on_attention(Weigh weigh) {
   Sketch graph;

@@ -52,7 +52,7 @@ TEST(Slicing, BringsAPairStackDownToThreePairTensors) {
                                     .hidden = 128,
                                     .incoming = incoming,
                                     .gate_last = true});
-    EXPECT_GE(workspace_in_slices(graph, {1, sizes}), 6 * kPairBytes);
+    EXPECT_GE(workspace_in_slices(graph, {1, sizes}), 5 * kPairBytes);
     EXPECT_LE(workspace_in_slices(graph, {8, sizes}), 3 * kPairBytes + kPairBytes / 8);
   }
 }

@@ -9,15 +9,18 @@
 namespace fuseline {
 namespace {
 
+enum class PairBlock : std::uint8_t { kUpdate, kTransition, kAttention };
+
 struct KernelCase {
   const char* name;
   TriangleForm form;
-  bool is_transition = false;
+  PairBlock block = PairBlock::kUpdate;
   int projections = 2;
   int projections_on_mma_sync = projections;  // That kernel takes narrower operands.
 
   [[nodiscard]] Graph graph() const {
-    return is_transition ? transition_graph(form, PointwiseKind::kSilu) : triangle_graph(form);
+    if (block == PairBlock::kTransition) return transition_graph(form, PointwiseKind::kSilu);
+    return block == PairBlock::kAttention ? triangle_attention_graph(form) : triangle_graph(form);
   }
   friend void PrintTo(const KernelCase& self, std::ostream* out) { *out << self.name; }
 };
@@ -134,7 +137,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         KernelCase{"Resident", {.width = 128, .hidden = 128}},
         KernelCase{"Streamed", {.width = 384, .hidden = 128, .mask = kInt64}},
-        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}, false, 2, 1},
+        KernelCase{"ReadThrice", {.width = 768, .hidden = 128}, PairBlock::kUpdate, 2, 1},
         KernelCase{"GateRecomputed",
                    {.width = 128, .hidden = 128, .biases = true, .gate_last = true}},
         KernelCase{"WidestPlanes",
@@ -142,16 +145,23 @@ INSTANTIATE_TEST_SUITE_P(
         KernelCase{
             "BFloat16",
             {.type = kBFloat16, .width = 128, .hidden = 128, .mask = kBFloat16, .gate_last = true}},
-        KernelCase{
-            "Float32Transition", {.width = 128, .hidden = 512, .mask = std::nullopt}, true, 1},
-        KernelCase{"StoredHidden", {.width = 256, .hidden = 512, .mask = std::nullopt}, true},
+        KernelCase{"Float32Transition",
+                   {.width = 128, .hidden = 512, .mask = std::nullopt},
+                   PairBlock::kTransition,
+                   1},
+        KernelCase{"StoredHidden",
+                   {.width = 256, .hidden = 512, .mask = std::nullopt},
+                   PairBlock::kTransition},
         KernelCase{"ResidentTransition",
                    {.type = kBFloat16, .width = 64, .hidden = 256, .mask = std::nullopt},
-                   true,
+                   PairBlock::kTransition,
                    1},
+        KernelCase{"GatedAttention",
+                   {.type = kBFloat16, .width = 128, .hidden = 128, .mask = kBool},
+                   PairBlock::kAttention},
         KernelCase{"Transition",
                    {.type = kBFloat16, .width = 128, .hidden = 512, .mask = std::nullopt},
-                   true,
+                   PairBlock::kTransition,
                    1}),
     testing::PrintToStringParamName());
 
