@@ -1,4 +1,4 @@
-// The records are those of PKWARE's APPNOTE, and zlib does the rest. Packaged ZIP libraries link
+// The records are those of PKWARE's APPNOTE, and zlib does the rest. Every package of libzip links
 // OpenSSL, which the wheel would then have to carry.
 #include "serialization/arrays/zip_archive.h"
 
