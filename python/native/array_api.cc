@@ -49,7 +49,7 @@ nb::tuple tuple_of(const Extents& values) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(values)));
   if (!tuple.is_valid()) nb::raise_python_error();
   for (Py_ssize_t i = 0; i < std::ssize(values); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
+    PyTuple_SetItem(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
   }
   return tuple;
 }

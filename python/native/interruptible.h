@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "graph/interrupt.h"
@@ -11,7 +12,8 @@ namespace fuseline::python {
 // what they raise, such as KeyboardInterrupt, ends it.
 class Interruptible {
   static void run_signal_handlers() {
-    if (gettid() != getpid()) return;  // Python runs them on the main thread only.
+    // Python runs them on the main thread only. glibc 2.28 has no gettid.
+    if (syscall(SYS_gettid) != getpid()) return;
     const nanobind::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) nanobind::raise_python_error();
   }
