@@ -223,7 +223,7 @@ HWY_INLINE std::uint16_t rounded_bfloat16(float value) {
 }
 
 // Where there is no instruction for float16, Highway's stand-in neither rounds nor overflows.
-#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128 || (HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2)
 ElementKernel float16_kernel(bool widens) {
   return widens ? scalar_kernel<float16_to_float, float, std::uint16_t>()
                 : scalar_kernel<float_to_float16, std::uint16_t, float>();
