@@ -41,7 +41,9 @@ std::int64_t library_workspace_bytes(const Matmul& matmul) {
   constexpr std::int64_t kMostSplits = 16;
   const std::int64_t results = matmul.batch * matmul.rows * matmul.columns;
   const std::int64_t splits = std::min(matmul.depth / 128, kMostSplits);
-  return kLeast + (results <= kFewResults && splits > 1 ? splits * results * 4 : 0);
+  if (results <= kFewResults && splits > 1) return kLeast + splits * results * 4;
+  // With any room, the library starts such a batch with a memset, and is no faster after it.
+  return is_half(matmul.operand_type) && matmul.batch > 1 ? 0 : kLeast;
 }
 
 // The library takes one batch axis, which this puts first, and any second is a call for each index.
@@ -137,7 +139,7 @@ class ContractLowering final : public Lowering {
     }
     auto& [matmul, each, is_swapped] = *calls;
     if (call_.bias) matmul.bias = planner.operand(*call_.bias);
-    matmul.workspace = planner.scratch();
+    matmul.workspace = matmul.workspace_bytes > 0 ? planner.scratch() : planner.result(0);
     if (rectifier_) {
       matmul.rectifier =
           rectifier_->launch(planner.result(0), {matmul.batch, matmul.rows, matmul.columns});
