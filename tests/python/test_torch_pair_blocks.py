@@ -1,6 +1,7 @@
 """The blocks of a structure model's trunk, at sizes that fill the kernels' tiles or the card."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -42,18 +43,24 @@ def test_a_block_of_the_alignment_is_as_accurate_as_in_pytorch_and_repeats(make)
 
 
 def test_a_call_that_has_no_room_for_its_workspace_runs_in_slices(device, monkeypatch):
-    name = f"_empty_strided_{device}"
-    empty = getattr(torch._C._dynamo.guards, name)
+    empty = torch._C._dynamo.guards._empty_strided_cpu
     workspaces, room = [], float("inf")
 
-    def empty_within_room(shape, strides, dtype):
-        if dtype == torch.uint8:
-            workspaces.append(shape[0])
-            if shape[0] > room:
-                raise torch.OutOfMemoryError("no room")
-        return empty(shape, strides, dtype)
+    def within_room(size):
+        workspaces.append(size)
+        if size > room:
+            raise torch.OutOfMemoryError("no room")
+        return size
 
-    monkeypatch.setattr(torch._C._dynamo.guards, name, empty_within_room)
+    def empty_within_room(shape, strides, dtype):
+        return empty((within_room(*shape),) if dtype == torch.uint8 else shape, strides, dtype)
+
+    if device == "cuda":
+        name = "_cuda_cudaCachingAllocator_raw_alloc"
+        allocate = getattr(torch._C, name)
+        monkeypatch.setattr(torch._C, name, lambda size, on: allocate(within_room(size), on))
+    else:
+        monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", empty_within_room)
     module = randomized(esmfold_block().tri_att_end).to(device)
     x = torch.randn(1, 90, 90, module.c_in, device=device)
     fast = accelerate(module, precision="strict")
@@ -68,3 +75,18 @@ def test_a_call_that_has_no_room_for_its_workspace_runs_in_slices(device, monkey
     room = 100
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         fast(x)
+
+
+@pytest.mark.gpu
+def test_the_workspace_goes_back_to_pytorch_after_each_call():
+    module = randomized(esmfold_block().tri_att_end).cuda()
+    x = torch.randn(1, 90, 90, module.c_in, device="cuda")
+    fast = accelerate(module)
+    fast(x)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(3):
+        fast(x)
+    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.max_memory_allocated() > before + 2 * x.nbytes
