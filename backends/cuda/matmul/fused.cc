@@ -91,6 +91,16 @@ class FusedMatmulLowering final : public Lowering {
     return all;
   }
 
+  // Whether they are there before the plan's first kernel starts, which waits for all earlier work.
+  [[nodiscard]] bool has_final_weights(const NodePlanner& planner) const {
+    return std::ranges::all_of(body_.sections, [&](const MatmulBody::Section& section) {
+      return std::ranges::all_of(section.matmuls, [&](const Node* matmul) {
+        const Space space = planner.operand(matmul->operand(1)->index()).space;
+        return space == Space::kInput || space == Space::kConstant;
+      });
+    });
+  }
+
   // Beside full processors, the blocks of a short kernel would crowd onto the first to come free.
   // Another matmul gains more by fetching its weights meanwhile.
   [[nodiscard]] bool starts_next_early(const Node& node, const MatmulTiling& tiling) const {
@@ -110,6 +120,8 @@ class FusedMatmulLowering final : public Lowering {
                               std::int64_t rows) const {
     constexpr std::int64_t kMostPrefetchedSteps = 48;
     const std::int64_t steps = matmul_steps(body_);
+    const std::int64_t early_steps =
+        has_final_weights(planner) ? std::min<std::int64_t>(steps, tiling.stages) : 0;
     const int lines = loaded_rows(tiling, rows) + tiling.boxes * tiling.box_width;
     Extents fields = {rows,
                       steps,
@@ -123,6 +135,7 @@ class FusedMatmulLowering final : public Lowering {
                       tiling.cluster,
                       tiling.row_tiles,
                       tiling.column_tiles,
+                      early_steps,
                       std::min(steps, kMostPrefetchedSteps),
                       starts_next_early(planner.node, tiling) ? 1 : 0};
     Extents repeats;

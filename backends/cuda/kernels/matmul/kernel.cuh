@@ -5,10 +5,9 @@
 //            matmuls meet in an epilogue, each has half of that width. A step is 128 bytes of
 //            depth.
 // Warps.     Blocks are persistent. The warps of a producer warpgroup fill a ring of stages with
-// the
-//            steps of the block's tiles. Under kTakesTurns two consumer warpgroups take alternate
-//            tiles, so that one's epilogue runs under the other's matmuls. Otherwise they share
-//            each tile.
+//            the steps of the block's tiles. Under kTakesTurns two consumer warpgroups take
+//            alternate tiles, so that one's epilogue runs under the other's matmuls. Otherwise they
+//            share each tile.
 // Clusters.  The two blocks of a cluster take neighbouring rows, and each loads half of the weights
 //            for both.
 // Barriers.  full[slot]   the stage has arrived.

@@ -16,12 +16,18 @@ class Producer {
 
   FUSELINE_INLINE void run(int step) {
     ring_.slot = step;
+    load_early_weights(step);
 #pragma unroll 1
     for (unsigned index = work_.first(); index < work_.end(); index += work_.stride()) {
       const Tile tile = work_.tile(index);
       ptx::wait_for_earlier_kernels();
 #pragma unroll 1
-      for (; step < shape_.steps; step += kProducers) load(tile, step);
+      for (; step < shape_.steps; step += kProducers) {
+        const unsigned slot = take_slot();
+        if (index != work_.first() || step >= shape_.early_steps) load_weights(tile, step, slot);
+        ptx::load_box(shared_.stage(slot), work_.maps.at[tile.section.first_map], step * kStepDepth,
+                      tile.row, shared_.full(slot));
+      }
       step -= shape_.steps;
     }
     // The other block's consumers arrive on this block's barriers, which must still be there.
@@ -29,7 +35,7 @@ class Producer {
     for (; shape_.cluster > 1 && step < shape_.stages; step += kProducers) take_slot();
   }
 
-  // While the kernel before this one runs, the first tile's weights come from memory to L2. That is
+  // While the kernel before this one runs, the first tile's other weights come to L2. That is
   // safe even if it writes them. The blocks that will read them share out the steps.
   FUSELINE_INLINE void prefetch() const {
     const Tile tile = work_.tile(work_.first());
@@ -38,8 +44,8 @@ class Producer {
     }
     const int sharers = min(int{Work::kBandTiles}, shape_.row_tiles);
 #pragma unroll 1
-    for (int step = tile.own_row / (kTileRows * shape_.cluster); step < shape_.prefetched_steps;
-         step += sharers) {
+    for (int step = shape_.early_steps + tile.own_row / (kTileRows * shape_.cluster);
+         step < shape_.prefetched_steps; step += sharers) {
       for_each_box(tile, step, [](int, const ptx::TensorMap& map, int x, int y) {
         ptx::prefetch_box(map, x, y);
       });
@@ -68,12 +74,18 @@ class Producer {
     }
   }
 
-  FUSELINE_INLINE void load(const Tile& tile, int step) {
-    const unsigned slot = take_slot();
+  // Weights that no kernel writes need not wait for the one before.
+  FUSELINE_INLINE void load_early_weights(int step) const {
+    const Tile tile = work_.tile(work_.first());
+#pragma unroll 1
+    for (; step < shape_.early_steps; step += kProducers) load_weights(tile, step, step);
+  }
+
+  // The barrier then expects the rows too.
+  FUSELINE_INLINE void load_weights(const Tile& tile, int step, unsigned slot) const {
     const ptx::SharedAddress stage = shared_.stage(slot);
     const ptx::SharedAddress full = shared_.full(slot);
     ptx::arrive_expecting(full, shape_.stage_bytes);
-    ptx::load_box(stage, work_.maps.at[tile.section.first_map], step * kStepDepth, tile.row, full);
     for_each_box(tile, step, [&](int box, const ptx::TensorMap& map, int x, int y) {
       const ptx::SharedAddress to =
           stage + SharedMemory::kWeightsOffset + box * shape_.box_width * kLineBytes;

@@ -52,6 +52,7 @@ struct Shape {
   Size cluster;
   Size row_tiles;  // Those of a cluster count as one.
   Size column_tiles;
+  Size early_steps;  // Whose weights are loaded before the earlier kernels have finished.
   Size prefetched_steps;
   Size starts_next_early;
   Section sections[kSections];

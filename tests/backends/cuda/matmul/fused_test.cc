@@ -176,6 +176,35 @@ CONFORMANCE_TEST(FusedMatmul, NanAndInfinityStayInTheirRows) {
   }
 }
 
+// A layer, and one whose matrix is a weight or else the result of the kernel just before it.
+void add_two_layers(DenseLayers& g, bool computes_matrix) {
+  Value* hidden = g.gate(PointwiseKind::kSigmoid, g.matmul(g.x));
+  const Shape shape = {DenseLayers::kDepth, DenseLayers::kWidth};
+  Value* matrix =
+      computes_matrix ? g.gate(PointwiseKind::kTanh, g.input(g.type, shape)) : g.weight(shape);
+  g.output(g.apply(PointwiseKind::kRelu, g.project(hidden, g.transpose(matrix, {1, 0}))));
+}
+
+CONFORMANCE_TEST(FusedMatmul, OnlyAMatrixThatNoKernelWritesIsLoadedEarly) {
+  constexpr int kEarlySteps = 12;  // Among the fields of the kernel's Shape.
+  for (const bool computes_matrix : {false, true}) {
+    DenseLayers g(ElementType::kFloat16);
+    add_two_layers(g, computes_matrix);
+    const PassOptions options = {.target = Target::h100()};
+    const Graph fused = g.optimized(options.target);
+    std::vector<Tensor> constants;
+    std::vector<bool> loads_early;
+    const cuda::Program program(fused, {options, constants});
+    for (const cuda::Step& step : program.plan({{"n", 2}, {"m", 35}}).steps) {
+      const auto& launch = std::get<cuda::KernelLaunch>(step.action);
+      if (launch.kernel->entry != "fused_matmul") continue;
+      loads_early.push_back(std::get<Extents>(launch.arguments.back())[kEarlySteps] > 0);
+    }
+    EXPECT_THAT(loads_early, testing::ElementsAre(true, !computes_matrix));
+    g.check({{2, 35}});
+  }
+}
+
 TEST(FusedMatmul, LeavesTheLibraryWhatItDoesAsWell) {
   using testing::ElementsAre;
   DenseLayers biased(ElementType::kFloat16);
