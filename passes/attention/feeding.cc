@@ -5,6 +5,7 @@
 
 #include "ops/movement.h"
 #include "ops/weights.h"
+#include "passes/matmul/sections.h"
 #include "passes/projection/narrow.h"
 #include "passes/projection/stages.h"
 #include "passes/simplify/simplify.h"
@@ -123,14 +124,14 @@ void write_as_planes(AttentionTerm& bias, const AttentionSpelling& attention, Bu
 }
 
 // The projection rounds its result once in any case, and a scale under 1 cannot overflow it.
-void scale_queries(AttentionSpelling& attention, Builder& builder,
-                   const Capabilities& capabilities) {
+void scale_queries(AttentionSpelling& attention, Builder& builder, const PassContext& context) {
   Value*& query = attention.query.value;
   const Node* projection = projection_under(query);
-  if (std::abs(attention.scale) >= 1 || projection == nullptr ||
-      projection_obstacle(*projection, capabilities)) {
-    return;
-  }
+  if (std::abs(attention.scale) >= 1 || projection == nullptr) return;
+  const bool has_epilogue =
+      !projection_obstacle(*projection, context.capabilities) ||
+      (context.capabilities.matmul && suits_matmul_kernel(*projection, context));
+  if (!has_epilogue) return;
   Value* exact = query->defined_by<Cast>() != nullptr ? query->source() : query;
   Value* scale = builder.scalar(ElementType::kFloat32, std::exchange(attention.scale, 1));
   query = builder.cast(builder.mul(builder.cast(exact, ElementType::kFloat32), scale),
@@ -174,7 +175,7 @@ void feed_from_projections(AttentionSpelling& attention, Builder& builder,
     if (is_half(bias->value->element())) write_as_planes(*bias, attention, builder, capabilities);
   }
   if (!biases.empty() && is_half(attention.query.value->element())) {
-    scale_queries(attention, builder, capabilities);
+    scale_queries(attention, builder, context);
   }
 }
 

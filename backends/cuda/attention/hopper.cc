@@ -31,7 +31,8 @@ std::vector<HopperVariant> variants_for(const HopperProblem& problem) {
     return HopperVariant{{width, bias, consumers, query_tiles, rows}, step_time};
   };
   if (width > 64) return {variant(2, 2, 1, 1)};
-  if (width > 32) return {variant(3, 3, 1, 1), variant(2, 2, 1, 1.2)};
+  if (width > 48) return {variant(3, 3, 1, 1), variant(2, 2, 1, 1.2)};
+  if (width > 32) return {variant(3, 3, 1, 1), variant(2, 2, 1, 1.2), variant(4, 4, 1, 0.87)};
   if (!problem.rows_share_bias) return {variant(4, 4, 1, 1), variant(2, 2, 1, 1.4)};
   return {variant(4, 4, 1, 1), variant(3, 3, 3, 0.97), variant(4, 2, 2, 1.05)};
 }

@@ -3,6 +3,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/driver/compiler.h"
 #include "backends/device.h"
+#include "passes/attention/body.h"
 #include "tests/backends/cuda/plans.h"
 #include "tests/support/attention_graphs.h"
 #include "tests/support/conformance.h"
@@ -68,6 +69,13 @@ INSTANTIATE_TEST_SUITE_P(
                                 .spread = 4}},
                     HopperCase{"Width48",
                                {.type = kBFloat16, .width = 48, .heads = 1, .mask = Mask::kFilled}},
+                    HopperCase{"Width40",
+                               {.type = kBFloat16,
+                                .width = 40,
+                                .heads = 2,
+                                .bias = Bias::kAlongKeys,
+                                .mask = Mask::kAdded,
+                                .has_gate = true}},
                     HopperCase{"Width104",
                                {.type = kFloat16,
                                 .width = 104,
@@ -88,6 +96,17 @@ TEST(HopperAttentionPlan, CopiesABiasOnlyIfItsLinesAreMisaligned) {
   };
   EXPECT_EQ(steps(40), 1);
   EXPECT_EQ(steps(41), 2);
+}
+
+TEST(HopperAttentionPlan, AWideMatmulScalesTheQueries) {
+  Graph graph = triangle_attention_graph({.type = kBFloat16, .width = 1024, .hidden = 128});
+  optimize(graph, {.target = Target::h100()});
+  std::vector<double> scales;
+  for (const Node* node : graph.nodes()) {
+    const Graph* body = fusion_body(*node, kAttentionFusion);
+    if (body != nullptr) scales.push_back(analyze_attention(*body).scale);
+  }
+  EXPECT_THAT(scales, testing::ElementsAre(1));
 }
 
 TEST(HopperAttentionPlan, TakesEverySliceOfATriangleAttention) {

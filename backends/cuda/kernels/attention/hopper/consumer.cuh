@@ -73,11 +73,17 @@ class Consumer {
            fragment_offset<kLayout.line_bytes>(k % 4);
   }
 
+  FUSELINE_INLINE ptx::SharedAddress parked_queries(int k) const {
+    static_assert(!kLayout.parks_queries || kLayout.rows == 1);
+    return shared_.base + kLayout.parked_offset + query_tile_ * kLayout.parked_bytes +
+           k * kLayout.parked_panel_bytes;
+  }
+
   FUSELINE_INLINE void start_item() {
     acquire();
 #pragma unroll
     for (int i = 0; i < kUnits * kDepthSteps; ++i) {
-      unsigned (&words)[4] = queries_[i / kDepthSteps][i % kDepthSteps];
+      unsigned(&words)[4] = queries_[i / kDepthSteps][i % kDepthSteps];
       ptx::load_matrices(words, fragment_of(i / kDepthSteps, i % kDepthSteps));
       if constexpr (kScalesQueries) {
         const unsigned factors = ptx::pack_bfloat16(work_.query_factor, work_.query_factor);
@@ -85,6 +91,13 @@ class Consumer {
         for (unsigned& word : words) word = ptx::multiply_bfloat16s(word, factors);
         ptx::pin(words);
       }
+      if constexpr (kLayout.parks_queries) {
+        ptx::store_matrices(parked_queries(i) + fragment_offset<32>(0), words);
+      }
+    }
+    if constexpr (kLayout.parks_queries) {
+      ptx::fence_for_async_reads();
+      ptx::sync_threads(1 + query_tile_, kGroupThreads);
     }
     advance();
 #pragma unroll
@@ -214,7 +227,12 @@ class Consumer {
       const auto b = ptx::operand_in_lines<kLayout.line_bytes>(
           keys + k / 4 * kLayout.key_panel_bytes / 16 + k % 4 * 2);
       const bool accumulates = k > 0 || kLayout.bias != Bias::kNone;
-      ptx::warpgroup_mma<kBFloat16>(scores_, queries_[unit][k], b, accumulates);
+      if constexpr (kLayout.parks_queries) {
+        const auto a = ptx::operand_in_lines<32>(parked_queries(k) / 16);
+        ptx::warpgroup_mma<kBFloat16>(scores_, a, b, accumulates);
+      } else {
+        ptx::warpgroup_mma<kBFloat16>(scores_, queries_[unit][k], b, accumulates);
+      }
     }
   }
 
@@ -254,7 +272,7 @@ class Consumer {
     release(spent_slot_);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const float (&sums)[kOutputs] = outputs_[unit];
+      const float(&sums)[kOutputs] = outputs_[unit];
       const float factor[] = {normalizer(sums[kOutputs - 4]), normalizer(sums[kOutputs - 2])};
 #pragma unroll
       for (int k = 0; k < kDepthSteps; ++k) {

@@ -12,8 +12,9 @@
 // Memory.    An item's stages pass through that ring: its queries, which go on to registers; a
 //            stage of keys, values and bias for each tile; and its gates, which the outputs
 //            replace. Beside each slot lie notes: the masks, or the item's coordinates.
-// Barriers.  full[slot]   the stage has arrived, and each lane has written its notes.
-//            empty[slot]  every consumer warp is done with it.
+// Barriers.  full[slot]     the stage has arrived, and each lane has written its notes.
+//            empty[slot]    every consumer warp is done with it.
+//            1 + consumer   it has parked its queries, where it has no registers for them.
 //
 // Left open: Element, kLayout, kHasGate, kMaskReplaces, kZeroIfAllHidden, kZeroIfNan; kScales,
 // without which the scale is 1, which saves an instruction for each score that has a bias; and

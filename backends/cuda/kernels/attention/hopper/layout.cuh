@@ -49,7 +49,14 @@ struct Layout {
   int flags_offset = rows * row_notes_bytes;
   int notes_bytes = flags_offset + 8;
 
-  int ones_offset = slots * slot_bytes;
+  // Four consumers have no registers for wider queries. Each parks its own, in panels of 16
+  // channels.
+  bool parks_queries = consumers == 4 && width > 32;
+  int parked_panel_bytes = kTile * 32;
+  int parked_bytes = parks_queries ? (width + 15) / 16 * parked_panel_bytes : 0;
+  int parked_offset = slots * slot_bytes;
+
+  int ones_offset = parked_offset + consumers * parked_bytes;
   int ones_bytes = 16 * line_bytes;
   int notes_offset = ones_offset + ones_bytes;
   int barriers_offset = notes_offset + slots * notes_bytes;
