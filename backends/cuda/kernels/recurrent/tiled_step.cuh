@@ -16,6 +16,8 @@
 namespace fuseline::cuda::recurrent {
 
 constexpr int kTileUnits = kColumns / 4;
+// The weights of these steps of the depth are fetched while the launch before this one ends.
+constexpr int kEarlySteps = kSteps < kStages ? kSteps : kStages;
 
 template <int kGateCount>
 struct StateCopier {
@@ -24,16 +26,23 @@ struct StateCopier {
   int rows;
 
   __device__ __forceinline__ void start(int step, ptx::SharedAddress stage) const {
+    copy<true>(step, stage, step >= kEarlySteps);
+  }
+
+  template <bool kCopiesStates>
+  __device__ __forceinline__ void copy(int step, ptx::SharedAddress stage,
+                                       bool copies_weights) const {
     const unsigned chunk = threadIdx.x % kChunks;
     const int k = (step * kLineBytes + chunk * kChunkBytes) / int{sizeof(Element)};
     const bool exists = kDepthBytes % kLineBytes == 0 || k < kDepth;
     const ptx::SharedAddress to = stage + swizzled_chunk(copied_line(0), chunk);
 #pragma unroll
-    for (int turn = 0; turn < kRows / kLinesPerTurn; ++turn) {
+    for (int turn = 0; kCopiesStates && turn < kRows / kLinesPerTurn; ++turn) {
       ptx::start_copy_or_zeros<kChunkBytes, false>(to + turn * kLinesPerTurn * kLineBytes,
                                                    states + copied_line(turn) * kDepth + k,
                                                    exists && copied_line(turn) < rows);
     }
+    if (!copies_weights) return;
 #pragma unroll
     for (int turn = 0; turn < kColumns / kLinesPerTurn; ++turn) {
       const int gate = copied_line(turn) / kTileUnits;
@@ -69,7 +78,15 @@ __device__ __forceinline__ void run_tiled_step(
     return Step<Config, Projected>(arguments, first_row + min(row_of(pass), rows - 1),
                                    first_unit + unit);
   };
-  take_turn();
+  // A launch lets the next start only after its own wait. So from the second on, whatever made the
+  // weights has finished.
+  if (arguments.step == 0) ptx::wait_for_earlier_kernels();
+#pragma unroll
+  for (int step = 0; step < kEarlySteps; ++step) {
+    copier.template copy<false>(step, ptx::shared_address(memory) + step * kStageBytes, true);
+  }
+  ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_start();
 
   TileSums sums;
   typename Step<Config, Projected>::Loaded loaded[kPasses];
