@@ -54,7 +54,9 @@ void place_on_host(const Arrangement& arrangement, const Tensor& buffer) {
 
 PackJob job_in_own_order(const Value* weight) {
   const std::int64_t count = element_count(weight->shape()).constant();
-  std::int64_t length = 256;
+  // A warp works through its line in rounds, which a division keeps from overlapping. So a small
+  // weight has lines of one round.
+  std::int64_t length = count <= 4096 && count % 32 == 0 ? 32 : 256;
   while (count % length != 0) --length;
   return {{.weight = weight,
            .type = weight->element(),
