@@ -16,7 +16,7 @@ FilterLayout::FilterLayout(const Extents& weights, std::int64_t group_count)
       block(filters <= 2 ? 1 : kFilterBlock),
       padded_filters(round_up(filters, block)) {
   // Taps share cache lines, and a lone filter takes wider strips.
-  const std::int64_t most_terms = block == 1 ? 96 : 288;
+  const std::int64_t most_terms = block == 1 ? 96 : 144;
   const std::int64_t most = std::clamp<std::int64_t>(most_terms / taps, 1, kMostScatteredTerms);
   run = ceil_div(channels, ceil_div(channels, most));
 }
