@@ -3,6 +3,7 @@
 #include "graph/print.h"
 #include "ops/contract.h"
 #include "passes/outer_product/body.h"
+#include "runtime/engine.h"
 #include "tests/passes/projection/support.h"
 #include "tests/support/conformance.h"
 #include "tests/support/live_weights.h"
@@ -104,6 +105,43 @@ CONFORMANCE_TEST(SumOfProducts, IsAMatmulOnlyIfEachFactorIsBroadcast) {
   EXPECT_FALSE(is_raised({2, m, n, 5}, {2, m, 1, 5}));
   EXPECT_FALSE(is_raised({2, m, n, 1}, {2, 1, 1, 5}));
   EXPECT_FALSE(is_raised({2, 3, n, 1}, {2, 3, 1, 5}));
+}
+
+// It is large enough for TF32, and its factors are positive, so that no terms cancel.
+TEST(SumOfProducts, KeepsThePrecisionOfEachResultAtAnyMagnitudeOnGpu) {
+  REQUIRE_GPU();
+  constexpr std::int64_t kSide = 256;
+  Sketch sketch;
+  Value* rows = sketch.input(ElementType::kFloat32, {kSide, kSide, 1});
+  Value* columns = sketch.input(ElementType::kFloat32, {kSide, 1, kSide});
+  sketch.output(sketch.reduce(ReduceKind::kSum, sketch.mul(rows, columns), {0}));
+
+  // A factor is a term's value times its row's or column's magnitude.
+  const auto magnitude = [](std::int64_t i) {
+    return std::ldexp(1.0, static_cast<int>(i % 101) - 50);
+  };
+  std::vector<double> factors;
+  double squares = 0;
+  for (std::int64_t term = 0; term < kSide; ++term) {
+    const double value = 1 + std::ldexp(static_cast<double>(term % 7), -13);
+    for (std::int64_t i = 0; i < kSide; ++i) factors.push_back(value * magnitude(i));
+    squares += value * value;
+  }
+  const Tensors inputs = {
+      {"x0", tensor_of_reals(ElementType::kFloat32, {kSide, kSide, 1}, factors)},
+      {"x1", tensor_of_reals(ElementType::kFloat32, {kSide, 1, kSide}, factors)}};
+  for (const auto& [precision, bound] :
+       {std::pair(Precision::kFast, 0x1p-9), {Precision::kStrict, 1e-5}}) {
+    Engine engine(source_of(sketch.graph()),
+                  engine_options({.precision = precision}, find_target(Device::kCuda)));
+    const std::vector<double> sums = reals_of(copy_of(engine.run(inputs).at("y0"), Device::kCpu));
+    double worst = 0;
+    for (std::int64_t i = 0; i < kSide * kSide; ++i) {
+      const double error = sums[i] / (squares * magnitude(i / kSide) * magnitude(i % kSide)) - 1;
+      if (!(std::abs(error) <= worst)) worst = std::isnan(error) ? 1 : std::abs(error);
+    }
+    EXPECT_LT(worst, bound);
+  }
 }
 
 }  // namespace
