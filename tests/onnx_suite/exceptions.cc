@@ -47,9 +47,12 @@ const std::vector<DisputedCases>& disputed_cases() {
       // The stored indices are those of a smaller result than output_shape. The newer release has
       // them right, and ONNX Runtime gives ours.
       {kDebian, "maxunpool_export_with_output_shape"},
+      // In 1.17 these do not saturate. The newer release has them right.
+      {kDebian, "qlinearmatmul_*_int8_*"},
       // The stored values have four digits.
       {kNewer, "averagepool_2d_ceil_last_window_starts_on_pad"},
       // The stored values count what ceil_mode overhangs toward the mean. ONNX Runtime gives ours.
+      {kDebian, "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"},
       {kNewer, "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"},
       // Each loss is log(1 + x) for an x below the type's precision. Fuseline rounds it to zero.
       {kNewer, "sce_small_loss_float[36]*"},

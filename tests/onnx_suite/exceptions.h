@@ -8,7 +8,7 @@
 namespace fuseline {
 
 enum class SuiteRelease : std::uint8_t {
-  kDebian,  // libonnx-testdata 1.12, up to opset 17.
+  kDebian,  // The system's libonnx-testdata: 1.12, 1.14 or 1.17.
   kNewer,   // The Python package onnx 1.24, through write_node_cases.py.
 };
 
