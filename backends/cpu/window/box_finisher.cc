@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels/pool_taps.h"
+#include "graph/host_tensor.h"
 
 namespace fuseline::cpu {
 namespace {

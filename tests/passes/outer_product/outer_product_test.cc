@@ -1,5 +1,8 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
+
+#include "graph/host_tensor.h"
 #include "graph/print.h"
 #include "ops/contract.h"
 #include "passes/outer_product/body.h"
