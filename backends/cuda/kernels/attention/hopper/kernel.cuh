@@ -15,6 +15,7 @@
 // Barriers.  full[slot]     the stage has arrived, and each lane has written its notes.
 //            empty[slot]    every consumer warp is done with it.
 //            1 + consumer   it has parked its queries, where it has no registers for them.
+//            kStartBarrier  the block's first two stages are on their way.
 //
 // Left open: Element, kLayout, kHasGate, kMaskReplaces, kZeroIfAllHidden, kZeroIfNan; kScales,
 // without which the scale is 1, which saves an instruction for each score that has a bias; and

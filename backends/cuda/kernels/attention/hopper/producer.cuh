@@ -15,17 +15,18 @@ class Producer {
   FUSELINE_INLINE void run(Mask mask) {
     const int tiles = tiles_of(work_.keys, kTile);
     int stage = slot_ - 1;  // The queries are stage -1, and the gates come after the tiles.
+    start_first_stages(stage, (tiles - 1) * kTile);
     for (unsigned i = blockIdx.x; i < Item::count(work_); i += gridDim.x) {
       const Item item = Item::at(work_, i);
       for (; stage <= tiles; stage += kProducerWarps) {
         if (stage < 0) {
           wait_for_slot();
-          load_item(work_.query, item);
+          if (i != blockIdx.x) load_item(work_.query, item);
         } else if (stage < tiles) {
           const int key = (tiles - 1 - stage) * kTile;
           const TileMask tile_mask = read_mask(mask, item, key);
           wait_for_slot();
-          load_keys(item, key);
+          if (i != blockIdx.x || stage > 0) load_keys(item, key);
           note_mask(tile_mask);
         } else {
           wait_for_slot();
@@ -45,6 +46,20 @@ class Producer {
     float added[2 * kLayout.rows];
     bool replaces[2 * kLayout.rows];
   };
+
+  // The block's first step needs two stages. Later ones would hold them up, and so would a mask.
+  FUSELINE_INLINE void start_first_stages(int stage, int key) const {
+    constexpr int kStartBarrier = 1 + kLayout.consumers;
+    if (stage > 0) return ptx::sync_threads(kStartBarrier, kGroupThreads);
+    const Item item = Item::at(work_, blockIdx.x);
+    if (stage < 0) {
+      load_item(work_.query, item);
+    } else {
+      load_keys(item, key);
+    }
+    __syncwarp();
+    ptx::signal_threads(kStartBarrier, kGroupThreads);
+  }
 
   FUSELINE_INLINE void wait_for_slot() const { ptx::wait_phase(shared_.empty(slot_), parity_); }
 
