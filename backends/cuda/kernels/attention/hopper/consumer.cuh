@@ -83,7 +83,7 @@ class Consumer {
     acquire();
 #pragma unroll
     for (int i = 0; i < kUnits * kDepthSteps; ++i) {
-      unsigned(&words)[4] = queries_[i / kDepthSteps][i % kDepthSteps];
+      unsigned (&words)[4] = queries_[i / kDepthSteps][i % kDepthSteps];
       ptx::load_matrices(words, fragment_of(i / kDepthSteps, i % kDepthSteps));
       if constexpr (kScalesQueries) {
         const unsigned factors = ptx::pack_bfloat16(work_.query_factor, work_.query_factor);
@@ -272,7 +272,7 @@ class Consumer {
     release(spent_slot_);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const float(&sums)[kOutputs] = outputs_[unit];
+      const float (&sums)[kOutputs] = outputs_[unit];
       const float factor[] = {normalizer(sums[kOutputs - 4]), normalizer(sums[kOutputs - 2])};
 #pragma unroll
       for (int k = 0; k < kDepthSteps; ++k) {
