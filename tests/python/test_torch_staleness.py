@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -195,8 +197,11 @@ def test_a_head_start_takes_the_tensors_that_are_there_now():
     module.offsets = [torch.randn(20, device="cuda")]
     assert steps() == 1
     # The head start still looks in the old layer, which also shows that there is one.
+    old_bias = weakref.ref(module.inner.bias)
     module.inner = nn.Linear(20, 20, device="cuda")
     assert [steps() for _ in range(3)] == [2, 1, 1]
+    gc.collect()
+    assert old_bias() is None
 
 
 @pytest.mark.gpu

@@ -49,6 +49,8 @@ class HeadStart:
             _run_first_program.reset(token)
 
     def forfeit(self, started: Started | None) -> None:
+        if self._program is not None:
+            self._paths.clear()  # They may hold the weights of a layer that has been replaced.
         self.give, self._program = _give_none, None
         self._was_in_vain |= started is not None
 
