@@ -66,8 +66,17 @@ std::vector<MatmulLaunch> gather_siblings(std::vector<MatmulSection> sections, i
   return launches;
 }
 
+// Such a matmul is all latency, which the kernel hides by fetching its weights early.
+bool is_one_short_row(const Node& matmul) {
+  constexpr std::int64_t kMostWeights = 1 << 22;
+  const Value* row = matmul.operand(0);
+  return is_half(row->element()) && element_count(row->shape()) == row->shape().back() &&
+         element_count(matmul.operand(1)->shape()).constant() <= kMostWeights;
+}
+
 bool is_one_library_call(const MatmulLaunch& launch) {
   if (launch.size() > 1 || launch.front().results.size() > 1) return false;
+  if (is_one_short_row(*launch.front().matmuls.front())) return false;
   const Value* sums = launch.front().matmuls.front()->result();
   const Value* result = launch.front().results.front();
   if (!is_pointwise(result, PointwiseKind::kAdd)) return result == sums;
