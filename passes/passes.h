@@ -77,6 +77,9 @@ void skip_single_elements(Graph& graph, PassContext& context);
 constexpr FusionKind kColumnScanFusion = {"column_scan"};
 void fuse_column_scans(Graph& graph, PassContext& context);
 
+// Makes a float32 matmul of few results and very long sums a batch of parts, which fills a GPU.
+void split_long_sums(Graph& graph, PassContext& context);
+
 // Makes kMatmulFusion nodes of the matmuls that no projection took; passes/matmul/body.h describes
 // their bodies. It leaves a matmul alone if a library does the same work in one call.
 void fuse_matmuls(Graph& graph, PassContext& context);

@@ -101,6 +101,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"fuse_column_scans", fuse_column_scans});
   add({"read_weights_in_place", read_weights_in_place});
   add({"fuse_matmuls", fuse_matmuls}, pipeline.capabilities.matmul.has_value());
+  add({"split_long_sums", split_long_sums});
   add({"fuse_epilogues", fuse_epilogues});
   add({"slice_rows", slice_rows});
   add({"fuse_loops", fuse_loops});

@@ -255,3 +255,12 @@ def test_non_max_suppression_of_many_boxes(device):
     boxes = np.abs(normal(2, 600, 2, 2)).cumsum(2).reshape(2, 600, 4)
     inputs = [boxes, normal(2, 3, 600), Weight([500]), Weight(np.float32([0.5]))]
     expect_like_onnx_runtime(*one_node("NonMaxSuppression", inputs), device)
+
+
+@pytest.mark.parametrize("depth", [16384, 20000, 16411])
+@pytest.mark.parametrize("transposes", [0, 1])
+def test_a_matmul_of_few_long_sums(device, depth, transposes):
+    a, b, bias = normal(9, depth), normal(depth, 12), normal(12)
+    inputs = [a, b.T.copy() if transposes else b, bias]
+    case = one_node("Gemm", inputs, transB=transposes, alpha=0.5)
+    expect_results({"y0": a @ b / 2 + bias}, *case, device)

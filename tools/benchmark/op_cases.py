@@ -415,9 +415,11 @@ def _few_rows(x: Tensor) -> Tensor:
     return x[:64]
 
 
-def _bytes(x: Tensor, least_rows: int) -> Tensor:
-    """In the multiples that PyTorch's kernel needs."""
-    return integers(f.pad(x, (0, -x.shape[1] % 32, 0, max(least_rows - len(x), 0)))).char()
+def _multiply_bytes(x: Tensor) -> Node:
+    """In the multiples that PyTorch's kernel needs. It also gets the layout that suits it."""
+    left = integers(f.pad(x, (0, -x.shape[1] % 32, 0, max(32 - len(x), 0)))).char()
+    right = _few_rows(left).clone().T
+    return node(lambda left, _: torch._int_mm(left, right), left, right)
 
 
 def _matrices(x: Tensor) -> Tensor:
@@ -442,11 +444,7 @@ PRODUCTS: dict[str, Case] = {
     "MatMul, by a vector": of(torch.matmul, same, first_row),
     "MatMul, of a vector": of(torch.matmul, first_column, same),
     "MatMul, batched": of(torch.matmul, lambda x: tokens(x).mT, tokens),
-    "MatMulInteger": of(
-        lambda x, y: torch._int_mm(x, y),
-        lambda x: _bytes(x, 32),
-        lambda x: _bytes(_few_rows(x), 8).T,
-    ),
+    "MatMulInteger": _multiply_bytes,
     "RNN": _recurrent(nn.RNN, [0]),
     "RotaryEmbedding": of(_rotate, _pairs, tokens, lambda x: tokens(other(x)), num_heads=1),
     "STFT": lambda x: node(

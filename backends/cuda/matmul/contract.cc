@@ -34,13 +34,19 @@ ElementType library_result_type(const Node& node) {
   return is_half(operand) && node.result()->element() != operand ? ElementType::kFloat32 : operand;
 }
 
+// Whether a few blocks would each walk a very long sum. The library splits one in float32, but not
+// in TF32, which is then over ten times slower.
+bool has_few_long_sums(const Matmul& matmul) {
+  return matmul.depth >= 1 << 14 && matmul.batch * matmul.rows * matmul.columns <= 1 << 17;
+}
+
 // Room for the library to split the sums of a matmul that has too few results to fill the GPU.
 std::int64_t library_workspace_bytes(const Matmul& matmul) {
   constexpr std::int64_t kLeast = 64 << 10;
   constexpr std::int64_t kFewResults = 1 << 19;
-  constexpr std::int64_t kMostSplits = 16;
   const std::int64_t results = matmul.batch * matmul.rows * matmul.columns;
-  const std::int64_t splits = std::min(matmul.depth / 128, kMostSplits);
+  const bool splits_more = !is_half(matmul.operand_type) && has_few_long_sums(matmul);
+  const std::int64_t splits = std::min<std::int64_t>(matmul.depth / 128, splits_more ? 128 : 16);
   if (results <= kFewResults && splits > 1) return kLeast + splits * results * 4;
   // With any room, the library starts such a batch with a memset, and is no faster after it.
   return is_half(matmul.operand_type) && matmul.batch > 1 ? 0 : kLeast;
@@ -241,7 +247,8 @@ class ContractLowering final : public Lowering {
       return std::nullopt;
     }
     p.tf32 = precision_ == Precision::kFast && p.operand_type == ElementType::kFloat32 &&
-             matrix_work * p.batch >= kLeastTf32Work && std::min({p.rows, p.columns, p.depth}) >= 8;
+             matrix_work * p.batch >= kLeastTf32Work &&
+             std::min({p.rows, p.columns, p.depth}) >= 8 && !has_few_long_sums(p);
     p.workspace_bytes = library_workspace_bytes(p);
     return Calls{p, form->batch[1], is_swapped};
   }
