@@ -25,7 +25,8 @@ import fuseline.torch
 
 DEVICE: Final = "cuda"
 MOST_ERROR = 2e-2
-RUNNERS = ("Fuseline", "fullgraph", "from ONNX", "PyTorch", "torch.compile")
+OUR_RUNNERS = ("Fuseline", "fullgraph", "from ONNX")
+RUNNERS = (*OUR_RUNNERS, "PyTorch", "torch.compile")
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ def print_kernels(title: str, replay: Callable[[], object]) -> None:
 
 
 def measure(name: str, arguments: argparse.Namespace) -> tuple[dict[str, float], list[str]]:
-    """Each runner's time, and the runners whose error is over the limit."""
+    """Each runner's time, and those of ours whose error is over the limit."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         case = CASES[name]()
@@ -176,7 +177,7 @@ def measure(name: str, arguments: argparse.Namespace) -> tuple[dict[str, float],
         times[runner] = common.median_us(replay, seconds=0.1)
         error = float((result - exact).norm() / exact.norm())
         print(f"{name}, {runner}: {times[runner]:.0f} us, error {error:.1e}", flush=True)
-        if not error <= MOST_ERROR:
+        if runner in OUR_RUNNERS and not error <= MOST_ERROR:
             inexact.append(f"{name} in {runner}")
         if arguments.kernels:
             print_kernels(f"{name}, {runner}", replay)
