@@ -36,7 +36,12 @@ std::optional<LoopTiling> find_tiling(const LoopNest& nest) {
 // The packs that a thread takes: enough loads in flight to cover the latency of memory.
 int loop_unroll(const LoopNest& nest, int lanes) {
   constexpr int kLongBody = 64;
-  if (nest.instructions.size() > kLongBody) return 1;
+  constexpr int kMostLoadedBytes = 256;  // For each pack. Twice this leaves few registers free.
+  int loaded_bytes = 0;
+  for (const Instruction& load : nest.instructions) {
+    if (load.kind == Instruction::Kind::kLoad) loaded_bytes += lanes * size_of(load.type);
+  }
+  if (nest.instructions.size() > kLongBody || loaded_bytes > kMostLoadedBytes) return 1;
   return lanes == 1 ? 4 : 2;
 }
 

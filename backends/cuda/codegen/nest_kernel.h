@@ -28,8 +28,9 @@ struct KernelFrame {
   std::string entry;
   std::string header;
   int most_threads;
-  int fewest_blocks = 0;  // On a multiprocessor, which bounds the registers; 0 leaves them free.
-  int unroll;             // The packs that a thread loads at once.
+  // On a multiprocessor, as an expression. That bounds the registers; 0 leaves it to ptxas.
+  std::string fewest_blocks = "0";
+  int unroll;                     // The packs that a thread loads at once.
   std::int64_t largest_team = 1;  // The most threads that share a row of a reduction.
   std::string parameters;         // They come before the body's.
   std::string call;               // A statement that runs `body`.

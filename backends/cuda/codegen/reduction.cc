@@ -142,6 +142,13 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
   return {unroll, team, holds_row(team), light};
 }
 
+// The first relief is a multiprocessor's registers for one block, but the largest clusters fit only
+// with two on each.
+std::string fewest_blocks(const RowTiling& tiling) {
+  if (tiling.largest_team > kMostClusterProcessors * kMostReduceThreads) return "2";
+  return absl::StrCat("Body::kRelief > 0 ? 1 : ", tiling.is_light ? 2 : 0);
+}
+
 KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const Target& target) {
   const RowTiling tiling = with_full_tile(choose_tiling(nest, layout, target), nest, layout);
   const std::string row = tiling.full_team == 0 ? "reduced, team"
@@ -150,7 +157,7 @@ KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const T
   return {.entry = "reduction",
           .header = "backends/cuda/kernels/codegen/reduce.cuh",
           .most_threads = kMostReduceThreads,
-          .fewest_blocks = tiling.is_light ? 2 : 0,
+          .fewest_blocks = fewest_blocks(tiling),
           .unroll = tiling.unroll,
           .largest_team = tiling.largest_team,
           .parameters =
@@ -160,7 +167,7 @@ KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const T
               "Reduction(body, {kept, $0, rows_ahead, stage, splits, scratch}).run();", row),
           .traits = absl::Substitute(
               "  static constexpr bool kOneTile = $0;\n  static constexpr int kMostBlocks = $1;\n"
-              "  static constexpr bool kFullTile = $2;\n",
+              "  static constexpr bool kFullTile = $2;\n  static constexpr int kRelief = 0;\n",
               tiling.is_one_tile, ceil_div(tiling.largest_team, kMostReduceThreads),
               tiling.full_team > 0)};
 }

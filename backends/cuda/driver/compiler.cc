@@ -3,6 +3,7 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <string_view>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
@@ -94,19 +95,7 @@ std::string read_nvrtc_output(nvrtcProgram program, GetSize get_size, Get get) {
   return bytes;
 }
 
-}  // namespace
-
-int CompiledKernel::spilled_bytes() const {
-  constexpr const char* kMarker = " bytes spill stores";
-  int total = 0;
-  for (auto end = log.find(kMarker); end != std::string::npos; end = log.find(kMarker, end + 1)) {
-    const auto start = log.rfind(' ', end - 1) + 1;
-    if (int bytes = 0; absl::SimpleAtoi(log.substr(start, end - start), &bytes)) total += bytes;
-  }
-  return total;
-}
-
-CompiledKernel compile(const Kernel& kernel, const Target& target) {
+CompiledKernel compile_once(const Kernel& kernel, const Target& target) {
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = create_nvrtc_program(kernel);
   const absl::Cleanup destroy = [&] { api.nvrtcDestroyProgram(&program); };
@@ -125,6 +114,33 @@ CompiledKernel compile(const Kernel& kernel, const Target& target) {
               ? read_nvrtc_output(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
               : read_nvrtc_output(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX),
           std::move(log)};
+}
+
+}  // namespace
+
+int CompiledKernel::spilled_bytes() const {
+  constexpr const char* kMarker = " bytes spill stores";
+  int total = 0;
+  for (auto end = log.find(kMarker); end != std::string::npos; end = log.find(kMarker, end + 1)) {
+    const auto start = log.rfind(' ', end - 1) + 1;
+    if (int bytes = 0; absl::SimpleAtoi(log.substr(start, end - start), &bytes)) total += bytes;
+  }
+  return total;
+}
+
+CompiledKernel compile(const Kernel& kernel, const Target& target) {
+  constexpr std::string_view kKnob = "constexpr int kRelief = ";
+  constexpr int kMostRelief = 3;
+  CompiledKernel best = compile_once(kernel, target);
+  const std::size_t knob = kernel.source.find(kKnob);
+  if (knob == std::string::npos) return best;
+  Kernel relieved = kernel;
+  for (int relief = 1; relief <= kMostRelief && best.spilled_bytes() > 0; ++relief) {
+    relieved.source[knob + kKnob.size()] = static_cast<char>('0' + relief);
+    CompiledKernel next = compile_once(relieved, target);
+    if (next.spilled_bytes() < best.spilled_bytes()) best = std::move(next);
+  }
+  return best;
 }
 
 std::string compiler_identity(const Target& target) {

@@ -18,6 +18,10 @@ struct CompiledKernel {
 
 // Compiles as C++20 for the target's architecture: sm_90a for compute capability 90, and PTX for
 // one that NVRTC does not know. Throws with the compiler's log if it fails.
+//
+// Only ptxas knows whether a kernel spills. One that does, and whose source has `constexpr int
+// kRelief = 0`, is compiled again with 1, 2 and 3 there, until it does not. The kernel makes each
+// a way to need fewer registers or to have more, under the same launch.
 CompiledKernel compile(const Kernel& kernel, const Target& target);
 
 // Everything but the kernel that decides what `compile` gives: compiler, flags and headers.

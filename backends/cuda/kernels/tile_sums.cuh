@@ -7,7 +7,7 @@
 // Warps.     All copy and all multiply.
 // Barriers.  One when a stage has arrived, and with warpgroups one when it has been read.
 //
-// Left open: Element, kByWarpgroups, kThreads, and those sizes.
+// Left open: Element, kByWarpgroups, kThreads, kRelief, and those sizes.
 #pragma once
 
 #include "backends/cuda/kernels/simple.cuh"
@@ -146,7 +146,9 @@ class TileSums {
 
   __device__ __forceinline__ void add_by_warp(ptx::SharedAddress stage) {
     const unsigned lane = threadIdx.x % kWarpThreads;
-#pragma unroll(kIsSame<Element, float>&& kRegisters > 32 ? 1 : kSlices)  // Or it spills.
+    // Unrolled, a large tile of floats spills.
+    constexpr bool kIsRolled = kRelief > 0 || (kIsSame<Element, float> && kRegisters > 32);
+#pragma unroll(kIsRolled ? 1 : kSlices)
     for (int slice = 0; slice < kSlices; ++slice) {
       unsigned rows[kBands][4];
 #pragma unroll

@@ -176,7 +176,7 @@ class ImplicitMatmulLowering final : public Lowering {
     return absl::StrCat(
         declare_number("kRows", tiling.rows), declare_number("kColumns", tiling.columns),
         declare_number("kThreads", tiling.threads()), declare_number("kStages", tiling.stages),
-        declare_flag("kSplits", tiling.splits));
+        declare_flag("kSplits", tiling.splits), declare_number("kRelief", 0));
   }
 
   WindowBody body_;

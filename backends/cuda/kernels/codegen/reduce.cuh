@@ -74,7 +74,9 @@ class Reduction {
 
  private:
   using Accumulators = typename Body::Accumulators;
-  static constexpr int kUnroll = Body::kUnroll;
+  // Where a row may take any number of tiles, smaller ones are a relief.
+  static constexpr int kHalvings = Body::kOneTile || Body::kRelief < 2 ? 0 : Body::kRelief - 1;
+  static constexpr int kUnroll = Body::kUnroll >> kHalvings;
   static constexpr int kGroup = Body::kLanes < 8 ? 8 / Body::kLanes : 1;
   static constexpr bool kMaySplit = Body::kPasses == 1 && !Body::kOneTile;
   static constexpr int kRowLanes = Body::kColumns ? Body::kLanes : 1;
