@@ -118,7 +118,7 @@ std::string matmul_declarations(const MatmulBody& body, const MatmulForm& form,
   }
   return absl::StrCat(
       declare_type("Element", body.type), declare_flag("kWeightsByRows", body.weights_by_rows),
-      declare_flag("kTakesTurns", form.takes_turns),
+      declare_flag("kTakesTurns", form.takes_turns), declare_number("kRelief", 0),
       absl::Substitute(
           "constexpr int kConsumers = $0, kBlocks = $1, kLeastWidth = $2, kMostWidth = $3;\n"
           "constexpr int kSections = $4, kMaps = $5, kTensors = $6;\n"

@@ -13,7 +13,9 @@ namespace fuseline::cuda::matmul {
 // Which rows a side has.
 enum class Rows { kOne, kRepeated, kAll };
 
-FUSELINE_INLINE unsigned lane() { return threadIdx.x % 32; }
+FUSELINE_INLINE unsigned lane() {
+  return (kRelief > 0 ? ptx::opaque(threadIdx.x) : threadIdx.x) % 32;
+}
 
 // A chunk of `S` in shared memory, swizzled so that neither units nor elements share a bank.
 template <class S>
@@ -40,13 +42,45 @@ struct Staged {
   }
 };
 
-// A lane's elements of a side.
-template <class S, bool kHasRows>
-struct SideElements {
-  Pack<S, 2> pairs[kHasRows ? 8 : 4];
+// A lane's elements of a side, as kPairs pairs of columns. `load(part)` reads kPart of those pairs
+// from shared memory. As a relief, each store reads a part as it comes to it, and so must take the
+// elements in order.
+template <class S, int kPairs, int kPart, class Load>
+class SideElements {
+ public:
+  FUSELINE_INLINE explicit SideElements(Load load) : load_(load) {
+#pragma unroll
+    for (int part = 0; part < (kRelief > 0 ? 0 : kParts); ++part) read(part);
+  }
 
-  FUSELINE_INLINE float operator[](int i) const { return pairs[i / (kHasRows ? 2 : 4)][i % 2]; }
+  FUSELINE_INLINE float operator[](int i) const {
+    if (kRelief > 0 && i % (16 / kParts) == 0) read(i / (16 / kParts));
+    const int pair = i / (16 / kPairs);
+    return parts_[pair / kPart].pairs[pair % kPart][i % 2];
+  }
+
+ private:
+  static constexpr int kParts = kPairs / kPart;
+  struct Part {
+    Pack<S, 2> pairs[kPart];
+  };
+
+  FUSELINE_INLINE void read(int part) const { parts_[part] = bit_cast<Part>(load_(part)); }
+
+  Load load_;
+  mutable Part parts_[kParts];
 };
+
+template <class S, int kPairs, class Load>
+FUSELINE_INLINE auto side_elements(Load load) {
+  return SideElements<S, kPairs, sizeof(load(0)) / sizeof(Pack<S, 2>), Load>(load);
+}
+
+FUSELINE_INLINE uint4 four_matrices(ptx::SharedAddress address) {
+  unsigned words[4];
+  ptx::load_matrices(words, address);
+  return {words[0], words[1], words[2], words[3]};
+}
 
 template <class S>
 struct RowElements {
@@ -88,37 +122,27 @@ struct Chunk {
   }
 
   template <class S>
-  FUSELINE_INLINE SideElements<S, false> columns(int offset) const {
+  FUSELINE_INLINE auto columns(int offset) const {
     const ptx::SharedAddress first = memory + kOutputBytes + offset + columns_on * sizeof(S);
-    if constexpr (sizeof(S) == 2) {
-      unsigned words[4];
-      ptx::load_matrices(words, first + lane() / 8 * 16);
-      return bit_cast<SideElements<S, false>>(words);
-    } else {
-      float2 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = ptx::load_shared_pair(first + lane() % 4 * 8 + 32 * i);
-      return bit_cast<SideElements<S, false>>(pairs);
-    }
+    return side_elements<S, 4>([first](int part) {
+      if constexpr (sizeof(S) == 2) {
+        return four_matrices(first + lane() / 8 * 16);
+      } else {
+        return ptx::load_shared_pair(first + lane() % 4 * 8 + 32 * part);
+      }
+    });
   }
 
   template <class S>
-  FUSELINE_INLINE SideElements<S, true> fetched(int offset) const {
-    const Staged<S> staged = side<S>(offset);
-    if constexpr (sizeof(S) == 2) {
-      unsigned words[2][4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) ptx::load_matrices(words[half], staged.matrices(half));
-      return bit_cast<SideElements<S, true>>(words);
-    } else {
-      float2 pairs[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        pairs[i] = ptx::load_shared_pair(staged.unit(lane() / 4, i / 2 * 2 + lane() % 4 / 2) +
-                                         lane() % 2 * 8 + i % 2 * 8 * kChunkColumns * sizeof(S));
+  FUSELINE_INLINE auto fetched(int offset) const {
+    return side_elements<S, 8>([staged = side<S>(offset)](int part) {
+      if constexpr (sizeof(S) == 2) {
+        return four_matrices(staged.matrices(part));
+      } else {
+        return ptx::load_shared_pair(staged.unit(lane() / 4, part / 2 * 2 + lane() % 4 / 2) +
+                                     lane() % 2 * 8 + part % 2 * 8 * kChunkColumns * sizeof(S));
       }
-      return bit_cast<SideElements<S, true>>(pairs);
-    }
+    });
   }
 
   // Of a side that has one column.
@@ -138,9 +162,10 @@ struct Chunk {
 #pragma unroll
       for (int i = 0; i < 16; i += 2) {
         const int own_row = lane() / 4 + i / 2 % 2 * 8;
-        ptx::store_pair_if(exists(own_row, i / 4 * 8),
-                           address<S, Rows::kAll>(tensor, own_row, lane() % 4 * 2) + i / 4 * 8,
-                           element(i), element(i + 1));
+        const bool is_stored = exists(own_row, i / 4 * 8);
+        S* to = address<S, Rows::kAll>(tensor, own_row, lane() % 4 * 2) + i / 4 * 8;
+        const float low = element(i), high = element(i + 1);
+        ptx::store_pair_if(is_stored, to, low, high);
       }
     }
   }
