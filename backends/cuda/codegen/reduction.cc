@@ -142,11 +142,11 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
   return {unroll, team, holds_row(team), light};
 }
 
-// The first relief is a multiprocessor's registers for one block, but the largest clusters fit only
+// The last relief is a multiprocessor's registers for one block, but the largest clusters fit only
 // with two on each.
 std::string fewest_blocks(const RowTiling& tiling) {
   if (tiling.largest_team > kMostClusterProcessors * kMostReduceThreads) return "2";
-  return absl::StrCat("Body::kRelief > 0 ? 1 : ", tiling.is_light ? 2 : 0);
+  return absl::StrCat("Body::kRelief > 3 ? 1 : ", tiling.is_light ? 2 : 0);
 }
 
 KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const Target& target) {

@@ -131,7 +131,7 @@ int CompiledKernel::spilled_bytes() const {
 
 CompiledKernel compile(const Kernel& kernel, const Target& target) {
   constexpr std::string_view kKnob = "constexpr int kRelief = ";
-  constexpr int kMostRelief = 3;
+  constexpr int kMostRelief = 4;
   CompiledKernel best = compile_once(kernel, target, /*spares_registers=*/false);
   const std::size_t knob = kernel.source.find(kKnob);
   if (knob == std::string::npos) return best;

@@ -27,6 +27,8 @@ FUSELINE_PTX T* opaque(T* pointer) {
   return pointer;
 }
 
+FUSELINE_PTX void make_opaque(long long& value) { asm volatile("" : "+l"(value)); }
+
 // Tells the compiler that all lanes have the same `value`, which then needs no register of theirs.
 FUSELINE_PTX unsigned warp_uniform(unsigned value) { return __shfl_sync(~0U, value, 0); }
 

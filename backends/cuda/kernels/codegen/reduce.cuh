@@ -16,6 +16,9 @@
 // A long row fills the registers of its multiprocessors, which can load nothing else while they
 // work on it. Its team therefore has L2 fetch a later row, which keeps the memory busy.
 //
+// Body::kRelief, from 1 on, has each step work out the row's addresses anew. From 3 on it also
+// shrinks the tile, if a row may take several.
+//
 // Long rows of a one-pass body are split along blockIdx.y. Each block then leaves its accumulators
 // in scratch memory, and a second launch merges those as if they were the row.
 #pragma once
@@ -74,8 +77,7 @@ class Reduction {
 
  private:
   using Accumulators = typename Body::Accumulators;
-  // Where a row may take any number of tiles, smaller ones are a relief.
-  static constexpr int kHalvings = Body::kOneTile || Body::kRelief < 2 ? 0 : Body::kRelief - 1;
+  static constexpr int kHalvings = Body::kOneTile || Body::kRelief < 3 ? 0 : Body::kRelief - 2;
   static constexpr int kUnroll = Body::kUnroll >> kHalvings;
   static constexpr int kGroup = Body::kLanes < 8 ? 8 / Body::kLanes : 1;
   static constexpr bool kMaySplit = Body::kPasses == 1 && !Body::kOneTile;
@@ -85,6 +87,10 @@ class Reduction {
   __device__ bool is_leader() const { return is_active_ && team_.member() == 0; }
   __device__ Accumulators* splits() const {
     return static_cast<Accumulators*>(shape_.scratch) + team_.index() * shape_.splits;
+  }
+
+  __device__ __forceinline__ void forget_addresses() {
+    if constexpr (Body::kRelief > 0) ptx::make_opaque(kept_);
   }
 
   // The indices that packs cover, from `head_` on.
@@ -107,6 +113,7 @@ class Reduction {
   template <int kPass>
   __device__ __forceinline__ void read_tile(int64_t start, bool loads) {
     if (!is_active_) return;
+    forget_addresses();
     // Addresses that one pass kept for the next would take more registers than the tile.
     const int step = ptx::opaque(team_.size() * kIndexLanes);
     const int64_t own = start + team_.member() * kIndexLanes;
@@ -180,10 +187,12 @@ class Reduction {
 
   template <int kPass>
   __device__ __forceinline__ void read_row() {
+    forget_addresses();
     if constexpr (Body::kRagged && kPass == 0) {
       if (const int64_t index = edge(); index < shape_.reduced) body_.load(kept_, index, edge_);
     }
     read_packs<kPass>();
+    forget_addresses();
     if constexpr (Body::kRagged) {
       if (const int64_t index = edge(); index < shape_.reduced) {
         typename Body::EdgeRepeated repeated;

@@ -118,7 +118,7 @@ class RowFinisher {
 // A small tile has the registers to load its epilogue's operands first, and is bound by latency.
 constexpr bool kLoadsOperandsFirst = kRows == 64;
 
-extern "C" __global__ void __launch_bounds__(kThreads, kRelief > 1 ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(kThreads, kRelief > 2 ? 1 : 2)
     implicit_matmul(const Element* input, const Element* weights,
                     const __grid_constant__ Tensors tensors, int64_t pixels, Spatial input_size,
                     SpatialDivisors result_size, int cluster_size, int goes_backward) {
