@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "backends/cuda/backend.h"
@@ -39,12 +40,31 @@ inline std::vector<std::string> planned_steps(const Graph& graph, const Sizes& s
   return steps;
 }
 
-inline void expect_kernels_compile(const Graph& graph) {
-  for (const Target& target : {Target::a100(), Target::h100()}) {
-    for (const auto& kernel : cuda::kernels_of(graph, {.target = target})) {
-      EXPECT_EQ(cuda::compile(*kernel, target).spilled_bytes(), 0) << kernel->source;
-    }
+// A card of each architecture that the kernels are written for.
+inline std::vector<Target> each_architecture() {
+  return {Target::a100(),
+          Target::a10(),
+          Target::gpu("NVIDIA L40S", 89, 142, Target::kLeastSharedMemoryBytes),
+          Target::h100(),
+          Target::gpu("NVIDIA B200", 100, 148, 227 << 10),
+          Target::gpu("NVIDIA GeForce RTX 5090", 120, 170, Target::kLeastSharedMemoryBytes)};
+}
+
+// Compiles the kernels of `graph` that have this entry point, or else all. There must be one.
+inline void expect_no_spills(const Graph& graph, const Target& target,
+                             std::string_view entry = "") {
+  auto kernels = cuda::kernels_of(graph, {.target = target});
+  std::erase_if(kernels, [&](const auto& one) { return !entry.empty() && one->entry != entry; });
+  EXPECT_FALSE(kernels.empty());
+  for (const auto& kernel : kernels) {
+    const cuda::CompiledKernel compiled = cuda::compile(*kernel, target);
+    EXPECT_EQ(compiled.spilled_bytes(), 0) << target.name << "\n" << kernel->source;
+    EXPECT_EQ(compiled.log.find("warning"), std::string::npos) << compiled.log;
   }
+}
+
+inline void expect_kernels_compile(const Graph& graph) {
+  for (const Target& target : each_architecture()) expect_no_spills(graph, target);
 }
 
 }  // namespace fuseline

@@ -2,10 +2,12 @@
 #include <gmock/gmock.h>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/driver/compiler.h"
 #include "backends/cuda/plan/program.h"
+#include "fuseline/graph_builder.h"
 #include "graph/host_tensor.h"
 #include "runtime/engine.h"
+#include "serialization/import/import.h"
+#include "tests/backends/cuda/plans.h"
 #include "tests/support/sketch.h"
 
 namespace fuseline::cuda {
@@ -44,12 +46,42 @@ TEST_F(Codegen, CompilesCleanlyForEachCard) {
   g.output(g.concat(
       {g.slice(records, 1, 2, 1), g.slice(records, 1, 0, 1), g.slice(records, 1, 1, 1)}, 1));
   for (const Target& target : {Target::h100(), Target::a100()}) {
-    for (const auto& kernel : program(target).kernels()) {
-      const CompiledKernel compiled = compile(*kernel, target);
-      EXPECT_EQ(compiled.spilled_bytes(), 0) << kernel->entry;
-      EXPECT_EQ(compiled.log.find("warning"), std::string::npos) << compiled.log;
-    }
+    expect_no_spills(g.optimized(target), target);
   }
+}
+
+// Each of these needs a relief on some architecture.
+TEST_F(Codegen, CrowdedReductionsSpillOnNoArchitecture) {
+  const Dim heads = Dim::symbol("heads");
+  Value* scores = g.slice(g.input(kFloat32, {g.n, heads, g.m, g.m + 1}), 3, 1, g.m);
+  g.output(
+      g.cast(g.emit(Softmax{}, {g.add(scores, g.input(kFloat32, {g.n, 1, 1, 1}))}), kBFloat16));
+  Value* logarithms = g.apply(kLog, g.apply(kExp, g.input(kFloat64, {g.m, g.n, 6})));
+  g.output(g.reduce(ReduceKind::kSum, logarithms, {0}));
+  for (const Target& target : each_architecture()) {
+    expect_no_spills(g.optimized(target), target, "reduction");
+  }
+}
+
+TEST_F(Codegen, GatheredTapsSpillOnNoArchitecture) {
+  GraphBuilder builder;
+  const auto x = builder.input("x", kFloat32, {"n", 3, "h", "w"});
+  const auto grid = builder.input("grid", kFloat32, {"n", "h", "w", 2});
+  builder.output("warped", builder.node("GridSample", {x, grid}));
+  builder.output("places",
+                 builder.node_with_outputs(2, "MaxPool", {x}, {{"kernel_shape", {3, 3}}})[1]);
+  for (const Target& target : each_architecture()) {
+    Graph graph = import_graph(value_or_throw(builder.build()));
+    optimize(graph, {.target = target});
+    expect_no_spills(graph, target, "reduction");
+  }
+}
+
+TEST_F(Codegen, ALoopOfManyOperandsDoesNotSpill) {
+  Values parts;
+  for (int i = 0; i < 32; ++i) parts.push_back(g.input(kFloat32, {4 * g.n}));
+  g.output(g.concat(parts, 0));
+  expect_no_spills(g.optimized(Target::h100()), Target::h100());
 }
 
 TEST_F(Codegen, AFastGeluIsAccurateRelativeToEachResultOnGpu) {

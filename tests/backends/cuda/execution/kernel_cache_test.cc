@@ -119,5 +119,20 @@ TEST(Compiler, ReportsErrorsAndSpills) {
   EXPECT_EQ(report.spilled_bytes(), 24);
 }
 
+// A thread holds 100 values, and has 64 registers until the relief of 2.
+TEST(Compiler, RaisesTheReliefOfAKernelUntilItDoesNotSpill) {
+  const std::string body = R"(
+extern "C" __global__ void __launch_bounds__(kRelief < 2 ? 1024 : 128, 1) reverse(volatile float* x) {
+  float held[100];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) held[i] = x[i];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) x[i] = held[99 - i];
+})";
+  EXPECT_GT(compile({"reverse", "enum { kRelief };" + body}, Target::a100()).spilled_bytes(), 0);
+  EXPECT_EQ(
+      compile({"reverse", "constexpr int kRelief = 0;" + body}, Target::a100()).spilled_bytes(), 0);
+}
+
 }  // namespace
 }  // namespace fuseline::cuda

@@ -251,6 +251,19 @@ TEST(FusedMatmul, CompilesWithoutSpillsOrSerializedMatmuls) {
   }
 }
 
+TEST(FusedMatmul, CrowdedEpiloguesDoNotSpill) {
+  DenseLayers scaled(ElementType::kFloat32);
+  Value* sums = scaled.matmul(scaled.x);
+  scaled.output(scaled.add(scaled.mul(sums, scaled.input(scaled.type, sums->shape())),
+                           scaled.input(scaled.type, sums->shape())));
+  DenseLayers activated(ElementType::kBFloat16);
+  Value* hidden = activated.gate(PointwiseKind::kGelu, activated.linear(activated.x));
+  activated.output(activated.add(hidden, activated.input(activated.type, hidden->shape())));
+  for (DenseLayers* g : {&scaled, &activated}) {
+    expect_no_spills(g->optimized(Target::h100()), Target::h100(), "fused_matmul");
+  }
+}
+
 // With few processors, small sizes take every form of the kernel and several tiles a block.
 constexpr std::array kFewProcessors = {2, 6, 24};
 constexpr std::array kRowCounts = {5, 128, 250, 1100, 2500};

@@ -143,6 +143,17 @@ TEST(WindowFusionPlan, CudnnTakesGroupedAndTransposedLayersAsTheyLie) {
                                    "cudnnConvolutionBackwardData", "loop"));
 }
 
+TEST(WindowFusionPlan, TheLargestTilesSpillOnNoArchitecture) {
+  Network g;
+  Value* x = g.input(kBFloat16, {64, 48, 56, 56});
+  g.output(g.convolve(x, 128, square(centred(3))));
+  Value* sums = g.biased(g.convolve(g.input(kBFloat16, {64, 40, 56, 56}), 256, square(centred(1))));
+  g.output(g.relu(g.add(sums, g.input(kBFloat16, sums->shape()))));
+  for (const Target& target : each_architecture()) {
+    expect_no_spills(g.optimized(target), target, "implicit_matmul");
+  }
+}
+
 TEST(WindowFusionPlan, KernelsCompileWithoutSpills) {
   for (const ElementType type : {kFloat16, kFloat32}) {
     Network g;
