@@ -142,6 +142,13 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
   return {unroll, team, holds_row(team), light};
 }
 
+// A light body of several passes, such as a softmax, is faster with a small spill than with any
+// relief. So `compile` is not offered its constant.
+const char* relief_declaration(const LoopNest& nest, const RowTiling& tiling) {
+  return tiling.is_light && nest.passes() > 1 ? "const int kRelief = 0;"
+                                              : "constexpr int kRelief = 0;";
+}
+
 // The last relief is a multiprocessor's registers for one block, but the largest clusters fit only
 // with two on each.
 std::string fewest_blocks(const RowTiling& tiling) {
@@ -167,9 +174,9 @@ KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const T
               "Reduction(body, {kept, $0, rows_ahead, stage, splits, scratch}).run();", row),
           .traits = absl::Substitute(
               "  static constexpr bool kOneTile = $0;\n  static constexpr int kMostBlocks = $1;\n"
-              "  static constexpr bool kFullTile = $2;\n  static constexpr int kRelief = 0;\n",
+              "  static constexpr bool kFullTile = $2;\n  static $3\n",
               tiling.is_one_tile, ceil_div(tiling.largest_team, kMostReduceThreads),
-              tiling.full_team > 0)};
+              tiling.full_team > 0, relief_declaration(nest, tiling))};
 }
 
 class ReductionLowering : public NestLowering {

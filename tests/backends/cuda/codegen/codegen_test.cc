@@ -50,12 +50,12 @@ TEST_F(Codegen, CompilesCleanlyForEachCard) {
   }
 }
 
-// Each of these needs a relief on some architecture.
 TEST_F(Codegen, CrowdedReductionsSpillOnNoArchitecture) {
-  const Dim heads = Dim::symbol("heads");
-  Value* scores = g.slice(g.input(kFloat32, {g.n, heads, g.m, g.m + 1}), 3, 1, g.m);
-  g.output(
-      g.cast(g.emit(Softmax{}, {g.add(scores, g.input(kFloat32, {g.n, 1, 1, 1}))}), kBFloat16));
+  Value* alternate = g.slice(g.input(kFloat32, {g.n, 2 * g.m}), 1, 0, g.m, 2);
+  Value* larger = g.pointwise(kMax, {alternate, g.input(kFloat32, {g.n, g.m})});
+  larger = g.pointwise(kMax, {larger, alternate});
+  g.output(larger);
+  g.output(g.reduce(ReduceKind::kMax, larger, {1}));
   Value* logarithms = g.apply(kLog, g.apply(kExp, g.input(kFloat64, {g.m, g.n, 6})));
   g.output(g.reduce(ReduceKind::kSum, logarithms, {0}));
   for (const Target& target : each_architecture()) {
