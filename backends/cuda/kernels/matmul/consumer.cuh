@@ -25,7 +25,12 @@ class Consumer {
                              tile.row + first_row() + warp_ % 4 * kChunkRows};
       Epilogues::visit(tile.section.epilogue, [&](auto epilogue) { part.start(epilogue); });
 
+#if __CUDACC_VER_MAJOR__ >= 13
       Sums sums;
+#else
+      Sums sums = {};  // The first step ignores them, but unset they make ptxas serialize wgmma.
+      ptx::pin(sums);
+#endif
       if (kTakesTurns && index != work_.first()) ptx::sync_threads(1 + turn, 256);
       const unsigned last_slot = multiply<kLeastWidth>(sums);
       if (kTakesTurns && index + work_.stride() < work_.end()) ptx::signal_threads(2 - turn, 256);
