@@ -1,7 +1,7 @@
 // The inline PTX of warpgroups, which needs sm_90a.
 #pragma once
 
-#include "backends/cuda/kernels/ptx.cuh"
+#include "backends/cuda/kernels/copy_engine.cuh"
 
 namespace fuseline::ptx {
 

@@ -10,6 +10,7 @@
 // fixed by the launch shape, so results have the same bits on every run.
 #pragma once
 
+#include "backends/cuda/kernels/cluster.cuh"
 #include "backends/cuda/kernels/codegen/pack.cuh"
 #include "backends/cuda/kernels/simple.cuh"
 

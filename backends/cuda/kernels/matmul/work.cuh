@@ -1,6 +1,7 @@
 // What the producer and the consumers of the matmul kernel share.
 #pragma once
 
+#include "backends/cuda/kernels/cluster.cuh"
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/warpgroup.cuh"
 

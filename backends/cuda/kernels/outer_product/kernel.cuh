@@ -18,6 +18,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/approximate.cuh"
+#include "backends/cuda/kernels/cluster.cuh"
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/outer_product/layout.cuh"
 #include "backends/cuda/kernels/ring.cuh"

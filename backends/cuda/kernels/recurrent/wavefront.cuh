@@ -15,6 +15,7 @@
 // waits only for one that has started, however few fit on the GPU at once.
 #pragma once
 
+#include "backends/cuda/kernels/cluster.cuh"
 #include "backends/cuda/kernels/recurrent/wavefront_inputs.cuh"
 #include "backends/cuda/kernels/recurrent/wavefront_states.cuh"
 

@@ -2,6 +2,7 @@
 // `wait_phase` to the last send plus the state's journey, so all else is done outside that stretch.
 #pragma once
 
+#include "backends/cuda/kernels/cluster.cuh"
 #include "backends/cuda/kernels/recurrent/wavefront_job.cuh"
 
 namespace fuseline::cuda::recurrent {

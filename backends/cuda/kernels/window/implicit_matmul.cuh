@@ -12,6 +12,7 @@
 // tile_sums.cuh and epilogue.cuh leave open.
 #pragma once
 
+#include "backends/cuda/kernels/cluster.cuh"
 #include "backends/cuda/kernels/window/patches.cuh"
 
 namespace fuseline::cuda {
