@@ -154,15 +154,27 @@ def median_us(call: Callable[[], object], device: str = "cuda", seconds: float =
     return statistics.median(times)
 
 
-def as_cuda_graph(call: Callable[[], object]) -> Callable[[], object]:
-    """Captures `call`, and returns its replay."""
+def capture(call: Callable[[], object]) -> Callable[[], object]:
+    """The replay of `call`, which has already run on the current stream, not the default one.
+
+    `torch.cuda.graph` would first collect garbage, which takes longer than many a benchmark.
+    """
     graph = torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            median_us(call, seconds=0)
-        with torch.cuda.graph(graph):
-            call()
+    graph.capture_begin()
+    try:
+        call()
+    finally:
+        graph.capture_end()
     return graph.replay
+
+
+def as_cuda_graph(call: Callable[[], object]) -> Callable[[], object]:
+    """Warms `call` up on a stream of its own, captures it, and returns its replay."""
+    torch.cuda.synchronize()
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        median_us(call, seconds=0)
+        torch.cuda.empty_cache()  # A capture cannot reuse what the warm-up has freed.
+        return capture(call)
 
 
 @dataclass(frozen=True)

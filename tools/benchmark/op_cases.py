@@ -1,17 +1,50 @@
 """The cases of `op_sweep`: one ONNX node each, and the same computation in PyTorch.
 
-A case is a function of a matrix, from which it makes its operands. Its name is the op's, and what
-follows a comma tells cases of one op apart.
+A case's name is the op's, and what follows a comma tells cases of one op apart.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from onnx import TensorProto
+from op_operands import (
+    Case,
+    Node,
+    blocks,
+    boxes,
+    channel_weight,
+    columns,
+    copy,
+    few_rows,
+    filters,
+    first_column,
+    first_row,
+    frames,
+    grid,
+    image_filters,
+    images,
+    integers,
+    labels,
+    matrices,
+    node,
+    of,
+    other,
+    other_truths,
+    pairs,
+    planes,
+    positive,
+    row_weight,
+    rows,
+    same,
+    signals,
+    small_counts,
+    tokens,
+    truths,
+    weight,
+)
 from torch import Tensor, nn
 from torch.nn import functional as f
 
@@ -31,123 +64,6 @@ LEFT_OUT = {
 }
 DRAW_AT_RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormalLike", "RandomUniformLike"}
 WAIT_FOR_A_SIZE = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
-
-
-@dataclass(frozen=True)
-class Node:
-    """`pytorch` takes the operands that are tensors, and returns the node's first result.
-
-    A tensor is an input of the model, and a parameter a constant. So is a list, an integer or an
-    array, and a real, which takes the matrix's type. None leaves an optional operand out.
-    """
-
-    pytorch: Callable[..., Tensor]
-    operands: tuple[Any, ...]
-    attributes: dict[str, Any]
-
-
-Case = Callable[[Tensor], Node]
-
-
-def node(pytorch: Callable[..., Tensor], *operands: object, **attributes: object) -> Node:
-    return Node(pytorch, operands, attributes)
-
-
-def of(pytorch: Callable[..., Tensor], *makers: object, **attributes: object) -> Case:
-    """Each maker is a function of the matrix, or the operand itself. By default the matrix."""
-
-    def case(x: Tensor) -> Node:
-        operands = (make(x) if callable(make) else make for make in makers or [same])
-        return node(pytorch, *operands, **attributes)
-
-    return case
-
-
-def same(x: Tensor) -> Tensor:
-    return x
-
-
-def other(x: Tensor) -> Tensor:
-    return x.flip(0, 1)
-
-
-def positive(x: Tensor) -> Tensor:
-    return x.abs() + 1
-
-
-def truths(x: Tensor) -> Tensor:
-    return x > 0
-
-
-def other_truths(x: Tensor) -> Tensor:
-    return other(x) > 0
-
-
-def integers(x: Tensor) -> Tensor:
-    return (x * 256).int()
-
-
-def small_counts(x: Tensor) -> Tensor:
-    return (other(x) * 16).abs().to(torch.uint8) + 1
-
-
-def first_row(x: Tensor) -> Tensor:
-    return x[0]
-
-
-def first_column(x: Tensor) -> Tensor:
-    return x[:, 0]
-
-
-def columns(x: Tensor) -> Tensor:
-    """An index into its row for each element."""
-    return torch.randint(x.shape[1], x.shape, device=x.device)
-
-
-def rows(x: Tensor) -> Tensor:
-    """An index of a row for each row."""
-    return torch.randint(len(x), x.shape[:1], device=x.device)
-
-
-def labels(x: Tensor) -> Tensor:
-    return columns(x)[:, 0]
-
-
-def signals(x: Tensor) -> Tensor:
-    """Each row as one channel of a signal."""
-    return x[None]
-
-
-def planes(x: Tensor) -> Tensor:
-    """Each row as one channel of an image."""
-    return x.unflatten(1, (math.gcd(x.shape[1], 1 << x.shape[1].bit_length() // 2), -1))[None]
-
-
-def tokens(x: Tensor, most: int | None = None) -> Tensor:
-    """Each row as a sequence of vectors."""
-    return x.unflatten(1, (-1, min(x.shape[1], 64)))[:, :most]
-
-
-def frames(x: Tensor, most: int) -> Tensor:
-    """Long rows cut to `most` values."""
-    return x.reshape(-1, min(x.shape[1], most))
-
-
-def weight(x: Tensor, *shape: int) -> nn.Parameter:
-    values = torch.randn(shape, device=x.device, dtype=x.dtype) / math.prod(shape[1:]) ** 0.5
-    return nn.Parameter(values, requires_grad=False)
-
-
-def row_weight(x: Tensor) -> Tensor:
-    return weight(x, x.shape[1])
-
-
-def channel_weight(x: Tensor) -> Tensor:
-    return weight(x, len(x))
-
-
-def copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _named(prefix: str, names: str, make: Callable[[Any], Case]) -> dict[str, Case]:
@@ -242,10 +158,6 @@ def _scatter_rows(x: Tensor) -> Node:
     return node(lambda x, i, y: x.index_copy(0, i[:, 0], y), x, places, other(x))
 
 
-def _blocks(x: Tensor) -> Tensor:
-    return planes(x).repeat(1, 1, 2, 2)
-
-
 MOVEMENT: dict[str, Case] = {
     "CenterCropPad": lambda x: node(lambda x: copy(x[:, 1:-1]), x, [len(x), x.shape[1] - 2]),
     "Compress": of(lambda x, kept: x[:, kept], same, lambda x: x[0] >= x[0, 0], axis=1),
@@ -289,7 +201,7 @@ MOVEMENT: dict[str, Case] = {
     "ScatterND": _scatter_rows,
     "Slice": of(lambda x: copy(x[:, 1::2]), same, [1], [2**62], [1], [2]),
     "Slice, backwards": of(lambda x: x.flip(1), same, [-1], [-(2**62)], [1], [-1]),
-    "SpaceToDepth": of(lambda x: f.pixel_unshuffle(x, 2), _blocks, blocksize=2, mode="CRD"),
+    "SpaceToDepth": of(lambda x: f.pixel_unshuffle(x, 2), blocks, blocksize=2, mode="CRD"),
     "Split": lambda x: node(lambda x: copy(x[:, :-2]), x, [x.shape[1] - 2, 2], axis=1),
     "Tile": of(lambda x: x.repeat(1, 2), same, [1, 2]),
     "Transpose": of(lambda x: copy(x.T)),
@@ -407,25 +319,11 @@ def _rotate(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
     return torch.cat([low * cosines - high * sines, high * cosines + low * sines], -1)
 
 
-def _pairs(x: Tensor) -> Tensor:
-    return tokens(x).repeat(1, 1, 2)
-
-
-def _few_rows(x: Tensor) -> Tensor:
-    return x[:64]
-
-
 def _multiply_bytes(x: Tensor) -> Node:
     """In the multiples that PyTorch's kernel needs. It also gets the layout that suits it."""
     left = integers(f.pad(x, (0, -x.shape[1] % 32, 0, max(32 - len(x), 0)))).char()
-    right = _few_rows(left).clone().T
+    right = few_rows(left).clone().T
     return node(lambda left, _: torch._int_mm(left, right), left, right)
-
-
-def _matrices(x: Tensor) -> Tensor:
-    side = min(math.isqrt(x.shape[1]), 128)
-    squares = x[:, : x.shape[1] // side**2 * side**2].reshape(-1, side, side).float()
-    return squares / 4 + torch.eye(side, device=x.device)
 
 
 _QUERIES_KEYS_VALUES = (lambda x: tokens(x * 16, 128), tokens, lambda x: tokens(other(x)))
@@ -436,17 +334,17 @@ PRODUCTS: dict[str, Case] = {
         lambda x: frames(x, 4096)[..., None].float(),
         onesided=1,
     ),
-    "Det": of(torch.linalg.det, _matrices),
+    "Det": of(torch.linalg.det, matrices),
     "Einsum": of(lambda *x: torch.einsum("ij,ij->i", *x), same, other, equation="ij,ij->i"),
     "GRU": _recurrent(nn.GRU, [1, 0, 2], linear_before_reset=1),
-    "Gemm": of(f.linear, same, _few_rows, lambda x: x[:64, 0], transB=1),
+    "Gemm": of(f.linear, same, few_rows, lambda x: x[:64, 0], transB=1),
     "LSTM": _recurrent(nn.LSTM, [0, 3, 1, 2]),
     "MatMul, by a vector": of(torch.matmul, same, first_row),
     "MatMul, of a vector": of(torch.matmul, first_column, same),
     "MatMul, batched": of(torch.matmul, lambda x: tokens(x).mT, tokens),
     "MatMulInteger": _multiply_bytes,
     "RNN": _recurrent(nn.RNN, [0]),
-    "RotaryEmbedding": of(_rotate, _pairs, tokens, lambda x: tokens(other(x)), num_heads=1),
+    "RotaryEmbedding": of(_rotate, pairs, tokens, lambda x: tokens(other(x)), num_heads=1),
     "STFT": lambda x: node(
         lambda y, window: torch.view_as_real(
             y[..., 0]
@@ -456,28 +354,14 @@ PRODUCTS: dict[str, Case] = {
         *(x[..., None].float(), 2 + min(x.shape[1], 512) // 4, positive(x[0, :512]).float()),
     ),
     "com.microsoft.FusedGemm": of(
-        lambda *x: f.linear(*x).relu(), same, _few_rows, transB=1, activation="Relu"
+        lambda *x: f.linear(*x).relu(), same, few_rows, transB=1, activation="Relu"
     ),
-    "com.microsoft.FusedMatMul": of(f.linear, same, _few_rows, transB=1),
+    "com.microsoft.FusedMatMul": of(f.linear, same, few_rows, transB=1),
     "com.microsoft.MultiHeadAttention": of(_attend, *_QUERIES_KEYS_VALUES, num_heads=1),
     "com.microsoft.RotaryEmbedding": of(
-        _rotate, _pairs, [0], lambda x: tokens(x)[0], lambda x: tokens(x)[-1], num_heads=1
+        _rotate, pairs, [0], lambda x: tokens(x)[0], lambda x: tokens(x)[-1], num_heads=1
     ),
 }
-
-
-def _filters(*shape: int) -> Callable[[Tensor], Tensor]:
-    return lambda x: weight(x, *shape)
-
-
-def _images(x: Tensor) -> Tensor:
-    """Each row as an image of up to 16 channels."""
-    channels = math.gcd(x.shape[1], 16)
-    return planes(x.reshape(len(x) * channels, -1))[0].unflatten(0, (-1, channels))
-
-
-def _image_filters(x: Tensor) -> Tensor:
-    return weight(x, *[math.gcd(x.shape[1], 16)] * 2, 3, 3)
 
 
 def _resize(mode: str, pytorch_mode: str, **attributes: object) -> Case:
@@ -494,14 +378,10 @@ def _resize(mode: str, pytorch_mode: str, **attributes: object) -> Case:
     return case
 
 
-def _grid(x: Tensor) -> Tensor:
-    return torch.rand(1, *planes(x).shape[2:], 2, device=x.device, dtype=x.dtype) * 2 - 1
-
-
 def _affine_grid(x: Tensor) -> Node:
     size = [len(x), 1, *(max(side, 2) for side in planes(x).shape[2:])]
-    matrices = x.repeat(1, 2)[:, :6].unflatten(1, (2, 3))
-    return node(lambda matrices: f.affine_grid(matrices, size, False), matrices, size)
+    theta = x.repeat(1, 2)[:, :6].unflatten(1, (2, 3))
+    return node(lambda theta: f.affine_grid(theta, size, False), theta, size)
 
 
 def _fold(x: Tensor) -> Node:
@@ -512,7 +392,7 @@ def _fold(x: Tensor) -> Node:
 
 def _unpool(x: Tensor) -> Node:
     """ONNX counts places from the start of the tensor, and PyTorch from that of the plane."""
-    pooled, places = f.max_pool2d(_blocks(x), 2, return_indices=True)
+    pooled, places = f.max_pool2d(blocks(x), 2, return_indices=True)
     starts = torch.arange(len(x), device=x.device).view(1, -1, 1, 1) * 4 * x.shape[1]
     return node(
         lambda x, _: f.max_unpool2d(x, places, 2),
@@ -522,19 +402,14 @@ def _unpool(x: Tensor) -> Node:
     )
 
 
-def _boxes(x: Tensor, count: int, side: float) -> Tensor:
-    corners = torch.rand(count, 2, 2, device=x.device) * side / 2
-    return corners.cumsum(1).flatten(1)
-
-
 def _align_regions(x: Tensor) -> Node:
     from torchvision.ops import roi_align
 
     count = min(max(2**16 // len(x), 1), x.shape[1])
-    boxes = _boxes(x, count, min(planes(x).shape[2:])).to(x.dtype)
+    regions = boxes(x, count, min(planes(x).shape[2:])).to(x.dtype)
     return node(
-        lambda x, boxes, _: roi_align(x, f.pad(boxes, (1, 0)), 7, 1.0, 2, aligned=True),
-        *(planes(x), boxes, torch.zeros(count, dtype=torch.int64, device=x.device)),
+        lambda x, regions, _: roi_align(x, f.pad(regions, (1, 0)), 7, 1.0, 2, aligned=True),
+        *(planes(x), regions, torch.zeros(count, dtype=torch.int64, device=x.device)),
         output_height=7,
         output_width=7,
         sampling_ratio=2,
@@ -547,8 +422,8 @@ def _suppress(x: Tensor) -> Node:
     count = min(x.shape[1], 8192)
     scores = torch.randperm(count, device=x.device).float()
     return node(
-        lambda boxes, scores: f.pad(nms(boxes[0], scores[0, 0], 0.5)[:, None], (2, 0)),
-        *(_boxes(x, count, 1)[None], scores[None, None], [count], torch.tensor(0.5).numpy()),
+        lambda corners, scores: f.pad(nms(corners[0], scores[0, 0], 0.5)[:, None], (2, 0)),
+        *(boxes(x, count, 1)[None], scores[None, None], [count], torch.tensor(0.5).numpy()),
     )
 
 
@@ -560,7 +435,7 @@ WINDOWS: dict[str, Case] = {
     ),
     "Col2Im": _fold,
     "Conv, of signals": of(
-        lambda *x: f.conv1d(*x, padding=2), lambda x: x[:, None], _filters(4, 1, 5), pads=[2, 2]
+        lambda *x: f.conv1d(*x, padding=2), lambda x: x[:, None], filters(4, 1, 5), pads=[2, 2]
     ),
     "Conv, depthwise": lambda x: node(
         lambda y, w: f.conv1d(y, w, padding=2, groups=len(x)),
@@ -569,17 +444,17 @@ WINDOWS: dict[str, Case] = {
         group=len(x),
     ),
     "Conv, of images": of(
-        lambda *x: f.conv2d(*x, padding=1), _images, _image_filters, **_THREE_BY_THREE
+        lambda *x: f.conv2d(*x, padding=1), images, image_filters, **_THREE_BY_THREE
     ),
     "ConvTranspose, of signals": of(
         lambda *x: f.conv_transpose1d(*x, stride=2),
-        *(lambda x: x[:, None], _filters(1, 2, 4)),
+        *(lambda x: x[:, None], filters(1, 2, 4)),
         strides=[2],
     ),
     "ConvTranspose, of images": of(
-        lambda *x: f.conv_transpose2d(*x, stride=2), _images, _image_filters, strides=[2, 2]
+        lambda *x: f.conv_transpose2d(*x, stride=2), images, image_filters, strides=[2, 2]
     ),
-    "GridSample": of(lambda *x: f.grid_sample(*x, align_corners=False), planes, _grid),
+    "GridSample": of(lambda *x: f.grid_sample(*x, align_corners=False), planes, grid),
     "LpPool": of(lambda x: f.lp_pool1d(x, 2, 3, 2), signals, kernel_shape=[3], strides=[2]),
     "MaxPool": of(lambda x: f.max_pool2d(x, 3, 2, 1), planes, strides=[2, 2], **_THREE_BY_THREE),
     "MaxUnpool": _unpool,
@@ -590,7 +465,7 @@ WINDOWS: dict[str, Case] = {
     "RoiAlign": _align_regions,
     "com.microsoft.FusedConv": of(
         lambda *x: f.conv2d(*x, padding=1).relu(),
-        *(_images, _image_filters),
+        *(images, image_filters),
         activation="Relu",
         **_THREE_BY_THREE,
     ),

@@ -22,6 +22,7 @@ from typing import Any, Final
 import common
 import numpy as np
 import op_cases
+import op_operands
 import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
@@ -61,7 +62,7 @@ def report_coverage() -> list[str]:
     return sorted(supported - timed - set(" ".join(op_cases.LEFT_OUT.values()).split()))
 
 
-def model_of(op: str, node: op_cases.Node, x: Tensor) -> tuple[bytes, dict[str, Tensor]]:
+def model_of(op: str, node: op_operands.Node, x: Tensor) -> tuple[bytes, dict[str, Tensor]]:
     """The model and its inputs. The matrix is one, so that even a call of no others is on a GPU."""
     inputs, constants, names = {"x": x}, [], []
     for index, operand in enumerate(node.operands):
@@ -71,7 +72,7 @@ def model_of(op: str, node: op_cases.Node, x: Tensor) -> tuple[bytes, dict[str, 
         if isinstance(operand, nn.Parameter):
             operand = operand.numpy(force=True)
         if isinstance(operand, Tensor):
-            inputs[names[-1]] = op_cases.copy(operand)
+            inputs[names[-1]] = op_operands.copy(operand)
         elif operand is not None:
             constants.append(numpy_helper.from_array(np.asarray(operand), names[-1]))
 
@@ -110,17 +111,6 @@ def turn_at_the_gpu(lock: Path, kind: int) -> Iterator[None]:
         torch.cuda.synchronize()
 
 
-def replay_of(call: Callable[[], object]) -> Callable[[], object]:
-    """`torch.cuda.graph` would first collect garbage, which takes longer than a whole case."""
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    try:
-        call()
-    finally:
-        graph.capture_end()
-    return graph.replay
-
-
 def least_us(call: Callable[[], object]) -> float:
     times = [common.time_one_call(call, DEVICE)]
     while len(times) < MOST_CALLS and (len(times) < 2 or min(times) < LONG_CALL_US):
@@ -132,7 +122,7 @@ def measure(case: str, x: Tensor, lock: Path) -> tuple[float, float]:
     """Fuseline's time and PyTorch's."""
     op, node = op_of(case), op_cases.CASES[case](x)
     model, inputs = model_of(op, node, x)
-    operands = [op_cases.copy(y) for y in node.operands if isinstance(y, Tensor)]
+    operands = [op_operands.copy(y) for y in node.operands if isinstance(y, Tensor)]
     calls = [partial(fuseline.Session(model, device=DEVICE).run, inputs)]
     calls.append(partial(node.pytorch, *operands))
     result, _ = (call() for call in calls)
@@ -141,17 +131,17 @@ def measure(case: str, x: Tensor, lock: Path) -> tuple[float, float]:
         check(op, result["y"], exact)
     timed: list[Callable[[], object]] = [*calls]
     if op not in op_cases.WAIT_FOR_A_SIZE:
-        timed[0] = replay_of(calls[0])
+        timed[0] = common.capture(calls[0])
         if op != "Det":  # PyTorch's solver cannot be captured.
-            timed[1] = replay_of(calls[1])
+            timed[1] = common.capture(calls[1])
     with turn_at_the_gpu(lock, fcntl.LOCK_EX):
         ours, theirs = map(least_us, timed)
         if ours > MOST_RATIO * theirs:  # Another process's first call may have come between.
-            ours = min(ours, least_us(timed[0]))
+            ours, theirs = min(ours, least_us(timed[0])), min(theirs, least_us(timed[1]))
     return ours, theirs
 
 
-def measure_row(case: str, arguments: argparse.Namespace) -> list[str]:
+def measure_row(case: str, arguments: argparse.Namespace, lock: Path) -> list[str]:
     """Prints a cell for each shape, and returns what failed."""
     cells, failures = [], []
     with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
@@ -159,7 +149,7 @@ def measure_row(case: str, arguments: argparse.Namespace) -> list[str]:
             torch.manual_seed(0)
             x = torch.randn(SHAPES[shape], device=DEVICE, dtype=TYPES[arguments.type]) / 16
             try:
-                ours, theirs = measure(case, x, arguments.lock)
+                ours, theirs = measure(case, x, lock)
             except (RuntimeError, ValueError, MemoryError) as error:
                 cells.append("failed")
                 failures.append(f"{case} ({shape}): {str(error).splitlines()[0]}")
@@ -179,18 +169,16 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--type", choices=TYPES, default="float16")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes")
-    parser.add_argument(
-        "--lock",
-        type=Path,
-        default=Path(tempfile.gettempdir()) / f"op_sweep_{os.getuid()}.lock",
-        help="the file that a process locks while it times",
-    )
     arguments = parser.parse_args(argv)
     failures = [f"{op} has no case" for op in report_coverage()]
     cases = [case for case in op_cases.CASES if op_of(case) in arguments.ops]
     print(f"| us, {arguments.type} | {' | '.join(arguments.shapes)} |", flush=True)
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool:
-        for failed in pool.map(partial(measure_row, arguments=arguments), cases):
+    with (
+        tempfile.NamedTemporaryFile() as lock,  # A process holds it alone while it times.
+        ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork")) as pool,
+    ):
+        row = partial(measure_row, arguments=arguments, lock=Path(lock.name))
+        for failed in pool.map(row, cases):
             failures += failed
     print(torch.cuda.get_device_name())
     if failures:
