@@ -63,10 +63,12 @@ extern "C" __global__ void __launch_bounds__($4) $5($6) {
 
 }  // namespace fuseline::cuda
 )";
-  generated.kernel = std::make_shared<Kernel>(Kernel{
-      frame.entry, absl::Substitute(kSource, frame.header, fields, frame.traits, body.members,
-                                    absl::StrCat(frame.most_threads, ", ", frame.fewest_blocks),
-                                    frame.entry, parameters, arguments, frame.call)});
+  generated.kernel = std::make_shared<Kernel>(
+      Kernel{frame.entry,
+             absl::Substitute(kSource, frame.header, fields, frame.traits, body.members,
+                              absl::StrCat(frame.most_threads, ", ", frame.fewest_blocks),
+                              frame.entry, parameters, arguments, frame.call),
+             frame.reliefs});
   return generated;
 }
 

@@ -35,6 +35,7 @@ struct KernelFrame {
   std::string parameters;         // They come before the body's.
   std::string call;               // A statement that runs `body`.
   std::string traits;             // Further members of the body.
+  int reliefs = 0;
 };
 
 struct NestKernel {

@@ -143,17 +143,16 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
 }
 
 // A light body of several passes, such as a softmax, is faster with a small spill than with any
-// relief. So `compile` is not offered its constant.
-const char* relief_declaration(const LoopNest& nest, const RowTiling& tiling) {
-  return tiling.is_light && nest.passes() > 1 ? "const int kRelief = 0;"
-                                              : "constexpr int kRelief = 0;";
+// relief.
+int reliefs_of(const LoopNest& nest, const RowTiling& tiling) {
+  return tiling.is_light && nest.passes() > 1 ? 0 : 4;
 }
 
 // The last relief is a multiprocessor's registers for one block, but the largest clusters fit only
 // with two on each.
 std::string fewest_blocks(const RowTiling& tiling) {
   if (tiling.largest_team > kMostClusterProcessors * kMostReduceThreads) return "2";
-  return absl::StrCat("Body::kRelief > 3 ? 1 : ", tiling.is_light ? 2 : 0);
+  return absl::StrCat("kRelief > 3 ? 1 : ", tiling.is_light ? 2 : 0);
 }
 
 KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const Target& target) {
@@ -174,9 +173,10 @@ KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const T
               "Reduction(body, {kept, $0, rows_ahead, stage, splits, scratch}).run();", row),
           .traits = absl::Substitute(
               "  static constexpr bool kOneTile = $0;\n  static constexpr int kMostBlocks = $1;\n"
-              "  static constexpr bool kFullTile = $2;\n  static $3\n",
+              "  static constexpr bool kFullTile = $2;\n",
               tiling.is_one_tile, ceil_div(tiling.largest_team, kMostReduceThreads),
-              tiling.full_team > 0, relief_declaration(nest, tiling))};
+              tiling.full_team > 0),
+          .reliefs = reliefs_of(nest, tiling)};
 }
 
 class ReductionLowering : public NestLowering {

@@ -3,7 +3,6 @@
 #include <nvrtc.h>
 
 #include <algorithm>
-#include <string_view>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
@@ -95,13 +94,14 @@ std::string read_nvrtc_output(nvrtcProgram program, GetSize get_size, Get get) {
   return bytes;
 }
 
-CompiledKernel compile_once(const Kernel& kernel, const Target& target, bool spares_registers) {
+CompiledKernel compile_at_relief(const Kernel& kernel, const Target& target, int relief) {
   const Nvrtc& api = nvrtc();
   nvrtcProgram program = create_nvrtc_program(kernel);
   const absl::Cleanup destroy = [&] { api.nvrtcDestroyProgram(&program); };
 
   std::vector<std::string> flags = nvrtc_flags(target);
-  if (spares_registers) flags.emplace_back("--ptxas-options=--register-usage-level=0");
+  flags.push_back(absl::StrCat("-DFUSELINE_RELIEF=", relief));
+  if (relief > 1) flags.emplace_back("--ptxas-options=--register-usage-level=0");
   std::vector<const char*> arguments;
   arguments.reserve(flags.size());
   for (const std::string& flag : flags) arguments.push_back(flag.c_str());
@@ -130,15 +130,9 @@ int CompiledKernel::spilled_bytes() const {
 }
 
 CompiledKernel compile(const Kernel& kernel, const Target& target) {
-  constexpr std::string_view kKnob = "constexpr int kRelief = ";
-  constexpr int kMostRelief = 4;
-  CompiledKernel best = compile_once(kernel, target, /*spares_registers=*/false);
-  const std::size_t knob = kernel.source.find(kKnob);
-  if (knob == std::string::npos) return best;
-  Kernel relieved = kernel;
-  for (int relief = 1; relief <= kMostRelief && best.spilled_bytes() > 0; ++relief) {
-    relieved.source[knob + kKnob.size()] = static_cast<char>('0' + relief);
-    CompiledKernel next = compile_once(relieved, target, /*spares_registers=*/relief > 1);
+  CompiledKernel best = compile_at_relief(kernel, target, 0);
+  for (int relief = 1; relief <= kernel.reliefs && best.spilled_bytes() > 0; ++relief) {
+    CompiledKernel next = compile_at_relief(kernel, target, relief);
     if (next.spilled_bytes() < best.spilled_bytes()) best = std::move(next);
   }
   return best;

@@ -19,9 +19,8 @@ struct CompiledKernel {
 // Compiles as C++20 for the target's architecture: sm_90a for compute capability 90, and PTX for
 // one that NVRTC does not know. Throws with the compiler's log if it fails.
 //
-// Only ptxas knows whether a kernel spills. If one does, and its source has `constexpr int kRelief
-// = 0`, that is raised in steps to 4 until it does not. A kernel needs fewer registers with each,
-// or has more, under the same launch. From 2 on, ptxas is also asked to spare them.
+// Only ptxas knows whether a kernel spills. One that does is compiled at each of its `reliefs` in
+// turn, until it does not. From the second on, ptxas is also asked to spare registers.
 CompiledKernel compile(const Kernel& kernel, const Target& target);
 
 // Everything but the kernel that decides what `compile` gives: compiler, flags and headers.

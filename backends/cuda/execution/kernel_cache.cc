@@ -130,7 +130,8 @@ std::vector<std::string> cached_cubins(std::span<const std::shared_ptr<const Ker
   std::atomic<bool> has_grown = false;
   spread_over_cores(kernels.size(), [&](std::size_t index) {
     const Kernel& kernel = *kernels[index];
-    const fs::path file = folder / digest_of(compiler + kernel.source).append(kEntryExtension);
+    const std::string key = absl::StrCat(compiler, kernel.reliefs, "\n", kernel.source);
+    const fs::path file = folder / digest_of(key).append(kEntryExtension);
     if (auto stored = folder.empty() ? std::nullopt : read_cache_entry(file)) {
       cubins[index] = *std::move(stored);
       note_use(file);

@@ -22,12 +22,11 @@ FUSELINE_PTX unsigned opaque(unsigned value) {
 }
 
 template <class T>
-FUSELINE_PTX T* opaque(T* pointer) {
-  asm volatile("" : "+l"(pointer));
-  return pointer;
+  requires(sizeof(T) == 8)
+FUSELINE_PTX T opaque(T value) {
+  asm volatile("" : "+l"(value));
+  return value;
 }
-
-FUSELINE_PTX void make_opaque(long long& value) { asm volatile("" : "+l"(value)); }
 
 // Tells the compiler that all lanes have the same `value`, which then needs no register of theirs.
 FUSELINE_PTX unsigned warp_uniform(unsigned value) { return __shfl_sync(~0U, value, 0); }

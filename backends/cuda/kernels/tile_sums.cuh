@@ -7,9 +7,10 @@
 // Warps.     All copy and all multiply.
 // Barriers.  One when a stage has arrived, and with warpgroups one when it has been read.
 //
-// Left open: Element, kByWarpgroups, kThreads, kRelief, and those sizes.
+// Left open: Element, kByWarpgroups, kThreads, and those sizes.
 #pragma once
 
+#include "backends/cuda/kernels/relief.cuh"
 #include "backends/cuda/kernels/simple.cuh"
 #include "backends/cuda/kernels/warpgroup.cuh"
 

@@ -118,7 +118,7 @@ std::string matmul_declarations(const MatmulBody& body, const MatmulForm& form,
   }
   return absl::StrCat(
       declare_type("Element", body.type), declare_flag("kWeightsByRows", body.weights_by_rows),
-      declare_flag("kTakesTurns", form.takes_turns), declare_number("kRelief", 0),
+      declare_flag("kTakesTurns", form.takes_turns),
       absl::Substitute(
           "constexpr int kConsumers = $0, kBlocks = $1, kLeastWidth = $2, kMostWidth = $3;\n"
           "constexpr int kSections = $4, kMaps = $5, kTensors = $6;\n"
@@ -151,7 +151,8 @@ MatmulKernel write_matmul_kernel(const Graph& graph, const MatmulBody& body, con
   written.kernel = std::make_shared<const Kernel>(
       Kernel{"fused_matmul",
              absl::Substitute(kMatmulKernelText, matmul_declarations(body, form, sides), structs,
-                              choice, form.threads(), form.blocks_per_processor)});
+                              choice, form.threads(), form.blocks_per_processor),
+             /*reliefs=*/2});
   return written;
 }
 

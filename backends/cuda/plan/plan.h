@@ -21,6 +21,9 @@ namespace fuseline::cuda {
 struct Kernel {
   std::string entry;
   std::string source;
+  // The highest `kRelief` of kernels/relief.cuh that the source answers to. At each level it needs
+  // fewer registers, or has more, under the same launch.
+  int reliefs = 0;
 };
 
 // A tiled TMA descriptor, passed as a 128-byte `__grid_constant__` parameter. Axes are innermost

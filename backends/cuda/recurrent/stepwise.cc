@@ -55,7 +55,7 @@ constexpr const char* kTiledStepPrelude = R"(#include "backends/cuda/kernels/ele
 namespace fuseline::cuda {
 using Element = $0;
 constexpr bool kByWarpgroups = true;
-constexpr int kDepth = $1, kRows = $2, kColumns = $3, kThreads = $4, kStages = $5, kRelief = 0;
+constexpr int kDepth = $1, kRows = $2, kColumns = $3, kThreads = $4, kStages = $5;
 }
 #include "backends/cuda/kernels/recurrent/tiled_step.cuh"
 )";

@@ -120,8 +120,10 @@ class ImplicitMatmulLowering final : public Lowering {
     }
     const std::string problem = declare_problem(body, options.precision);
     for (const PatchTiling& tiling : tilings) {
-      forms_.push_back({tiling, configured_kernel("window/implicit_matmul",
-                                                  problem + declare_tiling(tiling), "window/run")});
+      Kernel kernel = *configured_kernel("window/implicit_matmul", problem + declare_tiling(tiling),
+                                         "window/run");
+      kernel.reliefs = 3;
+      forms_.push_back({tiling, std::make_shared<const Kernel>(std::move(kernel))});
     }
   }
 
@@ -176,7 +178,7 @@ class ImplicitMatmulLowering final : public Lowering {
     return absl::StrCat(
         declare_number("kRows", tiling.rows), declare_number("kColumns", tiling.columns),
         declare_number("kThreads", tiling.threads()), declare_number("kStages", tiling.stages),
-        declare_flag("kSplits", tiling.splits), declare_number("kRelief", 0));
+        declare_flag("kSplits", tiling.splits));
   }
 
   WindowBody body_;

@@ -16,7 +16,7 @@
 // A long row fills the registers of its multiprocessors, which can load nothing else while they
 // work on it. Its team therefore has L2 fetch a later row, which keeps the memory busy.
 //
-// Body::kRelief, from 1 on, has each step work out the row's addresses anew. From 3 on it also
+// kRelief, from 1 on, has each step work out the row's addresses anew. From 3 on it also
 // shrinks the tile, if a row may take several.
 //
 // Long rows of a one-pass body are split along blockIdx.y. Each block then leaves its accumulators
@@ -25,6 +25,7 @@
 
 #include "backends/cuda/kernels/codegen/accumulators.cuh"
 #include "backends/cuda/kernels/codegen/team.cuh"
+#include "backends/cuda/kernels/relief.cuh"
 
 namespace fuseline::cuda {
 
@@ -77,7 +78,7 @@ class Reduction {
 
  private:
   using Accumulators = typename Body::Accumulators;
-  static constexpr int kHalvings = Body::kOneTile || Body::kRelief < 3 ? 0 : Body::kRelief - 2;
+  static constexpr int kHalvings = Body::kOneTile || kRelief < 3 ? 0 : kRelief - 2;
   static constexpr int kUnroll = Body::kUnroll >> kHalvings;
   static constexpr int kGroup = Body::kLanes < 8 ? 8 / Body::kLanes : 1;
   static constexpr bool kMaySplit = Body::kPasses == 1 && !Body::kOneTile;
@@ -90,7 +91,7 @@ class Reduction {
   }
 
   __device__ __forceinline__ void forget_addresses() {
-    if constexpr (Body::kRelief > 0) ptx::make_opaque(kept_);
+    if constexpr (kRelief > 0) kept_ = ptx::opaque(kept_);
   }
 
   // The indices that packs cover, from `head_` on.

@@ -7,6 +7,7 @@
 
 #include "backends/cuda/kernels/codegen/pack.cuh"
 #include "backends/cuda/kernels/matmul/work.cuh"
+#include "backends/cuda/kernels/relief.cuh"
 
 namespace fuseline::cuda::matmul {
 

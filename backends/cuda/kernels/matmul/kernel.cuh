@@ -15,7 +15,7 @@
 //            1 + consumer it is that consumer's turn.
 //
 // Left open: Element, kWeightsByRows, kConsumers, kTakesTurns, kBlocks, kLeastWidth, kMostWidth,
-// kSections, kMaps, kTensors, kColumnBytes, kSideBytes, kSideDepth and kRelief.
+// kSections, kMaps, kTensors, kColumnBytes, kSideBytes and kSideDepth.
 #pragma once
 
 #include "backends/cuda/kernels/matmul/consumer.cuh"

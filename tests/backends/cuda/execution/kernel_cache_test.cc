@@ -121,7 +121,8 @@ TEST(Compiler, ReportsErrorsAndSpills) {
 
 // A thread holds 100 values, and has 64 registers until the relief of 2.
 TEST(Compiler, RaisesTheReliefOfAKernelUntilItDoesNotSpill) {
-  const std::string body = R"(
+  const std::string source = R"(#include "backends/cuda/kernels/relief.cuh"
+using fuseline::cuda::kRelief;
 extern "C" __global__ void __launch_bounds__(kRelief < 2 ? 1024 : 128, 1) reverse(volatile float* x) {
   float held[100];
 #pragma unroll
@@ -129,9 +130,8 @@ extern "C" __global__ void __launch_bounds__(kRelief < 2 ? 1024 : 128, 1) revers
 #pragma unroll
   for (int i = 0; i < 100; ++i) x[i] = held[99 - i];
 })";
-  EXPECT_GT(compile({"reverse", "enum { kRelief };" + body}, Target::a100()).spilled_bytes(), 0);
-  EXPECT_EQ(
-      compile({"reverse", "constexpr int kRelief = 0;" + body}, Target::a100()).spilled_bytes(), 0);
+  EXPECT_GT(compile({"reverse", source, /*reliefs=*/1}, Target::a100()).spilled_bytes(), 0);
+  EXPECT_EQ(compile({"reverse", source, /*reliefs=*/2}, Target::a100()).spilled_bytes(), 0);
 }
 
 }  // namespace
