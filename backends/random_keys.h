@@ -33,9 +33,18 @@ class RandomKeys {
     return keys;
   }
 
-  Key next() { return {is_seeded_ ? seed_ : seed_ + getpid(), calls_.fetch_add(step_)}; }
+  Key next() { return take(1); }
+
+  // The first of more keys than anything could draw, which no other call gets. The call's number
+  // rises by `step` from each to the next.
+  Key next_series() { return take(std::uint64_t{1} << 40); }
+  [[nodiscard]] std::uint64_t step() const { return step_; }
 
  private:
+  Key take(std::uint64_t count) {
+    return {is_seeded_ ? seed_ : seed_ + getpid(), calls_.fetch_add(count * step_)};
+  }
+
   static std::uint64_t entropy() {
     std::random_device device;
     return std::uniform_int_distribution<std::uint64_t>()(device);

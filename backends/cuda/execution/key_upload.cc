@@ -1,11 +1,13 @@
 #include "backends/cuda/execution/key_upload.h"
 
+#include <array>
 #include <mutex>
 #include <string>
 #include <utility>
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/execution/callers_graphs.h"
+#include "backends/cuda/execution/modules.h"
 #include "backends/lru_cache.h"
 
 namespace fuseline::cuda {
@@ -18,16 +20,36 @@ Tensor key_tensor_at(const std::shared_ptr<void>& memory) {
                         Device::kCuda);
 }
 
-// The key of a call in a caller's graph. Each launch of that has the host draw it anew.
-struct CapturedKey {
-  std::shared_ptr<RandomKeys> keys;
-  std::shared_ptr<void> on_host;
-  std::shared_ptr<void> on_device;
-
-  static void draw(void* self) {
-    const auto& key = *static_cast<CapturedKey*>(self);
-    *static_cast<RandomKeys::Key*>(key.on_host.get()) = key.keys->next();
+// The key of a call in a caller's graph. Each launch of that begins with a kernel which draws the
+// next of a series, as a function on the host would hold the GPU up for far longer.
+class CapturedKey {
+ public:
+  CapturedKey(RandomKeys& keys, int index)
+      : step_(keys.step()),
+        series_(allocate_page_locked(kKeyBytes, index)),
+        on_device_(allocate(kKeyBytes, index)) {
+    *static_cast<RandomKeys::Key*>(series_.get()) = keys.next_series();
   }
+
+  [[nodiscard]] Tensor enqueue_draw(CUstream stream) const {
+    void* series = series_.get();
+    void* key = on_device_.get();
+    std::uint64_t step = step_;
+    std::array<void*, 3> arguments = {&series, &key, &step};
+    const CUlaunchConfig one_thread = {1, 1, 1, 1, 1, 1, 0, stream};
+    check(driver().cuLaunchKernelEx(&one_thread, modules_.function(*kernel_), arguments.data(),
+                                    nullptr),
+          "capturing a random key");
+    return key_tensor_at(on_device_);
+  }
+
+ private:
+  std::shared_ptr<const Kernel> kernel_ = std::make_shared<const Kernel>(
+      Kernel{"next_key", "#include \"backends/cuda/kernels/next_key.cuh\"\n"});
+  Modules modules_{{kernel_}};
+  std::uint64_t step_;
+  std::shared_ptr<void> series_;  // On the host, which can set it outside the capture.
+  std::shared_ptr<void> on_device_;
 };
 
 // The key of the calls on one stream, whose order keeps it until its call is done with it.
@@ -45,7 +67,9 @@ class KeyUploader {
     const GpuScope scope(gpu(index_));
     const Lane lane = Lane::of(stream.handle());
     if (lane.is_captured()) {
-      enqueue(capture_upload(lane));
+      const auto key = std::make_shared<CapturedKey>(*keys_, index_);
+      keep_for_graph(lane, key);
+      enqueue(key->enqueue_draw(lane.stream));
       return;
     }
     const std::shared_ptr<StreamKey> place = key_of(lane);
@@ -57,17 +81,6 @@ class KeyUploader {
 
  private:
   static constexpr std::size_t kMostStreams = 256;
-
-  [[nodiscard]] Tensor capture_upload(const Lane& lane) const {
-    const auto key = std::make_shared<CapturedKey>(
-        CapturedKey{keys_, allocate_page_locked(kKeyBytes, index_), allocate(kKeyBytes, index_)});
-    keep_for_graph(lane, key);
-    const auto launch = driver().library.function<decltype(&cuLaunchHostFunc)>("cuLaunchHostFunc");
-    check(launch(lane.stream, CapturedKey::draw, key.get()), "capturing a random key");
-    enqueue_copy(address_of(key->on_host.get()), address_of(key->on_device.get()), kKeyBytes,
-                 lane.stream);
-    return key_tensor_at(key->on_device);
-  }
 
   // Freeing the key of a stream that has lain unused waits for the GPU.
   std::shared_ptr<StreamKey> key_of(const Lane& lane) {

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "serialization/model_source.h"
 #include "tests/backends/cuda/support.h"
 
@@ -21,12 +23,14 @@ TEST(GpuRandomKeys, AreFreshInEachLaunchOfACallersGraph) {
   const Owned<CUstream> stream = create_stream();
   const Tensors into = {{"y", allocate_tensor(ElementType::kFloat32, {64}, Device::kCuda)}};
   const auto graph = capture(stream.get(), [&] { captured.run({}, into, stream.get()); });
-  std::vector<double> before;
+  std::set<std::vector<double>> seen;
   for (int launch = 0; launch < 3; ++launch) {
     launch_and_wait(graph, stream.get());
     const std::vector<double> draws = reals_of(copy_of(into.at("y"), Device::kCpu));
     EXPECT_EQ(draws, reals_of(direct.run({}).at("y")));
-    EXPECT_NE(draws, std::exchange(before, draws));
+    EXPECT_TRUE(seen.insert(draws).second);
+    // A call between two launches repeats none of them, earlier or later.
+    EXPECT_TRUE(seen.insert(reals_of(captured.run({}).at("y"))).second);
   }
 }
 
