@@ -69,6 +69,17 @@ TEST(Recurrent, NamesWhatIsWrong) {
   EXPECT_NE(message({"clip", -1.0}).find("clip must be positive"), std::string::npos);
 }
 
+// Their sequences share warps on the stepwise path, whose last block is not full.
+CONFORMANCE_TEST(Recurrent, NarrowLayersAtAHugeBatch) {
+  for (const auto& [op, hidden] : {std::pair("GRU", 5), {"LSTM", 2}}) {
+    expect_stack_conforms({.op = op, .layers = 1, .inputs = 3, .hidden = hidden, .head = 0},
+                          {sequences(3, 4), sequences(16'003, 2)});
+  }
+  expect_stack_conforms(
+      {.hidden = 11, .direction = "bidirectional", .has_lengths = true, .has_peepholes = true},
+      {ragged(4, {4, 0, 2, 1, 3, 4, 4, 2, 3})});
+}
+
 CONFORMANCE_TEST(Recurrent, Lstm) { expect_stack_conforms({.layers = 3}); }
 
 CONFORMANCE_TEST(Recurrent, GruWithOddSizes) {

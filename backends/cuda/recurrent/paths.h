@@ -7,7 +7,7 @@
 
 namespace fuseline::cuda {
 
-// The stack's layers must fit a cluster.
+// The stack's layers must fit a cluster. One narrow layer is stepwise at a huge batch.
 std::unique_ptr<Lowering> lower_wavefront(const Node& node, const RecurrentStack& stack,
                                           const LoweringContext& context);
 

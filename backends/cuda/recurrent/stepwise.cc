@@ -1,5 +1,6 @@
 // The host's side of kernels/recurrent/step.cuh and tiled_step.cuh.
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "absl/strings/str_format.h"
@@ -15,6 +16,7 @@
 namespace fuseline::cuda {
 namespace {
 
+constexpr std::int64_t kStepWarp = 32;
 constexpr std::int64_t kStepThreads = 128;
 
 // Of the tiled step.
@@ -29,7 +31,7 @@ struct Config {
 $0
   static constexpr bool kCoupledGates = $1, kResetsFirst = $2, kPeepholes = $3;
   static constexpr float kClip = $4;
-  static constexpr int kHidden = $5;
+  static constexpr int kHidden = $5, kLanes = $8;
   using Operand = $6;
   using Real = Compute<Element>;
   static __device__ Real apply(int side, int index, Real x) {
@@ -100,6 +102,13 @@ const Dim& hidden_size(const RecurrentStack& stack) {
   return stack.layers.front()->operand(Recurrent::kStateWeights)->shape()[2];
 }
 
+// How many of a warp's threads have one sequence.
+std::int64_t sequence_lanes(const RecurrentStack& stack) {
+  const Dim& hidden = hidden_size(stack);
+  const std::int64_t units = hidden.is_constant() ? hidden.constant() : kStepWarp;
+  return std::bit_ceil(static_cast<unsigned>(std::min(units, kStepWarp)));
+}
+
 std::string step_config(const RecurrentStack& stack, const Shortcuts& shortcuts) {
   const Recurrent& op = stack.op();
   const Dim& hidden = hidden_size(stack);
@@ -107,7 +116,8 @@ std::string step_config(const RecurrentStack& stack, const Shortcuts& shortcuts)
   return absl::Substitute(kStepConfigSource, common_config(stack), op.coupled_gates,
                           op.resets_first(), op.has_peepholes, absl::StrFormat("%a", clip),
                           hidden.is_constant() ? hidden.constant() : 0,
-                          storage_type_name(shortcuts.operand), gate_function_cases(op, shortcuts));
+                          storage_type_name(shortcuts.operand), gate_function_cases(op, shortcuts),
+                          sequence_lanes(stack));
 }
 
 Kernel step_kernel(const RecurrentStack& stack, const Shortcuts& shortcuts) {
@@ -275,13 +285,16 @@ class StepwiseLowering final : public Lowering {
                                          Location matmuls) const {
     const StepScratch offsets(sizes, stack_.element());
     const Location scratch = planner.scratch();
-    const std::int64_t threads = std::min(round_up(std::int64_t{sizes.hidden}, 32), kStepThreads);
+    const std::int64_t lanes = sequence_lanes(stack_);
+    const std::int64_t rows = lanes < kStepWarp ? kStepThreads / lanes : 1;  // In a block.
+    const std::int64_t threads = std::min(round_up(sizes.hidden, lanes), kStepThreads);
     const Value* peepholes =
         stack_.op().has_peepholes ? layer_.operand(Recurrent::kPeepholes) : nullptr;
     KernelLaunch launch = {
         .kernel = kernel_,
-        .grid = {sizes.batch, static_cast<int>(ceil_div(sizes.hidden, threads)), sizes.directions},
-        .threads = static_cast<int>(threads),
+        .grid = {static_cast<int>(ceil_div(sizes.batch, rows)),
+                 static_cast<int>(ceil_div(sizes.hidden, threads)), sizes.directions},
+        .threads = static_cast<int>(rows * threads),
         .is_dependent_launch = true,
         .arguments = {0, 0, sizes.hidden, matmuls, scratch + offsets.recalled,
                       scratch + offsets.operand, scratch + offsets.carried, scratch + offsets.peaks,

@@ -14,6 +14,10 @@ constexpr int kBlockUnits = 32;
 constexpr int kMaxClusterTiles = 4;
 // A wider input would take longer to stage and multiply than a step lasts.
 constexpr int kWidestOwnInput = 128;
+// A cluster computes at least 64 units. For a layer this narrow, the stepwise path is faster once
+// the batch takes so many waves of clusters.
+constexpr std::int64_t kMostNarrowUnits = 16;
+constexpr std::int64_t kMostNarrowWaves = 8;
 constexpr std::int64_t kTicketBytes = 256;
 
 constexpr const char* kWavefrontSource = R"(#include "backends/cuda/kernels/recurrent/wavefront.cuh"
@@ -119,10 +123,17 @@ class WavefrontLowering final : public Lowering {
       upper_weights_ = pack_weights(node, 1, shape_.layers - 1, Recurrent::kInputWeights,
                                     shape_.square_share(), packer);
     }
+    const Dim& batch = stack.layers.front()->operand(Recurrent::kInput)->shape()[1];
+    if (shape_.layers == 1 && !stack.head && stack.hidden() <= kMostNarrowUnits &&
+        (!batch.is_constant() || takes_many_waves(batch.constant()))) {
+      stepwise_ = lower_stepwise(node, stack, context);
+    }
   }
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    return {kernel_};
+    std::vector all = {kernel_};
+    if (stepwise_ != nullptr) std::ranges::copy(stepwise_->kernels(), std::back_inserter(all));
+    return all;
   }
   void load_libraries() const override {
     if (shape_.is_projected) load_cublas(stack_.element());
@@ -130,6 +141,7 @@ class WavefrontLowering final : public Lowering {
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
     const LayerSizes layer(*stack_.layers.front(), sizes);
+    if (prefers_stepwise(layer)) return stepwise_->scratch_bytes(sizes);
     return projection_bytes(layer) + awaited_bytes(layer);
   }
 
@@ -139,6 +151,10 @@ class WavefrontLowering final : public Lowering {
 
   void plan(const NodePlanner& planner) const override {
     const LayerSizes sizes(*stack_.layers.front(), planner.sizes);
+    if (prefers_stepwise(sizes)) {
+      stepwise_->plan(planner);
+      return;
+    }
     const Location ticket = planner.scratch() + projection_bytes(sizes);
     if (shape_.layers > 1) planner.add(MemoryFill{ticket, awaited_bytes(sizes), kAwaitedByte});
     const Location input = shape_.is_projected
@@ -166,6 +182,19 @@ class WavefrontLowering final : public Lowering {
   }
 
  private:
+  // A cluster lies within one GPC, which leaves about a tenth of the processors over.
+  [[nodiscard]] int resident_clusters() const {
+    return std::max(options_.target.processors * 11 / 12 / shape_.blocks(), 1);
+  }
+
+  [[nodiscard]] bool takes_many_waves(std::int64_t batch) const {
+    return batch > kMostNarrowWaves * resident_clusters() * kMaxClusterTiles * kRecurrentTileRows;
+  }
+
+  [[nodiscard]] bool prefers_stepwise(const LayerSizes& sizes) const {
+    return stepwise_ != nullptr && takes_many_waves(sizes.batch);
+  }
+
   [[nodiscard]] std::int64_t projection_bytes(const LayerSizes& sizes) const {
     return shape_.is_projected ? sizes.projection_bytes(stack_.element()) : 0;
   }
@@ -189,10 +218,8 @@ class WavefrontLowering final : public Lowering {
   // A lone tile waits for its state about a third of the time, so more tiles cost less each; but
   // they leave fewer clusters to share the GPU.
   [[nodiscard]] int tiles_per_cluster(const LayerSizes& sizes) const {
-    // A cluster lies within one GPC, which leaves about a tenth of the processors over.
-    const int resident = std::max(options_.target.processors * 11 / 12 / shape_.blocks(), 1);
     const auto cost = [&](int tiles) {
-      return ceil_div(cluster_count(sizes, tiles), resident) * std::max(2 * tiles, 3);
+      return ceil_div(cluster_count(sizes, tiles), resident_clusters()) * std::max(2 * tiles, 3);
     };
     int best = 1;
     for (int tiles = 2; tiles <= kMaxClusterTiles; ++tiles) {
@@ -206,6 +233,7 @@ class WavefrontLowering final : public Lowering {
   WavefrontShape shape_;
   StackMemory memory_;
   std::shared_ptr<const Kernel> kernel_;
+  std::unique_ptr<Lowering> stepwise_;  // Null if no batch could take it.
   PackedWeights state_weights_;
   Location biases_;
   // A stack that lacks one of these passes the kernel another address, which it does not read.

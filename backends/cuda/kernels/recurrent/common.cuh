@@ -107,14 +107,15 @@ class InitialState {
     return unit < units_ ? widen(start_[unit]) : 0;
   }
 
-  // The largest magnitude, found by a whole warp.
+  // The largest magnitude, found by each run of `kLanes` threads. The whole warp calls it.
+  template <int kLanes = 32>
   __device__ float peak() const {
     float peak = 0;
 #pragma unroll 8
-    for (int unit = threadIdx.x % 32; unit < units_; unit += 32) {
+    for (int unit = threadIdx.x % kLanes; unit < units_; unit += kLanes) {
       peak = fmaxf(peak, fabsf(static_cast<float>(widen(start_[unit]))));
     }
-    return max_over_lanes<32>(peak);
+    return max_over_lanes<kLanes>(peak);
   }
 
  private:

@@ -2,7 +2,8 @@
 // tiled_step.cuh does.
 //
 // A thread has one unit of one sequence in one direction. There are no tiles and no barriers: the
-// state stays in global memory between launches. The grid is [batch,runs of units,directions].
+// state stays in global memory between launches. The grid is [batch,runs of units,directions],
+// but narrow sequences share a block.
 #pragma once
 
 #include "backends/cuda/kernels/approximate.cuh"
@@ -36,6 +37,7 @@ FUSELINE_GATE_FUNCTION(ApproximateTanh, ptx::approximate_tanh(x))
 // `Config` gives Element, kCell, kDirections, kReversed, kBatchMajorInput, kBatchMajorOutput, kClip
 // (0 for none), kCoupledGates, kResetsFirst, kPeepholes, and
 //   kHidden                the hidden size, or 0 if it differs from call to call;
+//   kLanes                 the threads of a sequence if it has less than a warp, and else 32;
 //   Operand                the type in which the state is multiplied: Element, or scaled float16;
 //   apply(side, index, x)  one of a direction's gate functions.
 // The matmuls of the input are stored as `Projected`.
@@ -82,7 +84,15 @@ class Step : Config {
 
   static __device__ void run(const Arguments& arguments) {
     take_turn();
-    Step(arguments, blockIdx.x, blockIdx.y * blockDim.x + threadIdx.x).run_unit();
+    if constexpr (Config::kLanes == kWarpThreads) {
+      Step(arguments, blockIdx.x, blockIdx.y * blockDim.x + threadIdx.x).run_unit();
+    } else {
+      // A thread past the batch has no unit, but its warp needs it.
+      const int64_t row = thread_in_grid() / Config::kLanes;
+      const bool has_row = row < arguments.batch.rows;
+      Step(arguments, has_row ? row : 0, has_row ? threadIdx.x % Config::kLanes : Config::kLanes)
+          .run_unit();
+    }
   }
 
   __device__ Step(const Arguments& arguments, int row, int unit)
@@ -168,7 +178,7 @@ class Step : Config {
   }
   __device__ float initial_peak() const {
     if (!kScaled) return 0;
-    return step_ < 0 ? initial(arguments_.states.initial_hidden).peak()
+    return step_ < 0 ? initial(arguments_.states.initial_hidden).template peak<Config::kLanes>()
                      : arguments_.peaks[sequence_];
   }
   __device__ Scale state_scale(int step) const {

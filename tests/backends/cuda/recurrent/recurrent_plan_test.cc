@@ -61,6 +61,15 @@ TEST(RecurrentPlan, ALargeBatchTakesOneLaunchAStep) {
   expect_stack_compiles(model, {.target = Target::h100()});
 }
 
+TEST(RecurrentPlan, ANarrowLayerIsStepwiseAtAHugeBatch) {
+  const StackModel model = {.layers = 1, .hidden = 8, .head = 0};
+  EXPECT_EQ(stack_launches(model, Target::h100(), 5000),
+            (LaunchCounts{{"recurrent_wavefront", 1}}));
+  EXPECT_EQ(stack_launches(model, Target::h100(), 50'000),
+            (LaunchCounts{{"other", 10}, {"recurrent_step", 10}}));
+  for (const Target& target : each_architecture()) expect_stack_compiles(model, {.target = target});
+}
+
 TEST(RecurrentPlan, TheWavefrontKeepsItsWeightsOnChip) {
   expect_stack_compiles({.inputs = 128, .hidden = 256},
                         {.target = Target::h100(), .precision = Precision::kStrict});
