@@ -1,7 +1,8 @@
 #include "backends/cpu/backend.h"
-#include "backends/cpu/window/convolution.h"
+#include "backends/cpu/window/byte_convolution.h"
 #include "backends/cpu/window/convolution_fusion.h"
 #include "passes/passes.h"
+#include "passes/windows/integer_convolution.h"
 
 namespace fuseline::cpu {
 
@@ -15,6 +16,7 @@ Pipeline pipeline() {
           {{"join_chunks", join_chunks},
            {"simplify", simplify},
            {"fold_channel_scales", fold_channel_scales},
+           {"multiply_byte_patches", multiply_byte_patches},
            {"narrow_integer_convolutions", narrow_integer_convolutions},
            {"keep_gate_order", keep_gate_order},
            {"read_final_states", read_final_states},

@@ -7,6 +7,7 @@
 #include "ops/indexing.h"
 #include "passes/passes.h"
 #include "passes/projection/body.h"
+#include "passes/windows/integer_convolution.h"
 
 namespace fuseline::cuda {
 namespace {
@@ -81,6 +82,7 @@ Pipeline pipeline(const PassOptions& options) {
   add({"join_chunks", join_chunks});
   add({"simplify", fuseline::simplify});
   add({"fold_channel_scales", fold_channel_scales});
+  add({"narrow_integer_convolutions", narrow_integer_convolutions});
   add({"lay_channels_last", lay_channels_last});
   add({"fuse_window_epilogues", fuse_window_epilogues});
   add({"keep_gate_order", keep_gate_order});

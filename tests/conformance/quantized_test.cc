@@ -139,6 +139,19 @@ CONFORMANCE_TEST(Quantized, ConvolutionsOfManyFilters) {
                     {{"pads", {1, 1, 1, 1}}});
 }
 
+// On a GPU these take the tensor cores, or cuDNN, with sums near the most that float32 holds.
+CONFORMANCE_TEST(Quantized, LargeConvolutions) {
+  for (const int groups : {1, 2}) {
+    QuantizedCase(Bytes::kNearLargest)
+        .expect_exact("ConvInteger", "Conv",
+                      {{{kUInt8, {1, 28 * groups, 34, 34}}, {kUInt8, {32, 28, 3, 3}, {}, true}}},
+                      {{"pads", {1, 1, 1, 1}}, {"group", groups}});
+  }
+  QuantizedCase().expect_exact(
+      "ConvInteger", "Conv",
+      {{{kUInt8, {2, 256, 24, 24}, kScalar}, {kInt8, {32, 256, 1, 1}, kScalar, true}}});
+}
+
 CONFORMANCE_TEST(Quantized, Convolutions) {
   const auto expect_exact = [](const ByteOperand& x, const ByteOperand& w, int groups,
                                Bytes bytes) {

@@ -11,6 +11,8 @@
 #include "ops/shared_copy.h"
 #include "ops/source.h"
 #include "ops/window.h"
+#include "passes/rewrite.h"
+#include "passes/windows/integer_convolution.h"
 
 namespace fuseline::cpu {
 namespace {
@@ -134,8 +136,7 @@ Value* gather_patches(Builder& builder, const Convolution& op, Value* x, Value* 
   return builder.concat({taps.begin(), taps.end()}, last);
 }
 
-}  // namespace
-
+// The int32 sums, or null.
 Value* convolve_as_byte_matmul(Builder& builder, const Value* sums) {
   constexpr ElementType kSum = ElementType::kInt32;
   const Convolution& op = *sums->defined_by<Convolution>();
@@ -182,6 +183,18 @@ Value* convolve_as_byte_matmul(Builder& builder, const Value* sums) {
   std::iota(order.begin(), order.end(), 0);
   std::rotate(order.begin() + 1, order.end() - 1, order.end());
   return builder.transpose(result, order);
+}
+
+Value* multiply_patches_at(Value* root, Builder& builder, PassContext& /*context*/) {
+  const Value* sums = wide_convolution_at(root);
+  Value* exact = sums != nullptr ? convolve_as_byte_matmul(builder, sums) : nullptr;
+  return exact != nullptr ? builder.cast(exact, root->element()) : nullptr;
+}
+
+}  // namespace
+
+void multiply_byte_patches(Graph& graph, PassContext& context) {
+  apply_rules(std::array<Rule, 1>{multiply_patches_at}, graph, context);
 }
 
 }  // namespace fuseline::cpu

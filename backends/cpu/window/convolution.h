@@ -3,7 +3,6 @@
 #pragma once
 
 #include "backends/cpu/lowering.h"
-#include "passes/pass.h"
 
 namespace fuseline::cpu {
 
@@ -26,8 +25,5 @@ Lowering lower_patch_convolution(const Node& node);
 // must have a stride of 1, and a transposed one constant weights, and a whole number of taps for
 // each place in a stride.
 Lowering lower_signal_convolution(const Node& node);
-
-// Turns float64 convolutions of small whole numbers into float32 ones with the same results.
-void narrow_integer_convolutions(Graph& graph, PassContext& context);
 
 }  // namespace fuseline::cpu

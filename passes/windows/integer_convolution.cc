@@ -1,22 +1,20 @@
-// Import spells a convolution of bytes in float64, which holds its sums exactly. A large one
-// becomes a matmul of bytes. The others run in float32, which is exact while sums stay within 2^24.
+#include "passes/windows/integer_convolution.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "backends/cpu/window/byte_convolution.h"
-#include "backends/cpu/window/convolution.h"
-#include "backends/cpu/window/convolution_tree.h"
 #include "graph/host_tensor.h"
 #include "ops/movement.h"
 #include "ops/source.h"
 #include "passes/rewrite.h"
+#include "passes/windows/convolution_tree.h"
 
-namespace fuseline::cpu {
+namespace fuseline {
 namespace {
 
 constexpr double kLargestExactSum = 0x1p24;
-constexpr double kLargestFactor = 0x1p12;
+constexpr double kLargestFactor = 0x1p11;  // TF32 holds it too.
 
 // A bound on the magnitudes of `value`, or infinity unless they are proven to be whole numbers.
 double whole_number_bound(const Value* value, int depth = 0) {
@@ -65,19 +63,9 @@ double heaviest_filter(const Tensor& weights) {
 }
 
 Value* narrow_integer_convolution(Value* root, Builder& builder, PassContext& /*context*/) {
-  Value* sums = root->defined_by<Cast>() != nullptr ? root->source() : root;
+  const Value* sums = wide_convolution_at(root);
+  if (sums == nullptr) return nullptr;
   const auto* op = sums->defined_by<Convolution>();
-  if (op == nullptr || op->transposed || sums->element() != ElementType::kFloat64 ||
-      !sums->source(1)->shape()[1].is_constant()) {
-    return nullptr;
-  }
-  // A lone Cast takes its convolution with it, and so is spared the way through float64.
-  const bool has_lone_cast =
-      sums->has_one_use() && !sums->is_output() && sums->users()[0]->as<Cast>() != nullptr;
-  if (has_lone_cast == (root == sums)) return nullptr;
-  if (Value* exact = convolve_as_byte_matmul(builder, sums)) {
-    return builder.cast(exact, root->element());
-  }
   const double input_bound = whole_number_bound(sums->source(0));
   const double weight_bound = whole_number_bound(sums->source(1));
   if (std::max(input_bound, weight_bound) > kLargestFactor) return nullptr;
@@ -85,7 +73,7 @@ Value* narrow_integer_convolution(Value* root, Builder& builder, PassContext& /*
   const auto leaf = [&](const Convolution& part, Value* x, Value* weights) -> Value* {
     const Tensor* known = constant_of(weights);
     const double filter =
-        known != nullptr ? heaviest_filter(*known) : terms_of(part, weights) * weight_bound;
+        known != nullptr ? heaviest_filter(*known) : summed_terms(part, weights) * weight_bound;
     if (filter * input_bound > kLargestExactSum) return nullptr;
     return builder.emit(part, {x, weights});
   };
@@ -104,8 +92,20 @@ Value* narrow_integer_convolution(Value* root, Builder& builder, PassContext& /*
 
 }  // namespace
 
+const Value* wide_convolution_at(const Value* root) {
+  const Value* sums = root->defined_by<Cast>() != nullptr ? root->source() : root;
+  const auto* op = sums->defined_by<Convolution>();
+  if (op == nullptr || op->transposed || sums->element() != ElementType::kFloat64 ||
+      !sums->source(1)->shape()[1].is_constant()) {
+    return nullptr;
+  }
+  const bool has_lone_cast =
+      sums->has_one_use() && !sums->is_output() && sums->users()[0]->as<Cast>() != nullptr;
+  return has_lone_cast != (root == sums) ? sums : nullptr;
+}
+
 void narrow_integer_convolutions(Graph& graph, PassContext& context) {
   apply_rules(std::array<Rule, 1>{narrow_integer_convolution}, graph, context);
 }
 
-}  // namespace fuseline::cpu
+}  // namespace fuseline

@@ -1,11 +1,8 @@
-#include "backends/cpu/window/convolution_tree.h"
+#include "passes/windows/convolution_tree.h"
 
 #include <algorithm>
 
-#include "backends/cpu/onednn.h"
-#include "backends/cpu/window/convolution.h"
-
-namespace fuseline::cpu {
+namespace fuseline {
 namespace {
 
 // The channels that each result sums over.
@@ -97,7 +94,7 @@ class ConvolutionTree {
 
 }  // namespace
 
-double terms_of(const Convolution& op, const Value* weights) {
+double summed_terms(const Convolution& op, const Value* weights) {
   const Dim channels = summed_channels(op, weights);
   auto terms = static_cast<double>(channels.is_constant() ? channels.constant() : 1);
   for (const Window& window : op.windows) terms *= static_cast<double>(window.size);
@@ -109,20 +106,4 @@ Value* convolve_in_parts(Builder& builder, const ShortConvolution& leaf, const C
   return ConvolutionTree(builder, leaf).convolve(op, x, weights);
 }
 
-bool is_long_convolution(const Node& node) {
-  // The parts cost copies, which the common layers of up to 910 channels and 9 taps are spared.
-  return terms_of(*node.as<Convolution>(), node.operand(1)) > 2 * kLongestLibrarySum;
-}
-
-Lowering lower_long_convolution(const Node& node) {
-  const Convolution& op = *node.as<Convolution>();
-  return lower_graph(graph_of(node, [&](Builder& builder, const Values& operands) -> Values {
-    const auto leaf = [&](const Convolution& part, Value* x, Value* weights) {
-      return terms_of(part, weights) <= kLongestLibrarySum ? builder.emit(part, {x, weights})
-                                                           : nullptr;
-    };
-    return {convolve_in_parts(builder, leaf, op, operands[0], operands[1])};
-  }));
-}
-
-}  // namespace fuseline::cpu
+}  // namespace fuseline

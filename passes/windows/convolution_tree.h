@@ -6,10 +6,10 @@
 #include "ops/builder.h"
 #include "ops/window.h"
 
-namespace fuseline::cpu {
+namespace fuseline {
 
 // How many terms each result adds up. An open number of channels counts as one.
-double terms_of(const Convolution& op, const Value* weights);
+double summed_terms(const Convolution& op, const Value* weights);
 
 // Gives the result of a convolution that is short enough, or else null. One term is short enough.
 using ShortConvolution = std::function<Value*(const Convolution& op, Value* x, Value* weights)>;
@@ -17,4 +17,4 @@ using ShortConvolution = std::function<Value*(const Convolution& op, Value* x, V
 Value* convolve_in_parts(Builder& builder, const ShortConvolution& leaf, const Convolution& op,
                          Value* x, Value* weights);
 
-}  // namespace fuseline::cpu
+}  // namespace fuseline
