@@ -61,13 +61,13 @@ class ByteFetcher {
         continue;
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        words_[patch][i] = 0;
+      for (unsigned& word : words_[patch]) word = 0;
+      // Unrolled, its offsets would take the registers that a second block needs.
+#pragma unroll 1
+      for (int j = 0; j < min(bytes, 4) && words > 0; ++j, from += byte_stride_) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          if (i < words && j < bytes) {
-            words_[patch][i] |= unsigned{from[i * stride_ + j * byte_stride_]} << 8 * j;
-          }
+        for (int i = 0; i < 4; ++i) {
+          if (i < words) words_[patch][i] |= unsigned{from[i * stride_]} << 8 * j;
         }
       }
     }
@@ -111,7 +111,7 @@ class ByteFetcher {
 };
 
 // The grid is [tiles of all matrices, parts]. If there are several parts, `result` starts as zeros.
-extern "C" __global__ void __launch_bounds__(kTileThreads)
+extern "C" __global__ void __launch_bounds__(kTileThreads, 2)
     byte_matmul(const uint8_t* lhs, const uint8_t* rhs, int* result,
                 const __grid_constant__ ByteMatmul p) {
   __shared__ ByteTile left;
@@ -130,6 +130,8 @@ extern "C" __global__ void __launch_bounds__(kTileThreads)
   const int member = threadIdx.x % 4;
   const int warp_row = warp / 4 * 64;
   const int warp_column = warp % 4 * 32;
+  const bool has_results =
+      first_row + warp_row < p.rows.count && first_column + warp_column < p.columns.count;
   take_turn();
 
   int sums[4][4][4] = {};
@@ -146,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(kTileThreads)
       rows.fetch(term + kStepDepth, end);
       columns.fetch(term + kStepDepth, end);
     }
-    if (!has_step) continue;
+    if (!has_step || !has_results) continue;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int word = 8 * half + member;
@@ -165,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(kTileThreads)
     }
   }
 
+  if (!has_results) return;
   result += matrix * p.result_batch_stride;
 #pragma unroll
   for (int place = 0; place < 64; ++place) {
