@@ -138,6 +138,8 @@ GROUP_QUERY_CALLS = {
     "prompt": (5, None, [5, 5]),
     "padded prompt": (5, 0, [5, 3]),
     "prompt into a buffer": (5, 9, [5, 5]),
+    "padded prompt of known length": (5, None, [5, 3]),
+    "prompt of known length into a buffer": (5, 9, [5, 5]),
     "token": (1, 6, [7, 4]),
     "token into a buffer": (1, 9, [7, 4]),
     "later prompt": (3, 4, [7]),
@@ -155,7 +157,7 @@ def group_query_case(call, form):
         *([np.concatenate(heads, -1), None, None] if extra == "packed" else heads),
         *([None, None] if held is None else distinct(2, batch, 2, held, WIDTH)),
         int32(lengths) - 1,
-        int32(total),
+        Weight(int32(total)) if "known length" in call else int32(total),
         *(angle_tables(pairs) if pairs else [None, None]),
         np.arange(batch * tokens).reshape(batch, tokens) * 2 + 3 if extra == "positions" else None,
         normal(batch, 1, tokens, total) if extra == "bias" else None,
@@ -182,7 +184,7 @@ def group_query_case(call, form):
 def test_group_query_attention(device, call, form):
     model, feeds = group_query_case(call, form)
     expected = run_onnx_runtime(model, feeds)
-    if call == "padded prompt" and "local_window_size" in form:
+    if call.startswith("padded") and "local_window_size" in form:
         # The window of a padding token may hold no key. Here it stays at the last real token.
         expected["y0"][1, 3:] = fuseline.Session(model, device="cpu").run(feeds)["y0"][1, 3:]
     expect_results(expected, model, feeds, device)

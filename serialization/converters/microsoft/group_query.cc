@@ -86,8 +86,11 @@ Values grouped_heads(Conversion& node) {
 struct CachePlaces {
   Value* lengths;  // [batch, 1, 1, 1], with the new tokens but not their padding.
   Value* kept;     // [batch, 1, 1, 1]: the tokens that come from the past.
-  Value* places;   // [batch, 1, tokens, 1]
+  Value* places;   // [batch or 1, 1, tokens, 1]
   Dim total;       // Of the longest sequence.
+  // If the sizes prove that nothing comes from the past, a token's place is its position. The
+  // mask is then one that a fusion knows to be causal.
+  bool is_first_prompt;
 };
 
 // Only a first prompt may be padded, at its end.
@@ -98,8 +101,11 @@ CachePlaces cache_places(Conversion& node, const Dim& tokens) {
   Value* lengths =
       node.add(node.along(integers(GroupQueryInput::kLastPositions), 0, 4), node.size(1));
   Value* kept = node.unary(kRelu, node.sub(lengths, node.size(tokens)));
-  return {lengths, kept, node.add(kept, node.iota(tokens, 2, 4)),
-          node.known_size(node.input(GroupQueryInput::kTotalLength))};
+  Value* positions = node.iota(tokens, 2, 4);
+  const Dim total = node.known_size(node.input(GroupQueryInput::kTotalLength));
+  const bool is_first_prompt = total == tokens;
+  return {lengths, kept, is_first_prompt ? positions : node.add(kept, positions), total,
+          is_first_prompt};
 }
 
 // Of the positions that are given for a first prompt, only the first counts.
@@ -114,6 +120,7 @@ Value* rotary_positions(Conversion& node, const CachePlaces& cache) {
 
 // The past may be a buffer with room to spare, which holds anything. That is cleared.
 Value* extended_cache(Conversion& node, const CachePlaces& cache, Value* past, Value* recent) {
+  if (cache.is_first_prompt && past == nullptr) return recent;
   Value* zero = node.number(recent, 0);
   Shape shape = recent->shape();
   shape[2] = cache.total;
@@ -130,16 +137,15 @@ Value* extended_cache(Conversion& node, const CachePlaces& cache, Value* past, V
 
 Value* mask_by_place(Conversion& node, Value* scores, const CachePlaces& cache) {
   Value* key = node.iota(scores->shape()[3], 3, 4);
-  Value* is_hidden = node.pointwise(kLessOrEqual, {cache.lengths, key});
-  const auto hide = [&](Value* more) { is_hidden = node.pointwise(kOr, {is_hidden, more}); };
+  scores = hide_scores(node, scores, node.pointwise(kLessOrEqual, {cache.lengths, key}));
   const bool is_causal = node.flag("causal", true);
-  if (is_causal) hide(node.less(cache.places, key));
   if (const std::int64_t window = node.integer("local_window_size", -1); window != -1) {
     if (window < 1 || !is_causal) invalid("local_window_size ", window, " is not possible");
     Value* last = node.pointwise(kMin, {cache.places, node.sub(cache.lengths, node.size(1))});
-    hide(node.pointwise(kLessOrEqual, {key, node.sub(last, node.size(window))}));
+    scores = hide_scores(node, scores,
+                         node.pointwise(kLessOrEqual, {key, node.sub(last, node.size(window))}));
   }
-  return hide_scores(node, scores, is_hidden);
+  return is_causal ? hide_scores(node, scores, node.less(cache.places, key)) : scores;
 }
 
 // A sink is one more score, whose weight goes to no value.
