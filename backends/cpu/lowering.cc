@@ -12,6 +12,7 @@
 #include "ops/fused/loop_body.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
+#include "ops/regions.h"
 #include "ops/source.h"
 #include "ops/window.h"
 #include "passes/attention/body.h"
@@ -44,6 +45,7 @@ decltype(&lower) float32_kernel(const Node& node) {
   if (node.as<Recurrent>() != nullptr) return lower_recurrent;
   if (node.as<Pool>() != nullptr) return lower_pool;
   if (node.as<TopK>() != nullptr) return lower_top_k;
+  if (node.as<AlignRegions>() != nullptr) return lower_align_regions;
   return node.as<Contract>() != nullptr ? lower_contract : nullptr;
 }
 

@@ -119,5 +119,6 @@ bool is_byte_contract(const Node& node);
 Lowering lower_recurrent(const Node& node);
 Lowering lower_pool(const Node& node);
 Lowering lower_top_k(const Node& node);
+Lowering lower_align_regions(const Node& node);
 
 }  // namespace fuseline::cpu

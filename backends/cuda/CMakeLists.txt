@@ -6,7 +6,8 @@ fuseline_layer(cuda RECURSE DEPENDS fuseline_passes)
 
 # The headers that kernels include travel inside the library, for NVRTC.
 file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS *.cuh)
-list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/ops/scalar_functions.h)
+list(APPEND kernel_headers ${PROJECT_SOURCE_DIR}/ops/region_bins.h
+     ${PROJECT_SOURCE_DIR}/ops/scalar_functions.h)
 add_custom_command(
   OUTPUT embedded_headers.cc
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} "-DHEADERS=${kernel_headers}"

@@ -11,6 +11,7 @@
 #include "ops/fused/scaled.h"
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
+#include "ops/regions.h"
 #include "passes/attention/body.h"
 #include "passes/matmul/body.h"
 #include "passes/outer_product/body.h"
@@ -42,6 +43,7 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (node.as<CumSum>() != nullptr) return lower_cumulative_sum(node);
   if (fusion_body(node, kColumnScanFusion) != nullptr) return lower_column_scan(node);
   if (node.as<TruePlaces>() != nullptr) return lower_true_places();
+  if (node.as<AlignRegions>() != nullptr) return lower_align_regions(node);
   if (node.as<Determinant>() != nullptr) return lower_determinant(node);
   if (suits_fourier_kernel(node)) return lower_fourier(node);
   if (node.as<CheckedDivisor>() != nullptr) return lower_checked_divisor(node);

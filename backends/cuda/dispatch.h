@@ -40,6 +40,7 @@ std::unique_ptr<Lowering> lower_cumulative_sum(const Node& node);
 std::unique_ptr<Lowering> lower_column_scan(const Node& node);
 std::unique_ptr<Lowering> lower_true_places();
 
+std::unique_ptr<Lowering> lower_align_regions(const Node& node);
 std::unique_ptr<Lowering> lower_checked_divisor(const Node& node);
 std::unique_ptr<Lowering> lower_determinant(const Node& node);
 // For a node that `suits_fourier_kernel`.

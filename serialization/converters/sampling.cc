@@ -1,8 +1,7 @@
-// Ops that read an image between its pixels, at places that the data gives. Each is one Gather of
-// all the taps, and a weighted sum.
-#include <limits>
-
+// Ops that read an image between its pixels, at places that the data gives. GridSample is one
+// Gather of all the taps, and a weighted sum.
 #include "ops/indexing.h"
+#include "ops/regions.h"
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
 
@@ -153,18 +152,6 @@ Values convert_affine_grid(Conversion& node) {
   return {node.cast(grid, node.input(0)->element())};
 }
 
-// RoiAlign's taps are laid out as [regions, bins (2 axes), samples (2), taps (2), channels].
-constexpr int kRoiRank = 8;
-constexpr int kRoiBinAxis = 1;
-constexpr int kRoiSampleAxis = 3;
-constexpr int kRoiTapAxis = 5;
-
-struct RoiAxis {
-  Taps taps;         // Inside the image. A sample outside it has no weight.
-  Value* samples;    // In each bin of a region.
-  Value* is_sample;  // False for those that only a larger region has.
-};
-
 bool has_half_pixel_regions(const Conversion& node) {
   const std::string mode = node.text("coordinate_transformation_mode",
                                      node.opset() < 16 ? "output_half_pixel" : "half_pixel");
@@ -174,91 +161,18 @@ bool has_half_pixel_regions(const Conversion& node) {
   return mode == "half_pixel";
 }
 
-Dim most_roi_samples(Conversion& node, Value* samples) {
-  Value* most = node.reduce(ReduceKind::kMax, node.cast(samples, ElementType::kInt64), {0});
-  return node.known_size(node.reshape(node.pointwise(kMax, {most, node.size(1)}), {}));
-}
-
-// `axis` is 0 for the height and 1 for the width.
-RoiAxis sample_roi_axis(Conversion& node, Value* regions, int axis) {
-  const auto number = [&](double value) { return node.number(regions, value); };
-  const auto count_up = [&](const Dim& size, int first_axis) {
-    return node.cast(node.iota(size, first_axis + axis, kRoiRank), regions->element());
-  };
-  const std::int64_t bins = node.integer(axis == 0 ? "output_height" : "output_width", 1);
-  const std::int64_t ratio = node.integer("sampling_ratio", 0);
-  if (bins < 1 || ratio < 0) invalid("the output's size or sampling_ratio is not possible");
-  const bool is_half_pixel = has_half_pixel_regions(node);
-  const auto edge = [&](int column) {
-    Value* given = node.along(node.slice(regions, 1, column, 1), 0, kRoiRank);
-    return node.sub(node.mul(given, number(node.real("spatial_scale", 1))),
-                    number(is_half_pixel ? 0.5 : 0));
-  };
-  Value* start = edge(1 - axis);
-  Value* length = node.sub(edge(3 - axis), start);
-  if (!is_half_pixel) length = node.pointwise(kMax, {length, number(1)});
-  Value* bin = node.div(length, size_like(node, regions, bins));
-  Value* samples = ratio > 0 ? size_like(node, regions, ratio) : node.unary(kCeil, bin);
-  Value* sample = count_up(ratio > 0 ? ratio : most_roi_samples(node, samples), kRoiSampleAxis);
-  Value* is_sample = node.less(sample, samples);
-  samples = node.pointwise(kMax, {samples, number(1)});
-  Value* positions = node.add(node.add(start, node.mul(count_up(bins, kRoiBinAxis), bin)),
-                              node.div(node.mul(node.add(sample, number(0.5)), bin), samples));
-
-  const Dim& extent = node.input(0)->shape()[axis + 2];
-  Value* is_outside = node.pointwise(kOr, {node.less(positions, number(-1)),
-                                           node.less(size_like(node, regions, extent), positions)});
-  positions =
-      node.pointwise(kMin, {node.unary(kRelu, positions), size_like(node, regions, extent - 1)});
-  const Taps taps = taps_around(node, positions, 2, kRoiTapAxis + axis);
-  return {{lower_clamp_index(node, taps.places, extent),
-           node.select(is_outside, number(0), taps.weights)},
-          samples,
-          is_sample};
-}
-
-// The standard's maximum is that of the weighted taps, and not of the samples that they add up to.
 Values convert_roi_align(Conversion& node) {
-  Value* x = node.input(0);
-  Value* regions = node.widened(node.input(1));
-  require_rank(x, 4, 4);
-  require_rank(regions, 2, 2);
-  require_equal(regions->shape()[1], 4, "the columns of rois and those it must have");
-  require_equal(regions->shape()[0], element_count(node.input(2)->shape()),
-                "the counts of rois and of batch_indices");
   const std::string mode = node.text("mode", "avg");
   if (mode != "avg" && mode != "max") unsupported("unsupported mode '", mode, "'");
-  const RoiAxis rows = sample_roi_axis(node, regions, 0);
-  const RoiAxis columns = sample_roi_axis(node, regions, 1);
-
-  // A Gather checks the image. A negative index would count from the end, so it is put past that.
-  const Shape& shape = x->shape();
-  Value* image = node.along(node.cast(node.input(2), ElementType::kInt64), 0, kRoiRank);
-  image = node.select(node.equal(image, lower_clamp_index(node, image, shape[0])), image,
-                      node.size(shape[0]));
-  image = lower_take(node, node.iota(shape[0]), image, 0);
-  Value* offsets = node.add(node.mul(image, node.size(shape[2])), rows.taps.places);
-  offsets = node.add(node.mul(offsets, node.size(shape[3])), columns.taps.places);
-  Value* pixels =
-      node.reshape(node.transpose(x, {0, 2, 3, 1}), {shape[0] * shape[2] * shape[3], shape[1]});
-  offsets = node.remove_axis(offsets, kRoiRank - 1);
-  Value* terms = node.widened(lower_take_in_range(node, pixels, offsets, 0));
-  terms = node.mul(terms, node.mul(rows.taps.weights, columns.taps.weights));
-
-  const std::vector<int> axes = axes_between(kRoiSampleAxis, kRoiRank - 1);
-  Value* is_sample = node.pointwise(kAnd, {rows.is_sample, columns.is_sample});
-  Value* zero = node.number(terms, 0);
-  Value* y = nullptr;
-  if (mode == "avg") {
-    y = node.div(node.reduce(ReduceKind::kSum, node.select(is_sample, terms, zero), axes),
-                 node.mul(rows.samples, columns.samples));
-  } else {
-    Value* none = node.number(terms, -std::numeric_limits<double>::infinity());
-    y = node.reduce(ReduceKind::kMax, node.select(is_sample, terms, none), axes);
-    y = node.select(node.equal(y, none), zero, y);
-  }
-  y = node.reshape(y, {y->shape()[0], y->shape()[1], y->shape()[2], shape[1]});
-  return {node.cast(node.transpose(y, {0, 3, 1, 2}), x->element())};
+  const AlignRegions op = {
+      .bins = {node.integer("output_height", 1), node.integer("output_width", 1)},
+      .samples = node.integer("sampling_ratio", 0),
+      .scale = node.real("spatial_scale", 1),
+      .is_half_pixel = has_half_pixel_regions(node),
+      .takes_maximum = mode == "max"};
+  Value* images = node.cast(node.input(2), ElementType::kInt64);
+  return {node.emit(op, {node.input(0), node.widened(node.input(1)),
+                         node.reshape(images, {element_count(images->shape())})})};
 }
 
 }  // namespace
@@ -274,7 +188,8 @@ OpFamily sampling_ops() {
        "integers only in mode nearest"},
       {"RoiAlign", convert_roi_align, 3,
        "coordinate_transformation_mode mode output_height output_width sampling_ratio "
-       "spatial_scale"},
+       "spatial_scale",
+       "a sampling_ratio of at most 1,024"},
   };
 }
 

@@ -15,6 +15,7 @@
 #include "ops/random.h"
 #include "ops/recurrent.h"
 #include "ops/reduction.h"
+#include "ops/regions.h"
 #include "ops/source.h"
 #include "ops/window.h"
 #include "serialization/export/body_writer.h"
@@ -270,6 +271,17 @@ ValueNames write_op(const Determinant& /*op*/, const Outgoing& n) {
   return {n.out.add("Det", {n.x[0]})};
 }
 
+ValueNames write_op(const AlignRegions& op, const Outgoing& n) {
+  return {n.out.add(
+      "RoiAlign", n.x,
+      {{"coordinate_transformation_mode", op.is_half_pixel ? "half_pixel" : "output_half_pixel"},
+       {"mode", op.takes_maximum ? "max" : "avg"},
+       {"output_height", op.bins[0]},
+       {"output_width", op.bins[1]},
+       {"sampling_ratio", op.samples},
+       {"spatial_scale", op.scale}})};
+}
+
 OnnxAttributes window_attributes(const std::vector<Window>& windows) {
   const auto each = [&](std::int64_t Window::* member) {
     Extents values;
@@ -438,7 +450,7 @@ ValueNames write_node(BodyWriter& writer, const Node& node, const ValueNames& op
   }
   results =
       write_one_of<Pointwise, Broadcast, Contract, Reduce, Normalize, Softmax, Gather, Scatter,
-                   TopK, CumSum, Determinant, Convolution, Pool, Recurrent>(outgoing);
+                   TopK, CumSum, Determinant, AlignRegions, Convolution, Pool, Recurrent>(outgoing);
   if (results.empty()) unsupported(node.op().name(), " has no form in ONNX");
   for (const Value* result : node.results()) {
     ValueName& name = results.at(result->index());

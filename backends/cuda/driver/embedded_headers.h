@@ -9,7 +9,7 @@ struct EmbeddedHeader {
   const char* text;
 };
 
-// Every .cuh file under backends/cuda, and ops/scalar_functions.h, as they were at build time.
+// Every .cuh file under backends/cuda and the headers of ops that they include, as built.
 std::span<const EmbeddedHeader> embedded_headers();
 
 }  // namespace fuseline::cuda
