@@ -35,8 +35,6 @@ struct OpTraits {
   bool only_moves = false;
   // Its work can be far more than its tensors suggest, so constant folding leaves it to back ends.
   bool is_costly = false;
-  // It is sequential by nature, and its `evaluate` is its kernel: a GPU leaves it to the host.
-  bool runs_on_host = false;
 };
 
 // A guess that each channel of a value lies about `spread` from `center`. Both are float32 weights.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "graph/host_tensor.h"
 #include "graph/interpret.h"
@@ -160,6 +161,24 @@ void TopK::evaluate(const Evaluation& evaluation) const {
       set_integer(evaluation.results[1], next, order[i].second);
     }
   }
+}
+
+Types RowOrder::infer(const Types& operands) {
+  require_operand_count(operands, 1);
+  require_equal(operands[0].rank(), 2, "ranks");
+  return {{ElementType::kInt64, {operands[0].shape[0]}}};
+}
+
+void RowOrder::evaluate(const Evaluation& evaluation) {
+  const Extents keys = sort_keys(evaluation.operands[0]);
+  const std::int64_t width = evaluation.operands[0].shape()[1];
+  const std::span<std::int64_t> order = evaluation.results[0].values<std::int64_t>();
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](std::int64_t a, std::int64_t b) {
+    const std::span<const std::int64_t> row = std::span(keys).subspan(a * width, width);
+    const auto [own, other] = std::mismatch(row.begin(), row.end(), keys.begin() + b * width);
+    return own != row.end() ? *own < *other : a < b;
+  });
 }
 
 Types CumSum::infer(const Types& operands) {

@@ -54,6 +54,14 @@ struct TopK {
   void evaluate(const Evaluation& evaluation) const;
 };
 
+// The int64 numbers of a matrix's rows, in rising lexicographic order. Equal rows keep their order.
+// NaN equals itself here, and sorts above every number.
+struct RowOrder {
+  static std::string name() { return "RowOrder"; }
+  static Types infer(const Types& operands);
+  static void evaluate(const Evaluation& evaluation);
+};
+
 // Each element plus all before it in its row (the last axis). Reals sum in float32 or better.
 struct CumSum {
   static std::string name() { return "CumSum"; }

@@ -2,8 +2,8 @@
 
 #include "ops/division.h"
 #include "ops/movement.h"
-#include "ops/selection.h"
 #include "ops/source.h"
+#include "ops/suppression.h"
 
 namespace fuseline {
 

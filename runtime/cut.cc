@@ -14,7 +14,7 @@
 namespace fuseline {
 namespace {
 
-// A turn is when a node runs. Even turns are the device's and odd ones the host's.
+// A turn is the number of the stage in which a node runs.
 constexpr int kBeforeAnyTurn = -1;
 
 // Whether each part that reads the node's result has a copy of the node.
@@ -30,7 +30,7 @@ bool is_small(const Value* value) {
 
 class Cutter {
  public:
-  Cutter(const Graph& graph, bool has_gpu) : graph_(graph), has_gpu_(has_gpu) {
+  explicit Cutter(const Graph& graph) : graph_(graph) {
     for (const Value* input : graph.inputs()) slots_[input] = cut_.slots++;
     find_first_turns();
     find_last_turns();
@@ -60,7 +60,6 @@ class Cutter {
     }
     for (const auto& [draft, value] : sizes) draft->part.graph.add_output("size", value);
     for (auto& [turn, draft] : drafts_) {
-      draft.part.runs_on_host = turn % 2 == 1;
       draft.part.graph.tidy();
       cut_.stages.push_back(std::move(draft.part));
     }
@@ -75,12 +74,6 @@ class Cutter {
 
   [[nodiscard]] int first_turn_of(const Value* value) const {
     return value->producer() != nullptr ? first_turns_.at(value->producer()) : 0;
-  }
-
-  // `turn`, or the one beside it in `direction` if it is the other processor's.
-  [[nodiscard]] int own_turn(const Node& node, int turn, int direction) const {
-    const bool is_for_host = has_gpu_ && node.op().traits().runs_on_host;
-    return is_for_host == (turn % 2 == 1) ? turn : turn + direction;
   }
 
   void find_first_turns() {
@@ -105,7 +98,7 @@ class Cutter {
       const bool is_formula = turn == kBeforeAnyTurn && node->op().regions().empty() &&
                               !draws_random_numbers(*node) &&
                               std::ranges::all_of(node->results(), is_small);
-      first_turns_[node] = is_formula ? turn : own_turn(*node, std::max(turn, unguarded), 1);
+      first_turns_[node] = is_formula ? turn : std::max(turn, unguarded);
       if (guards.contains(node) && !is_formula) unguarded = first_turns_[node] + 1;
     }
   }
@@ -114,7 +107,6 @@ class Cutter {
     const auto need_by = [&](const Value* value, int turn) {
       const Node* node = value->producer();
       if (node == nullptr) return;
-      turn = own_turn(*node, turn, -1);
       int& entry = turns_.try_emplace(node, turn).first->second;
       entry = std::min(entry, turn);
     };
@@ -122,7 +114,7 @@ class Cutter {
       const int turn = first_turn_of(value);
       if (turn == kBeforeAnyTurn) continue;
       need_by(value, turn);
-      last_turn_ = std::max(last_turn_, turn + 2 - turn % 2);
+      last_turn_ = std::max(last_turn_, turn + 1);
     }
     for (const Value* output : graph_.outputs()) need_by(output, last_turn_);
     for (const Node* node : std::views::reverse(graph_.nodes())) {
@@ -181,7 +173,6 @@ class Cutter {
   }
 
   const Graph& graph_;
-  const bool has_gpu_;
   Cut cut_;
   std::map<int, Draft> drafts_;  // By their turns.
   int last_turn_ = 0;
@@ -192,6 +183,6 @@ class Cutter {
 
 }  // namespace
 
-Cut cut_at_computed_sizes(const Graph& graph, bool has_gpu) { return Cutter(graph, has_gpu).cut(); }
+Cut cut_at_computed_sizes(const Graph& graph) { return Cutter(graph).cut(); }
 
 }  // namespace fuseline

@@ -17,7 +17,6 @@ struct GraphPart {
   // whole graph's.
   std::vector<int> outputs;
   std::vector<std::string> sizes;
-  bool runs_on_host = false;
 };
 
 struct Cut {
@@ -29,8 +28,7 @@ struct Cut {
 };
 
 // A size is computed in the first stage that can, so there are few. Any other node goes into the
-// last that it can, so most of a model is still fused as one graph. With `has_gpu`, the ops that
-// run on the host get stages of their own.
-Cut cut_at_computed_sizes(const Graph& graph, bool has_gpu);
+// last that it can, so most of a model is still fused as one graph.
+Cut cut_at_computed_sizes(const Graph& graph);
 
 }  // namespace fuseline

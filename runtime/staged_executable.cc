@@ -30,17 +30,11 @@ double bytes_of(const Value* value, const Sizes& sizes) {
   return bytes;
 }
 
-EngineOptions options_on_host(EngineOptions options) {
-  options.backend.passes.target = Target();
-  return options;
-}
-
 }  // namespace
 
 CompiledGraph StagedExecutable::compile(const Graph& graph, const EngineOptions& options) {
-  const bool has_gpu = options.backend.passes.target.device == Device::kCuda;
   std::unique_ptr<StagedExecutable> stages(
-      new StagedExecutable(cut_at_computed_sizes(graph, has_gpu), graph, options));
+      new StagedExecutable(cut_at_computed_sizes(graph), graph, options));
   CompiledGraph compiled = {stages->whole_, stages->weights_};
   for (const Stage& stage : stages->stages_) {
     std::ranges::copy(stage.compiled.remarks, std::back_inserter(compiled.remarks));
@@ -51,12 +45,12 @@ CompiledGraph StagedExecutable::compile(const Graph& graph, const EngineOptions&
 
 StagedExecutable::StagedExecutable(Cut cut, const Graph& graph, const EngineOptions& options)
     : formulas_(std::move(cut.formulas)),
+      device_(options.device()),
       memory_limit_(options.backend.memory_limit),
       deferred_error_(options.backend.deferred_error) {
   for (GraphPart& part : cut.stages) {
-    const EngineOptions own = part.runs_on_host ? options_on_host(options) : options;
-    stages_.push_back({compile_graph(std::move(part.graph), own), own.device(), part.inputs,
-                       part.outputs, part.sizes});
+    stages_.push_back(
+        {compile_graph(std::move(part.graph), options), part.inputs, part.outputs, part.sizes});
     data_symbols_.insert(part.sizes.begin(), part.sizes.end());
     std::ranges::copy(stages_.back().compiled.weights, std::back_inserter(weights_));
   }
@@ -137,7 +131,7 @@ bool StagedExecutable::bind(Sizes& sizes) const {
 bool StagedExecutable::run_until_sizes_are_known(Progress& progress, SizeFacts& facts) const {
   auto& [tensors, sizes, stream, random_key] = progress;
   try {
-    if (stream) synchronize(stages_.back().device, *stream);
+    if (stream) synchronize(device_, *stream);
   } catch (const Error& error) {
     throw Error(error.code(), absl::StrCat("the model has sizes that its data decides, and ",
                                            "a call waits for them: ", error.what()));
@@ -148,7 +142,7 @@ bool StagedExecutable::run_until_sizes_are_known(Progress& progress, SizeFacts& 
     for (const Value* output : stage.compiled.graph->outputs()) {
       const bool is_size = outputs.size() >= stage.outputs.size();
       outputs.push_back(pool_->take(output->element(), evaluate(output->shape(), sizes),
-                                    is_size ? DeviceId() : stage.device));
+                                    is_size ? DeviceId() : device_));
     }
     auto output = outputs.begin();
     for (const int slot : stage.outputs) tensors[slot] = *output++;
@@ -232,9 +226,9 @@ void StagedExecutable::run_stage(const Stage& stage, const Call& call) const {
   own.inputs = inputs;
   own.held_bytes = held_bytes(call.inputs);
   try {
-    run_call(*stage.compiled.executable, stage.device.type, own);
+    run_call(*stage.compiled.executable, device_.type, own);
     if (!waits() || !call.stream) return;
-    synchronize(stage.device, *call.stream);
+    synchronize(device_, *call.stream);
     deferred_error_->report();
   } catch (...) {
     pool_->distrust();

@@ -50,7 +50,6 @@ class StagedExecutable final : public Executable {
  private:
   struct Stage {
     CompiledGraph compiled;
-    DeviceId device;
     std::vector<int> inputs;  // These three as in GraphPart.
     std::vector<int> outputs;
     std::vector<std::string> sizes;
@@ -75,6 +74,7 @@ class StagedExecutable final : public Executable {
   std::vector<Tensor> weights_;
   int given_ = 0;  // The slots of inputs and weights, which come first.
   int slots_ = 0;
+  DeviceId device_;
   std::int64_t memory_limit_;
   std::shared_ptr<DeferredError> deferred_error_;
   std::shared_ptr<ValuePool> pool_ = std::make_shared<ValuePool>();

@@ -12,6 +12,7 @@
 #include "ops/indexing.h"
 #include "ops/recurrent.h"
 #include "ops/regions.h"
+#include "ops/suppression.h"
 #include "passes/attention/body.h"
 #include "passes/matmul/body.h"
 #include "passes/outer_product/body.h"
@@ -40,9 +41,11 @@ std::unique_ptr<Lowering> lower(const Node& node, const LoweringContext& context
   if (node.as<Gather>() != nullptr) return lower_gather(node);
   if (node.as<Scatter>() != nullptr) return lower_scatter(node);
   if (node.as<TopK>() != nullptr) return lower_top_k(node);
+  if (node.as<RowOrder>() != nullptr) return lower_row_order(node);
   if (node.as<CumSum>() != nullptr) return lower_cumulative_sum(node);
   if (fusion_body(node, kColumnScanFusion) != nullptr) return lower_column_scan(node);
   if (node.as<TruePlaces>() != nullptr) return lower_true_places();
+  if (node.as<SuppressOverlaps>() != nullptr) return lower_suppression(node, context);
   if (node.as<AlignRegions>() != nullptr) return lower_align_regions(node);
   if (node.as<Determinant>() != nullptr) return lower_determinant(node);
   if (suits_fourier_kernel(node)) return lower_fourier(node);

@@ -36,10 +36,12 @@ std::unique_ptr<Lowering> lower_recurrent_stack(const Node& node, const Lowering
 std::unique_ptr<Lowering> lower_gather(const Node& node);
 std::unique_ptr<Lowering> lower_scatter(const Node& node);
 std::unique_ptr<Lowering> lower_top_k(const Node& node);
+std::unique_ptr<Lowering> lower_row_order(const Node& node);
 std::unique_ptr<Lowering> lower_cumulative_sum(const Node& node);
 std::unique_ptr<Lowering> lower_column_scan(const Node& node);
 std::unique_ptr<Lowering> lower_true_places();
 
+std::unique_ptr<Lowering> lower_suppression(const Node& node, const LoweringContext& context);
 std::unique_ptr<Lowering> lower_align_regions(const Node& node);
 std::unique_ptr<Lowering> lower_checked_divisor(const Node& node);
 std::unique_ptr<Lowering> lower_determinant(const Node& node);

@@ -49,6 +49,9 @@ struct NodePlanner {
     return packed_in(plan.memory, weights);
   }
   void add(Action action) const { plan.steps.emplace_back(&node, std::move(action)); }
+  void add_all(std::vector<KernelLaunch> launches) const {
+    for (KernelLaunch& launch : launches) add(std::move(launch));
+  }
 };
 
 class Lowering {

@@ -1,9 +1,8 @@
 // Ops whose results have a size that only the data can tell.
-#include "ops/selection.h"
-
 #include <limits>
 
 #include "ops/indexing.h"
+#include "ops/suppression.h"
 #include "serialization/converters/converters.h"
 #include "serialization/converters/lowerings.h"
 #include "serialization/import/scope.h"
@@ -64,45 +63,58 @@ Values convert_compress(Conversion& node) {
   return {lower_take(node, x, nonzero_offsets(node, condition), axis)};
 }
 
-// Unique's results for a vector. It is sorted, so equal elements form runs, the earliest first.
-Values unique_elements(Conversion& node, Value* x) {
-  using enum PointwiseKind;
-  const Dim length = x->shape()[0];
-  const Values ranked = node.emit_all(TopK{length, /*largest=*/false}, {x});
-  Value* sorted = ranked[0];
-  Value* places = node.iota(length);
-  Value* before = lower_take(node, sorted, node.unary(kRelu, node.sub(places, node.size(1))), 0);
-  // NaN comes last, and equals itself here.
-  Value* differs = node.pointwise(
-      kAnd, {node.unary(kNot, node.equal(sorted, before)), node.equal(before, before)});
-  Value* opens = node.pointwise(kOr, {differs, node.equal(places, node.size(0))});
-  Value* starts = nonzero_offsets(node, opens);
-  const Dim count = starts->shape()[0];
-  Value* bounds = node.concat({starts, node.reshape(node.size(length), {1})}, 0);
-  Value* counts = node.sub(node.slice(bounds, 0, 1, count), starts);
-  Value* firsts = lower_take(node, ranked[1], starts, 0);
-  Value* runs = node.emit(CumSum(), {node.cast(opens, ElementType::kInt64)});
-  runs = node.sub(runs, node.size(1));
-  if (!node.flag("sorted", true)) {
-    const Values by_first = node.emit_all(TopK{count, /*largest=*/false}, {firsts});
-    firsts = by_first[0];
-    counts = lower_take(node, counts, by_first[1], 0);
-    runs =
-        lower_take(node, node.emit(Scatter{0}, {firsts, by_first[1], node.iota(count)}), runs, 0);
+// The rows of a matrix in rising order, and where each came from.
+std::pair<Value*, Value*> sorted_rows(Conversion& node, Value* rows) {
+  if (rows->shape()[1] == 1) {
+    const Values ranked =
+        node.emit_all(TopK{rows->shape()[0], /*largest=*/false}, {as_vector(node, rows)});
+    return {node.reshape(ranked[0], rows->shape()), ranked[1]};
   }
-  return {lower_take(node, x, firsts, 0), firsts, node.emit(Scatter{0}, {runs, ranked[1], runs}),
-          counts};
+  Value* order = node.emit(RowOrder(), {rows});
+  return {lower_take_in_range(node, rows, order, 0), order};
 }
 
+// Whether each row is the first, or differs from the one before it. NaN equals itself here.
+Value* opens_run(Conversion& node, Value* rows) {
+  using enum PointwiseKind;
+  const Dim firsts = min(rows->shape()[0], 1);
+  const Dim pairs = rows->shape()[0] - firsts;
+  Value* before = node.slice(rows, 0, 0, pairs);
+  Value* after = node.slice(rows, 0, firsts, pairs);
+  Value* differs = node.unary(kNot, node.equal(before, after));
+  if (is_real(rows->element())) {
+    Value* has_number = node.pointwise(kOr, {node.equal(before, before), node.equal(after, after)});
+    differs = node.pointwise(kAnd, {differs, has_number});
+  }
+  if (rows->shape()[1] != 1) differs = node.reduce(ReduceKind::kMax, differs, {1});
+  return node.concat({node.filled(ElementType::kBool, {firsts}, 1), as_vector(node, differs)}, 0);
+}
+
+// Each slice along the axis is a row. Once they are sorted, equal ones form runs, the earliest
+// first. The values alone do not need to know where a row came from.
 Values convert_unique(Conversion& node) {
   const auto [x, axis] = input_and_axis(node);
-  if (x->rank() == 1) return unique_elements(node, x);
-  Value* rows = node.move_axis(x, axis, 0);
-  rows = node.reshape(rows, {rows->shape()[0], size_between(rows, 1, rows->rank())});
-  const Values found = node.emit_all(DistinctRows{node.flag("sorted", true)}, {rows});
-  const Dim count = node.known_size(found[3]);
-  Value* firsts = node.slice(found[0], 0, 0, count);
-  return {lower_take(node, x, firsts, axis), firsts, found[1], node.slice(found[2], 0, 0, count)};
+  Value* slices = node.move_axis(x, axis, 0);
+  Shape shape = slices->shape();
+  const Dim length = shape[0];
+  const auto [sorted, order] =
+      sorted_rows(node, node.reshape(slices, {length, size_between(slices, 1, slices->rank())}));
+  Value* opens = opens_run(node, sorted);
+  Value* starts = nonzero_offsets(node, opens);
+  const Dim count = shape[0] = starts->shape()[0];
+  Value* bounds = node.concat({starts, node.reshape(node.size(length), {1})}, 0);
+  Value* counts = node.sub(node.slice(bounds, 0, 1, count), starts);
+  Value* runs = node.emit(CumSum(), {node.cast(opens, ElementType::kInt64)});
+  runs = node.sub(runs, node.size(1));
+  const auto take = [&](Value* from, Value* at) { return lower_take_in_range(node, from, at, 0); };
+  if (!node.flag("sorted", true)) {
+    Value* by_first = node.emit_all(TopK{count, /*largest=*/false}, {take(order, starts)})[1];
+    starts = take(starts, by_first);
+    counts = take(counts, by_first);
+    runs = take(node.emit(Scatter{0}, {by_first, by_first, node.iota(count)}), runs);
+  }
+  return {node.move_axis(node.reshape(take(sorted, starts), shape), 0, axis), take(order, starts),
+          node.emit(Scatter{0}, {runs, order, runs}), counts};
 }
 
 Values convert_non_max_suppression(Conversion& node) {

@@ -38,13 +38,21 @@ BODIES = {
     "saturation": ("y = QuantizeLinear(a, step)", ["float32"]),
     "layer norm": ("y = LayerNormalization(a, b)", REALS),
     "hyperbolic": ("p = Softsign(a) q = Atanh(p) y = Sinh(q)", ["float64"]),
+    "unique": ("y = Unique(a)", ["int8", "float32"]),
+    "regions": (
+        "x = Unsqueeze(a, last) rois = ReduceSum<keepdims = 0>(b, one)"
+        " y = RoiAlign<output_height = 2, spatial_scale = 0.5>(x, rois, images)",
+        REALS,
+    ),
     "log sigmoid": ("p = Sigmoid(a) y = Log(p)", REALS),
 }
 CONSTANTS = {
     "pads": [0, 1, 2, 0, 2, 1],
     "last": [-1],
     "axis": 1,
+    "one": [1],
     "two": [2],
+    "images": [1, 0],
     "step": np.float32(0.01),
 }
 

@@ -223,6 +223,20 @@ def test_unique_elements(device, dtype, length, is_sorted):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+@pytest.mark.parametrize("shape", [(700, 3, 2), (3, 700, 1), (1, 1, 40), (5, 1, 1)])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("is_sorted", [0, 1])
+def test_unique_slices(device, shape, axis, is_sorted):
+    x = np.round(normal(*shape)).astype(np.int32)
+    _, firsts, runs, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(firsts)) if is_sorted else firsts.argsort()
+    model, feeds = one_node("Unique", [x], 4, axis=axis, sorted=is_sorted)
+    results = fuseline.Session(model, device=device).run(feeds)
+    expected = x.take(firsts[order], axis), firsts[order], order.argsort()[runs], counts[order]
+    for result, wanted in zip(results.values(), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
 @pytest.mark.parametrize("points", [1, 2, 7, 30, 34, 400, 512, 1001, 2048])
 @pytest.mark.parametrize("transform", ["fft", "ifft", "rfft", "irfft", "real fft"])
 def test_fourier_transforms(device, points, transform):
@@ -251,9 +265,12 @@ def test_non_zero_of_a_long_row(device, length):
     expect_results({"y0": np.array(x.nonzero())}, *one_node("NonZero", [x]), device)
 
 
-def test_non_max_suppression_of_many_boxes(device):
-    boxes = np.abs(normal(2, 600, 2, 2)).cumsum(2).reshape(2, 600, 4)
-    inputs = [boxes, normal(2, 3, 600), Weight([500]), Weight(np.float32([0.5]))]
+@pytest.mark.parametrize(
+    ("classes", "count", "most"), [(3, 600, 500), (1, 40_000, 2**62), (80, 5000, 200)]
+)
+def test_non_max_suppression_of_many_boxes(device, classes, count, most):
+    boxes = np.abs(normal(2, count, 2, 2)).cumsum(2).reshape(2, count, 4)
+    inputs = [boxes, normal(2, classes, count), Weight([most]), Weight(np.float32([0.5]))]
     expect_like_onnx_runtime(*one_node("NonMaxSuppression", inputs), device)
 
 

@@ -87,8 +87,6 @@ class NodeProfiler {
 
   // Nodes must come in the graph's order.
   NodeProfile run(const Node& node, bool timed) {
-    BackendOptions options = options_;
-    if (node.op().traits().runs_on_host) options.passes.target = Target();
     const auto alone = std::make_shared<Graph>();
     std::vector<Tensor> inputs;
     Values operands;
@@ -110,10 +108,8 @@ class NodeProfiler {
       live_[result] = {outputs.back(), result->users().size()};
     }
 
-    const std::unique_ptr<Executable> executable = make_executable(alone, options);
-    const auto call = [&] {
-      run_call(*executable, options.passes.target.device, {sizes_, inputs, outputs, Stream()});
-    };
+    const std::unique_ptr<Executable> executable = make_executable(alone, options_);
+    const auto call = [&] { run_call(*executable, device(), {sizes_, inputs, outputs, Stream()}); };
     if (!timed) {
       call();
       return {};

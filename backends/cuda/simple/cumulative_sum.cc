@@ -28,10 +28,8 @@ class CumulativeSumLowering final : public Lowering {
 
   void plan(const NodePlanner& planner) const override {
     const Location scratch = scratch_bytes(planner.sizes) > 0 ? planner.scratch() : Location();
-    for (KernelLaunch& launch : scan_.launches(row_extents(node_.result(), planner.sizes),
-                                               planner.operand(0), planner.result(0), scratch)) {
-      planner.add(std::move(launch));
-    }
+    planner.add_all(scan_.launches(row_extents(node_.result(), planner.sizes), planner.operand(0),
+                                   planner.result(0), scratch));
   }
 
  private:

@@ -1,12 +1,13 @@
 // TopK narrows each row down to its best candidates for as long as that at least halves it, and
 // sorts the rest. kernels/top_k has the steps.
+#include "backends/cuda/simple/top_k.h"
+
 #include <algorithm>
 #include <array>
 #include <bit>
 
 #include "backends/cuda/dispatch.h"
 #include "backends/cuda/plan/divisor.h"
-#include "backends/cuda/simple/cumulative_sum.h"
 #include "backends/cuda/simple/simple_kernel.h"
 #include "ops/indexing.h"
 
@@ -22,29 +23,16 @@ constexpr std::int64_t kRadixTile = 4096;
 constexpr int kRadixBits = 8;
 constexpr int kRadixDigits = 1 << kRadixBits;
 
-struct TopKKernels {
-  explicit TopKKernels(const Node& node)
-      : declarations(declare_type("Element", node.operand(0)->element()) +
-                     declare_flag("kLargest", node.as<TopK>()->largest)) {}
-
-  std::string declarations;
-  std::shared_ptr<const Kernel> keep_first = configured_kernel("top_k/keep_first", declarations);
-  std::shared_ptr<const Kernel> keep_best = configured_kernel("top_k/keep_best", declarations);
-  std::shared_ptr<const Kernel> sort = configured_kernel("top_k/sort_short_rows", declarations);
-  std::shared_ptr<const Kernel> count = configured_kernel("top_k/count_digits", declarations);
-  std::shared_ptr<const Kernel> move = configured_kernel("top_k/move_by_digit", declarations);
-  RowScan scan{ElementType::kInt64};
-};
+}  // namespace
 
 // The launches for one set of sizes. Candidates are a pair of locations: values and positions.
-class TopKSteps {
+class RowRanking::Planner {
  public:
-  TopKSteps(const TopKKernels& kernels, const Node& node, const Sizes& sizes, Location input,
-            Locations results, Location scratch)
-      : kernels_(kernels),
-        element_bytes_(size_of(node.operand(0)->element())),
-        count_(node.as<TopK>()->count.evaluate(sizes)),
-        rows_(row_extents(node.operand(0), sizes)),
+  Planner(const RowRanking& ranking, RowExtents rows, std::int64_t count, Location input,
+          Locations results, Location scratch)
+      : ranking_(ranking),
+        count_(count),
+        rows_(rows),
         current_{input, input},
         results_(std::move(results)),
         scratch_(scratch) {
@@ -67,8 +55,8 @@ class TopKSteps {
   }
 
   Locations reserve_candidates(std::int64_t length) {
-    return {reserve(rows_.count * length * element_bytes_),
-            reserve(rows_.count * length * size_of(ElementType::kInt64))};
+    return {reserve(rows_.count * length * ranking_.element_bytes_),
+            reserve(rows_.count * length * ranking_.position_bytes_)};
   }
 
   // The argument for RowSizes.
@@ -89,7 +77,7 @@ class TopKSteps {
 
   void keep_firsts() {
     const RowParts parts(rows_, 1 << 30);
-    advance(kernels_.keep_first, parts.count == 1 ? results_ : reserve_candidates(parts.count),
+    advance(ranking_.keep_first_, parts.count == 1 ? results_ : reserve_candidates(parts.count),
             parts.count, rows_.count * parts.count * parts.lanes, 128,
             {pack_divisors({parts.count}), static_cast<std::int32_t>(parts.length), parts.lanes});
   }
@@ -105,7 +93,7 @@ class TopKSteps {
     const std::int64_t parts = ceil_div(rows_.length, part_length);
     const std::int64_t kept =
         rows_.length / part_length * count_ + std::min(rows_.length % part_length, count_);
-    advance(kernels_.keep_best, reserve_candidates(kept), kept, rows_.count * parts * 32 * warps,
+    advance(ranking_.keep_best_, reserve_candidates(kept), kept, rows_.count * parts * 32 * warps,
             32 * warps, {pack_divisors({parts}), static_cast<std::int32_t>(count_)})
         .shared_bytes = static_cast<int>(count_) * size_of(ElementType::kUInt16);
   }
@@ -114,9 +102,10 @@ class TopKSteps {
     const std::int32_t row_bits = std::bit_width(static_cast<unsigned>(rows_.length - 1));
     const std::int64_t entries = std::max(1 << row_bits, 1024);
     const std::int64_t threads = entries / kSortedByAThread;
-    advance(kernels_.sort, results_, count_, ceil_div(rows_.count << row_bits, entries) * threads,
+    advance(ranking_.sort_, results_, count_, ceil_div(rows_.count << row_bits, entries) * threads,
             threads, {row_bits})
-        .shared_bytes = static_cast<int>(entries + threads) * 2 * std::max(element_bytes_, 2);
+        .shared_bytes =
+        static_cast<int>(entries + threads) * 2 * std::max(ranking_.element_bytes_, 2);
   }
 
   void sort_by_digits() {
@@ -126,23 +115,22 @@ class TopKSteps {
     const Location counts = reserve(threads * size_of(ElementType::kInt64));
     const Location totals = reserve(RowScan::scratch_bytes(tallies));
     std::array<Locations, 2> buffers;  // They take turns.
-    for (int byte = 0; byte < element_bytes_; ++byte) {
-      const bool is_last = byte + 1 == element_bytes_;
+    for (int byte = 0; byte < ranking_.element_bytes_; ++byte) {
+      const bool is_last = byte + 1 == ranking_.element_bytes_;
       if (byte < 2 && !is_last) buffers.at(byte) = reserve_candidates(rows_.length);
       const std::int64_t kept = is_last ? count_ : rows_.length;
       const std::int32_t shift = byte * kRadixBits;
       launches.push_back(launch_of_threads(
-          kernels_.count, threads,
+          ranking_.count_, threads,
           {current_[0], counts, row_sizes(kept), pack_divisors({tiles}), shift}, kRadixDigits));
-      std::ranges::move(kernels_.scan.launches(tallies, counts, counts, totals),
+      std::ranges::move(ranking_.scan_.launches(tallies, counts, counts, totals),
                         std::back_inserter(launches));
-      advance(kernels_.move, is_last ? results_ : buffers.at(byte % 2), kept, threads, kRadixDigits,
-              {pack_divisors({tiles}), shift, counts});
+      advance(ranking_.move_, is_last ? results_ : buffers.at(byte % 2), kept, threads,
+              kRadixDigits, {pack_divisors({tiles}), shift, counts});
     }
   }
 
-  const TopKKernels& kernels_;
-  int element_bytes_;
+  const RowRanking& ranking_;
   std::int64_t count_;
   RowExtents rows_;
   Locations current_;  // The input has no positions, and stands in their place.
@@ -150,41 +138,66 @@ class TopKSteps {
   Location scratch_;
 };
 
+RowRanking::RowRanking(ElementType type, bool largest, bool has_positions)
+    : element_bytes_(size_of(type)),
+      position_bytes_(has_positions ? size_of(ElementType::kInt64) : 0),
+      declarations_(declare_type("Element", type) + declare_flag("kLargest", largest) +
+                    declare_flag("kHasPositions", has_positions)),
+      keep_first_(configured_kernel("top_k/keep_first", declarations_)),
+      keep_best_(configured_kernel("top_k/keep_best", declarations_)),
+      sort_(configured_kernel("top_k/sort_short_rows", declarations_)),
+      count_(configured_kernel("top_k/count_digits", declarations_)),
+      move_(configured_kernel("top_k/move_by_digit", declarations_)) {}
+
+std::vector<std::shared_ptr<const Kernel>> RowRanking::kernels(const Value* input,
+                                                               const Dim& count) const {
+  if (count == 1) return {keep_first_};
+  if (!count.is_constant() || !is_static(input->shape())) {
+    return {keep_first_, keep_best_, sort_, count_, move_, scan_.kernel()};
+  }
+  std::vector<std::shared_ptr<const Kernel>> used;
+  std::ranges::transform(launches(row_extents(input, {}), count.constant(), {}, Locations(2), {}),
+                         std::back_inserter(used), &KernelLaunch::kernel);
+  return used;
+}
+
+std::int64_t RowRanking::scratch_bytes(RowExtents rows, std::int64_t count) const {
+  return Planner(*this, rows, count, {}, Locations(2), {}).scratch_bytes;
+}
+
+std::vector<KernelLaunch> RowRanking::launches(RowExtents rows, std::int64_t count, Location input,
+                                               Locations results, Location scratch) const {
+  return Planner(*this, rows, count, input, std::move(results), scratch).launches;
+}
+
+namespace {
+
 class TopKLowering final : public Lowering {
  public:
-  explicit TopKLowering(const Node& node) : node_(node), kernels_(node) {}
+  explicit TopKLowering(const Node& node)
+      : node_(node),
+        op_(*node.as<TopK>()),
+        ranking_(node.operand(0)->element(), op_.largest, node.result(1)->is_used()) {}
 
   [[nodiscard]] std::vector<std::shared_ptr<const Kernel>> kernels() const override {
-    const Dim& count = node_.as<TopK>()->count;
-    if (count == 1) return {kernels_.keep_first};
-    if (!count.is_constant() || !is_static(node_.operand(0)->shape())) {
-      return {kernels_.keep_first, kernels_.keep_best, kernels_.sort,
-              kernels_.count,      kernels_.move,      kernels_.scan.kernel()};
-    }
-    std::vector<std::shared_ptr<const Kernel>> used;
-    std::ranges::transform(unplaced_steps({}).launches, std::back_inserter(used),
-                           &KernelLaunch::kernel);
-    return used;
+    return ranking_.kernels(node_.operand(0), op_.count);
   }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Sizes& sizes) const override {
-    return unplaced_steps(sizes).scratch_bytes;
+    return ranking_.scratch_bytes(row_extents(node_.operand(0), sizes), op_.count.evaluate(sizes));
   }
 
   void plan(const NodePlanner& planner) const override {
-    TopKSteps steps(kernels_, node_, planner.sizes, planner.operand(0),
-                    {planner.result(0), planner.result(1)},
-                    scratch_bytes(planner.sizes) > 0 ? planner.scratch() : Location());
-    for (KernelLaunch& launch : steps.launches) planner.add(std::move(launch));
+    planner.add_all(ranking_.launches(
+        row_extents(node_.operand(0), planner.sizes), op_.count.evaluate(planner.sizes),
+        planner.operand(0), {planner.result(0), planner.result(1)},
+        scratch_bytes(planner.sizes) > 0 ? planner.scratch() : Location()));
   }
 
  private:
-  [[nodiscard]] TopKSteps unplaced_steps(const Sizes& sizes) const {
-    return {kernels_, node_, sizes, {}, Locations(2), {}};
-  }
-
   const Node& node_;
-  TopKKernels kernels_;
+  const TopK& op_;
+  RowRanking ranking_;
 };
 
 }  // namespace

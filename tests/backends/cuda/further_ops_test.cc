@@ -4,11 +4,14 @@
 
 #include "graph/host_tensor.h"
 #include "ops/builder.h"
+#include "ops/contract.h"
 #include "ops/control_flow.h"
 #include "ops/determinant.h"
 #include "ops/division.h"
 #include "ops/fourier.h"
 #include "ops/indexing.h"
+#include "ops/regions.h"
+#include "ops/suppression.h"
 #include "ops/window.h"
 #include "tests/backends/cuda/plans.h"
 #include "tests/support/conformance.h"
@@ -115,8 +118,28 @@ TEST(FurtherOpsPlan, IndexingKernelsCompile) {
   for (const ElementType type : {kFloat16, kFloat64}) {
     expect_kernels_compile(one_op_graph(TopK{2}, {{type, {4, Dim::symbol("n")}}}));
   }
+  expect_kernels_compile(one_op_graph(RowOrder{}, {data}));
   expect_kernels_compile(one_op_graph(CumSum{}, {{kInt8, {4, 5}}}));
   expect_kernels_compile(one_op_graph(TruePlaces{3}, {{kBool, {5}}}));
+}
+
+TEST(FurtherOpsPlan, TheMatmulOfBytesCompiles) {
+  Contract product = {"ik", "kj", "ij"};
+  product.result_type = kInt32;
+  expect_kernels_compile(one_op_graph(product, {{kInt8, {256, 256}}, {kInt8, {256, 256}}}));
+}
+
+TEST(FurtherOpsPlan, DetectionKernelsCompile) {
+  const Dim n = Dim::symbol("n");
+  const Type threshold = {kFloat32, {}};
+  expect_kernels_compile(one_op_graph(
+      SuppressOverlaps{n}, {{kFloat32, {1, n, 4}}, {kFloat32, {1, 2, n}}, threshold, threshold}));
+  for (const ElementType type : {kFloat32, kFloat64}) {
+    for (const std::int64_t samples : {0, 2}) {
+      expect_kernels_compile(one_op_graph(AlignRegions{.bins = {7, 7}, .samples = samples},
+                                          {{type, {1, 8, 9, 9}}, {type, {3, 4}}, {kInt64, {3}}}));
+    }
+  }
 }
 
 TEST(FurtherOpsPlan, TransformsAndDeterminantsCompile) {

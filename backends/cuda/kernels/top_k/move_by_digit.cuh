@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(kDigits)
   for (int i = 0; i < kThreadValues; ++i) {
     const unsigned slot = own_tallies[digit_at(i)] + ranks[i];
     sorted[slot] = values[i];
-    origins[slot] = tile.place(i);
+    if (kHasPositions) origins[slot] = tile.place(i);
   }
   __syncthreads();
 
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(kDigits)
     const int64_t rank = distances[tile.digit_of(sorted[slot])] + slot;
     if (slot >= tile.length || rank >= sizes.kept) continue;
     to.values[tile.row * sizes.kept + rank] = sorted[slot];
-    to.positions[tile.row * sizes.kept + rank] = positions[i];
+    if (kHasPositions) to.positions[tile.row * sizes.kept + rank] = positions[i];
   }
 }
 

@@ -61,6 +61,13 @@ TEST(GpuLongRows, WholeSorts) {
   }
 }
 
+TEST(GpuLongRows, ValuesWithoutTheirPositions) {
+  Sketch g;
+  Value* x = g.input(kFloat32, {g.n, g.m});
+  for (const Dim& count : {Dim(1), Dim(5), g.m}) g.output(g.emit(TopK{count}, {x}));
+  g.check({{9, 33}, {2, 4097}, {1, 30'001}});
+}
+
 TEST(GpuLongRows, ExtremeValuesKeepTheirOrder) {
   constexpr double kEndless = std::numeric_limits<double>::infinity();
   constexpr double kNoNumber = std::numeric_limits<double>::quiet_NaN();

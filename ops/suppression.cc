@@ -1,24 +1,13 @@
-#include "ops/selection.h"
+#include "ops/suppression.h"
 
 #include <algorithm>
 #include <array>
-#include <functional>
-#include <numeric>
 
 #include "graph/host_tensor.h"
 #include "graph/interrupt.h"
-#include "ops/sort_keys.h"
 
 namespace fuseline {
 namespace {
-
-// A vector of int64 results, cleared.
-std::span<std::int64_t> cleared_result(const Evaluation& evaluation, int index) {
-  const Tensor& result = evaluation.results[index];
-  const std::span elements(static_cast<std::int64_t*>(result.data()), result.size());
-  std::ranges::fill(elements, 0);
-  return elements;
-}
 
 struct Box {
   float left, right, top, bottom;
@@ -114,7 +103,8 @@ void SuppressOverlaps::evaluate(const Evaluation& evaluation) const {
   const auto most_overlap = static_cast<float>(real_at(evaluation.operands[2], 0));
   const auto least_score = static_cast<float>(real_at(evaluation.operands[3], 0));
   const std::int64_t most = most_per_class.evaluate(evaluation.sizes);
-  const std::span<std::int64_t> offsets = cleared_result(evaluation, 0);
+  const std::span<std::int64_t> offsets = evaluation.results[0].values<std::int64_t>();
+  std::ranges::fill(offsets, 0);
   // The top of the heap is the first of the highest scores.
   const auto comes_later = [&](std::int64_t a, std::int64_t b) {
     return scores[a] < scores[b] || (scores[a] == scores[b] && a > b);
@@ -140,44 +130,6 @@ void SuppressOverlaps::evaluate(const Evaluation& evaluation) const {
     }
   }
   set_integer(evaluation.results[1], 0, count);
-}
-
-Types DistinctRows::infer(const Types& operands) {
-  require_operand_count(operands, 1);
-  require_equal(operands[0].rank(), 2, "ranks");
-  const Type vector = {ElementType::kInt64, {operands[0].shape[0]}};
-  return {vector, vector, vector, {ElementType::kInt64, {}}};
-}
-
-void DistinctRows::evaluate(const Evaluation& evaluation) const {
-  const Extents keys = sort_keys(evaluation.operands[0]);
-  const Extents& shape = evaluation.operands[0].shape();
-  const auto precedes = [&](std::int64_t a, std::int64_t b) {
-    const auto row = [&](std::int64_t at) {
-      return std::span(keys).subspan(at * shape[1], shape[1]);
-    };
-    return std::ranges::lexicographical_compare(row(a), row(b));
-  };
-  Extents order(shape[0]);
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, precedes);
-  std::vector<std::span<const std::int64_t>> groups;  // Of equal rows, the earliest first.
-  for (auto first = order.begin(), end = first; first != order.end(); first = end) {
-    end = std::find_if(first, order.end(), std::bind_front(precedes, *first));
-    std::iter_swap(first, std::min_element(first, end));
-    groups.emplace_back(first, end);
-  }
-  if (!sorted) std::ranges::sort(groups, {}, [](const auto& group) { return group.front(); });
-
-  const std::span<std::int64_t> firsts = cleared_result(evaluation, 0);
-  const std::span<std::int64_t> group_of_row = cleared_result(evaluation, 1);
-  const std::span<std::int64_t> counts = cleared_result(evaluation, 2);
-  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
-    firsts[i] = groups[i].front();
-    counts[i] = std::ssize(groups[i]);
-    for (const std::int64_t row : groups[i]) group_of_row[row] = i;
-  }
-  set_integer(evaluation.results[3], 0, std::ssize(groups));
 }
 
 }  // namespace fuseline
