@@ -4,12 +4,13 @@ A case's name is the op's, and what follows a comma tells cases of one op apart.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import TensorProto
+from op_layer_cases import LAYERS, QUANTIZED, attend, quantize_dynamically
 from op_operands import (
     Case,
     Node,
@@ -49,32 +50,20 @@ from torch import Tensor, nn
 from torch.nn import functional as f
 
 LEFT_OUT = {
-    "it only names or reshapes a tensor": "Constant Flatten Identity Reshape Squeeze Unsqueeze",
-    "it is worked out at import": "BlackmanWindow HammingWindow HannWindow MelWeightMatrix Shape "
-    "Size SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength",
-    "it runs other ops": "If Loop Scan SequenceMap",
-    "it is another spelling of an op that is timed": "CastLike ConcatFromSequence Crop "
-    "RandomNormal RandomUniform Scatter SplitToSequence Upsample",
-    "PyTorch has no GPU kernel for it": "ConvInteger QLinearConv QLinearMatMul ReverseSequence "
-    "com.microsoft.DynamicQuantizeLSTM com.microsoft.DynamicQuantizeMatMul "
-    "com.microsoft.GatherBlockQuantized com.microsoft.MatMulIntegerToFloat "
-    "com.microsoft.MatMulNBits com.microsoft.QAttention com.microsoft.QEmbedLayerNormalization",
-    "it is a whole layer, whose ops are timed": "com.microsoft.Attention "
-    "com.microsoft.EmbedLayerNormalization com.microsoft.GroupQueryAttention",
+    "it is worked out at import": "Constant MelWeightMatrix Shape Size",
+    "it takes or gives a sequence, which a model of one node cannot": "ConcatFromSequence "
+    "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+    "SequenceMap SplitToSequence",
+    "it runs other ops": "If Loop Scan",
 }
-DRAW_AT_RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormalLike", "RandomUniformLike"}
+DRAW_AT_RANDOM = {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomUniform"}
+DRAW_AT_RANDOM |= {"RandomNormalLike", "RandomUniformLike"}
 WAIT_FOR_A_SIZE = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
 
 def _named(prefix: str, names: str, make: Callable[[Any], Case]) -> dict[str, Case]:
     """For ops that `torch` names alike, in lower case."""
     return {prefix + name: make(getattr(torch, name.lower())) for name in names.split()}
-
-
-def _quantize_dynamically(x: Tensor) -> Tensor:
-    low, high = x.float().aminmax()
-    scale = (high.clamp(min=0) - low.clamp(max=0)) / 255
-    return ((x / scale).round() - (low.clamp(max=0) / scale).round()).clamp(0, 255).byte()
 
 
 POINTWISE: dict[str, Case] = {
@@ -91,6 +80,7 @@ POINTWISE: dict[str, Case] = {
     "BitwiseOr": of(torch.bitwise_or, integers, lambda x: integers(other(x))),
     "BitwiseXor": of(torch.bitwise_xor, integers, lambda x: integers(other(x))),
     "Cast": of(Tensor.int, lambda x: x * 64, to=TensorProto.INT32),
+    "CastLike": of(lambda x, _: x.int(), lambda x: x * 64, lambda x: x[0, :1].int()),
     "Clip": of(lambda x: x.clamp(0, 0.125), same, 0.0, 0.125),
     "DequantizeLinear": of(lambda x: x * 0.25, lambda x: integers(x).char(), 0.25),
     "Div": of(torch.div, same, positive),
@@ -99,7 +89,7 @@ POINTWISE: dict[str, Case] = {
         integers,
         lambda x: small_counts(x).int(),
     ),
-    "DynamicQuantizeLinear": of(_quantize_dynamically, Tensor.float),
+    "DynamicQuantizeLinear": of(lambda x: quantize_dynamically(x)[0].byte(), Tensor.float),
     "Elu": of(f.elu),
     "Equal": of(torch.eq, same, other),
     "GeGLU": of(lambda x, y: f.gelu(x) * y, same, other),
@@ -134,7 +124,19 @@ POINTWISE: dict[str, Case] = {
     "com.microsoft.QuickGelu": of(f.silu, alpha=1.0),
 }
 
+
+def _window(pytorch: Callable[..., Tensor], **options: float) -> Case:
+    return lambda x: node(lambda: pytorch(x.shape[1], device=x.device, **options), x.shape[1])
+
+
+def _draw(pytorch: Callable[..., Tensor]) -> Case:
+    return lambda x: node(lambda: pytorch(x.shape, device=x.device), shape=x.shape)
+
+
 CREATION: dict[str, Case] = {
+    "BlackmanWindow": _window(torch.blackman_window),
+    "HammingWindow": _window(torch.hamming_window, periodic=True, alpha=25 / 46, beta=21 / 46),
+    "HannWindow": _window(torch.hann_window),
     "Bernoulli": of(torch.bernoulli, Tensor.abs),
     "ConstantOfShape": lambda x: node(lambda: torch.zeros(x.shape, device=x.device), [*x.shape]),
     "Dropout": of(lambda x: f.dropout(x, 0.5), same, 0.5, True),
@@ -143,7 +145,9 @@ CREATION: dict[str, Case] = {
     "OneHot": lambda x: node(
         lambda i: f.one_hot(i, x.shape[1]), labels(x), x.shape[1], [0, 1], axis=1
     ),
+    "RandomNormal": _draw(torch.randn),
     "RandomNormalLike": of(torch.randn_like),
+    "RandomUniform": _draw(torch.rand),
     "RandomUniformLike": of(torch.rand_like),
     "Range": lambda x: node(lambda: torch.arange(x.numel(), device=x.device), 0, x.numel(), 1),
 }
@@ -158,10 +162,17 @@ def _scatter_rows(x: Tensor) -> Node:
     return node(lambda x, i, y: x.index_copy(0, i[:, 0], y), x, places, other(x))
 
 
+def _reverse_rows(x: Tensor, lengths: Tensor) -> Tensor:
+    places = torch.arange(x.shape[1], device=x.device)
+    mirrored = lengths[:, None] - 1 - places
+    return x.gather(1, mirrored.where(mirrored >= 0, places))
+
+
 MOVEMENT: dict[str, Case] = {
     "CenterCropPad": lambda x: node(lambda x: copy(x[:, 1:-1]), x, [len(x), x.shape[1] - 2]),
     "Compress": of(lambda x, kept: x[:, kept], same, lambda x: x[0] >= x[0, 0], axis=1),
     "Concat": of(lambda *x: torch.cat(x, 1), same, lambda x: x[:, 1:], axis=1),
+    "Crop": of(lambda x: copy(x[..., 1:, 1:]), blocks, border=[1, 1, 0, 0]),
     "DepthToSpace": of(
         lambda x: f.pixel_shuffle(x, 2),
         lambda x: planes(x).repeat(1, 4, 1, 1),
@@ -169,17 +180,22 @@ MOVEMENT: dict[str, Case] = {
         mode="CRD",
     ),
     "Expand": lambda x: node(lambda y: copy(y.expand(x.shape)), x[:, :1], [*x.shape]),
+    "Flatten": of(copy, planes),
     "Gather, of columns": of(
         lambda x, i: x.index_select(1, i), same, lambda x: columns(x)[0], axis=1
     ),
     "Gather, of rows": of(lambda x, i: x.index_select(0, i), same, rows),
     "GatherElements": of(lambda x, i: x.gather(1, i), same, columns, axis=1),
     "GatherND": of(lambda x, i: x[i[:, 0]], same, lambda x: rows(x)[:, None]),
+    "Identity": of(copy),
     "NonZero": of(lambda x: x.nonzero().T, Tensor.relu),
     "Pad": _pad("constant", "constant"),
     "Pad, edge": _pad("edge", "replicate"),
     "Pad, reflect": _pad("reflect", "reflect"),
     "Pad, wrap": _pad("wrap", "circular"),
+    "Reshape": of(copy, same, [-1]),
+    "ReverseSequence": of(_reverse_rows, same, lambda x: labels(x) + 1, batch_axis=0, time_axis=1),
+    "Scatter": of(lambda x, i, y: x.scatter(1, i, y), same, columns, torch.ones_like, axis=1),
     "ScatterElements": of(
         lambda x, i, y: x.scatter(1, i, y), same, columns, torch.ones_like, axis=1
     ),
@@ -203,9 +219,11 @@ MOVEMENT: dict[str, Case] = {
     "Slice, backwards": of(lambda x: x.flip(1), same, [-1], [-(2**62)], [1], [-1]),
     "SpaceToDepth": of(lambda x: f.pixel_unshuffle(x, 2), blocks, blocksize=2, mode="CRD"),
     "Split": lambda x: node(lambda x: copy(x[:, :-2]), x, [x.shape[1] - 2, 2], axis=1),
+    "Squeeze": of(copy, signals, [0]),
     "Tile": of(lambda x: x.repeat(1, 2), same, [1, 2]),
     "Transpose": of(lambda x: copy(x.T)),
     "Trilu": of(torch.triu),
+    "Unsqueeze": of(copy, same, [0]),
 }
 
 
@@ -244,6 +262,7 @@ REDUCTIONS: dict[str, Case] = {
     "TopK, of an eighth": _top(lambda length: max(length // 8, 2)),
     "TopK, of all": of(lambda x: x.sort(descending=True).values, same, lambda x: [x.shape[1]]),
     "Unique": of(torch.unique, integers),
+    "Unique, of rows": of(lambda x: x.unique(dim=0), lambda x: integers(x / 8), axis=0),
 }
 
 
@@ -308,27 +327,14 @@ def _recurrent(kind: type[nn.RNNBase], gate_order: list[int], **attributes: int)
     return case
 
 
-def _attend(*operands: Tensor) -> Tensor:
-    """Batches and heads are two axes of PyTorch's grid, which holds 65,535 along each."""
-    heads = math.gcd(len(operands[0]), 16)
-    return f.scaled_dot_product_attention(*(x.unflatten(0, (-1, heads)) for x in operands))
-
-
 def _rotate(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
     low, high = x.chunk(2, -1)
     return torch.cat([low * cosines - high * sines, high * cosines + low * sines], -1)
 
 
-def _multiply_bytes(x: Tensor) -> Node:
-    """In the multiples that PyTorch's kernel needs. It also gets the layout that suits it."""
-    left = integers(f.pad(x, (0, -x.shape[1] % 32, 0, max(32 - len(x), 0)))).char()
-    right = few_rows(left).clone().T
-    return node(lambda left, _: torch._int_mm(left, right), left, right)
-
-
 _QUERIES_KEYS_VALUES = (lambda x: tokens(x * 16, 128), tokens, lambda x: tokens(other(x)))
 PRODUCTS: dict[str, Case] = {
-    "Attention": of(_attend, *_QUERIES_KEYS_VALUES, q_num_heads=1, kv_num_heads=1),
+    "Attention": of(attend, *_QUERIES_KEYS_VALUES, q_num_heads=1, kv_num_heads=1),
     "DFT": of(
         lambda x: torch.view_as_real(torch.fft.rfft(x[..., 0])),
         lambda x: frames(x, 4096)[..., None].float(),
@@ -342,7 +348,6 @@ PRODUCTS: dict[str, Case] = {
     "MatMul, by a vector": of(torch.matmul, same, first_row),
     "MatMul, of a vector": of(torch.matmul, first_column, same),
     "MatMul, batched": of(torch.matmul, lambda x: tokens(x).mT, tokens),
-    "MatMulInteger": _multiply_bytes,
     "RNN": _recurrent(nn.RNN, [0]),
     "RotaryEmbedding": of(_rotate, pairs, tokens, lambda x: tokens(other(x)), num_heads=1),
     "STFT": lambda x: node(
@@ -357,7 +362,7 @@ PRODUCTS: dict[str, Case] = {
         lambda *x: f.linear(*x).relu(), same, few_rows, transB=1, activation="Relu"
     ),
     "com.microsoft.FusedMatMul": of(f.linear, same, few_rows, transB=1),
-    "com.microsoft.MultiHeadAttention": of(_attend, *_QUERIES_KEYS_VALUES, num_heads=1),
+    "com.microsoft.MultiHeadAttention": of(attend, *_QUERIES_KEYS_VALUES, num_heads=1),
     "com.microsoft.RotaryEmbedding": of(
         _rotate, pairs, [0], lambda x: tokens(x)[0], lambda x: tokens(x)[-1], num_heads=1
     ),
@@ -463,6 +468,9 @@ WINDOWS: dict[str, Case] = {
     "Resize, linear": _resize("linear", "bilinear"),
     "Resize, cubic": _resize("cubic", "bicubic"),
     "RoiAlign": _align_regions,
+    "Upsample": of(
+        lambda x: f.interpolate(x, scale_factor=2), planes, np.array([1, 1, 2, 2], np.float32)
+    ),
     "com.microsoft.FusedConv": of(
         lambda *x: f.conv2d(*x, padding=1).relu(),
         *(images, image_filters),
@@ -471,4 +479,5 @@ WINDOWS: dict[str, Case] = {
     ),
 }
 
-CASES = PRODUCTS | WINDOWS | NORMALIZATIONS | REDUCTIONS | MOVEMENT | CREATION | POINTWISE
+CASES = LAYERS | QUANTIZED | PRODUCTS | WINDOWS | NORMALIZATIONS | REDUCTIONS | MOVEMENT
+CASES |= CREATION | POINTWISE
