@@ -262,7 +262,8 @@ REDUCTIONS: dict[str, Case] = {
     "TopK, of an eighth": _top(lambda length: max(length // 8, 2)),
     "TopK, of all": of(lambda x: x.sort(descending=True).values, same, lambda x: [x.shape[1]]),
     "Unique": of(torch.unique, integers),
-    "Unique, of rows": of(lambda x: x.unique(dim=0), lambda x: integers(x / 8), axis=0),
+    # PyTorch takes over 25 s for one row of 2^22.
+    "Unique, of rows": of(lambda x: x.unique(dim=0), lambda x: integers(frames(x, 64) / 8), axis=0),
 }
 
 
