@@ -26,6 +26,9 @@ constexpr int kBarrierBytes = 256;
 // slots than it needs, and resident weights leave this much shared memory unused if they can.
 constexpr int kMostRingBytes = 128 << 10;
 constexpr int kBytesLeftToCache = 32 << 10;
+constexpr int kBytesLeftToColdRows = 64 << 10;
+// Of each block. All blocks prefetch at once, so L2 would lose more than this before it is read.
+constexpr int kMostPrefetchedBytes = 128 << 10;
 constexpr int kMostSharedChannels = 8192;
 
 int most_consumers(int registers) {
@@ -128,6 +131,10 @@ void lay_out(ProjectionConfig& config, int weight_area) {
   config.shared_bytes = config.barriers_offset + kBarrierBytes;
 }
 
+int tile_bytes(const Value* input) {
+  return kTileRows * width_of(input) * size_of(input->element());
+}
+
 int chunks_of_tile(const ProjectionDataflow& flow, const ProjectionConfig& config) {
   int chunks = 0;
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
@@ -175,6 +182,22 @@ bool try_pairing(const ProjectionDataflow& flow, ProjectionConfig& config) {
   return true;
 }
 
+int slots_of_turn(const ProjectionDataflow& flow, const ProjectionConfig& config) {
+  int slots = 0;
+  for (std::size_t s = 0; s < flow.sections.size(); ++s) {
+    const int last_of_chain = flow.parts.chain && s > 0 ? 1 : 0;
+    slots =
+        std::max(slots, last_of_chain + chunk_weight_bytes(flow, config, s) / config.slot_bytes);
+  }
+  return slots;
+}
+
+// Those that fit in `budget` beside all the rest.
+int free_slots(ProjectionConfig config, int budget) {
+  lay_out(config, 0);
+  return std::min(budget - config.shared_bytes, kMostRingBytes) / config.slot_bytes;
+}
+
 void plan_stream(const ProjectionDataflow& flow, const Target& target, int registers,
                  ProjectionConfig& config) {
   config.streams = true;
@@ -186,21 +209,36 @@ void plan_stream(const ProjectionDataflow& flow, const Target& target, int regis
   }
   config.weight_bytes = total_weight_bytes(flow, config);
   config.slot_bytes = config.is_paired ? chunk_weight_bytes(flow, config, 0) : kSlotBytes;
-  const auto free_slots = [&] {
-    lay_out(config, 0);
-    return (target.shared_memory_bytes - config.shared_bytes) / config.slot_bytes;
-  };
-  while (free_slots() < kFewestSlots) --config.consumers;
-  config.slots = std::min(free_slots(), kMostRingBytes / config.slot_bytes);
+  while (free_slots(config, target.shared_memory_bytes) < kFewestSlots) --config.consumers;
+  config.slots = free_slots(config, target.shared_memory_bytes);
   lay_out(config, config.slots * config.slot_bytes);
-  int turn_slots = 0;
-  for (std::size_t s = 0; s < flow.sections.size(); ++s) {
-    const int last_of_chain = flow.parts.chain && s > 0 ? 1 : 0;
-    turn_slots = std::max(turn_slots,
-                          last_of_chain + chunk_weight_bytes(flow, config, s) / config.slot_bytes);
-  }
   // A turn holds its slots until the other consumers have had theirs, so the ring must hold it all.
-  config.takes_turns = config.is_hopper && config.consumers > 1 && turn_slots <= config.slots;
+  config.takes_turns =
+      config.is_hopper && config.consumers > 1 && slots_of_turn(flow, config) <= config.slots;
+}
+
+// Rows that are too wide to prefetch come from memory, so more of their loads must be in flight.
+void leave_room_for_cold_rows(const ProjectionDataflow& flow, const Target& target,
+                              ProjectionConfig& config) {
+  ProjectionConfig lean = config;
+  lean.staging_buffers = std::min(lean.staging_buffers, 1);
+  lean.slots = free_slots(lean, target.shared_memory_bytes - kBytesLeftToColdRows);
+  if (lean.slots < std::max(slots_of_turn(flow, lean), kFewestSlots)) return;
+  lay_out(lean, lean.slots * lean.slot_bytes);
+  config = std::move(lean);
+}
+
+void plan_prefetch(const ProjectionDataflow& flow, const Target& target, ProjectionConfig& config) {
+  if (config.takes_tickets()) return;
+  int bytes = 0;
+  for (const Value* input : flow.streamed_inputs) bytes += config.consumers * tile_bytes(input);
+  if (flow.parts.chain) {
+    config.prefetch_parts = 1;  // Its tiles are narrow, and its turns have no time to spare.
+  } else if (config.is_hopper && bytes > kMostPrefetchedBytes) {
+    leave_room_for_cold_rows(flow, target, config);
+  } else {
+    config.prefetch_parts = chunks_of_tile(flow, config);
+  }
 }
 
 // A chain has too few consumers to hide its loads behind each other's work.
@@ -214,7 +252,7 @@ void try_copying_ahead(const ProjectionDataflow& flow, const Target& target,
       return std::ranges::count(part->row_major_inputs, input) > 0;
     });
     ahead.waiting.push_back({input, reader, ahead.waiting_bytes});
-    ahead.waiting_bytes += kTileRows * width_of(input) * size_of(input->element());
+    ahead.waiting_bytes += tile_bytes(input);
   }
   lay_out(ahead, ahead.slots * ahead.slot_bytes);
   if (ahead.shared_bytes <= target.shared_memory_bytes) config = std::move(ahead);
@@ -301,9 +339,7 @@ ProjectionConfig choose_projection_config(const ProjectionDataflow& flow, const 
       leave_room_for_cache(target.shared_memory_bytes - kBytesLeftToCache, config);
   }
   try_copying_ahead(flow, target, config);
-  // A chain's tiles are narrow, and its consumers have no time to spare in each turn.
-  if (!config.takes_tickets())
-    config.prefetch_parts = flow.parts.chain ? 1 : chunks_of_tile(flow, config);
+  plan_prefetch(flow, target, config);
   config.cuts = possible_cuts(flow, config);
   return config;
 }

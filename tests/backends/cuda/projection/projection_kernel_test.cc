@@ -91,6 +91,17 @@ TEST_P(ProjectionKernel, LaunchesABlockForEachTileOfASmallProblem) {
             GetParam().projections);
 }
 
+TEST(ProjectionKernels, PrefetchOnlyRowsThatL2CanKeep) {
+  const PassOptions options = {.target = Target::h100()};
+  for (const auto& [width, prefetches] : {std::pair(256, true), std::pair(384, false)}) {
+    Graph graph = triangle_graph({.width = width, .hidden = 128});
+    optimize(graph, options);
+    const std::string source = cuda::kernels_of(graph, options).front()->source;
+    ASSERT_NE(source.find("kStreams = 1"), std::string::npos) << source;
+    EXPECT_EQ(source.find(".prefetch<") != std::string::npos, prefetches) << width;
+  }
+}
+
 TEST(ProjectionGrid, FewTilesShareOutTheirColumnsAndManyDoNot) {
   PairBlocks blocks({.type = ElementType::kBFloat16, .width = 384, .mask = std::nullopt});
   const auto graph =

@@ -9,9 +9,9 @@
 //            registers. The ring would keep consumers in step, all multiplying at once and then all
 //            storing, so they take turns at the tensor cores.
 // Memory.    Row-major tensors go straight between registers and global memory; beside a stream,
-//            the next tile's are prefetched to L2. A chain copies the next tile's to shared memory
-//            instead, where there is room. Planes go through shared memory by TMA, and are
-//            transposed there.
+//            the next tile's are prefetched to L2, if that can keep them. A chain copies the next
+//            tile's to shared memory instead, where there is room. Planes go through shared memory
+//            by TMA, and are transposed there.
 // Barriers.  full[slot]        the slot, or all resident weights, has arrived.
 //            empty[slot]       every consumer warp has left it.
 //            planes[consumer]  the consumer's next tile of input planes has arrived.
