@@ -46,6 +46,7 @@ NestKernel generate_kernel(const LoopNest& nest, const PackLayout& layout, const
   }
   absl::StrAppend(&fields, "\n  static constexpr int kUnroll = ", frame.unroll, ";\n");
   constexpr const char* kSource = R"(#include "$0"
+#include "backends/cuda/kernels/relief.cuh"
 #include "backends/cuda/kernels/simple.cuh"
 
 #pragma nv_diag_suppress declared_but_not_referenced, set_but_not_used

@@ -28,14 +28,15 @@ struct KernelFrame {
   std::string entry;
   std::string header;
   int most_threads;
-  // On a multiprocessor, as an expression. That bounds the registers; 0 leaves it to ptxas.
-  std::string fewest_blocks = "0";
+  // On a multiprocessor, as an expression. That bounds the registers; 0 leaves it to ptxas,
+  // which may spill a little to fit one more block.
+  std::string fewest_blocks = "kRelief > 0 ? 1 : 0";
   int unroll;                     // The packs that a thread loads at once.
   std::int64_t largest_team = 1;  // The most threads that share a row of a reduction.
   std::string parameters;         // They come before the body's.
   std::string call;               // A statement that runs `body`.
   std::string traits;             // Further members of the body.
-  int reliefs = 0;
+  int reliefs = 1;
 };
 
 struct NestKernel {

@@ -142,16 +142,11 @@ RowTiling choose_tiling(const LoopNest& nest, const PackLayout& layout, const Ta
   return {unroll, team, holds_row(team), light};
 }
 
-// A light body of several passes, such as a softmax, is faster with a small spill than with any
-// relief.
-int reliefs_of(const LoopNest& nest, const RowTiling& tiling) {
-  return tiling.is_light && nest.passes() > 1 ? 0 : 4;
-}
-
 // The last relief is a multiprocessor's registers for one block, but the largest clusters fit only
 // with two on each.
 std::string fewest_blocks(const RowTiling& tiling) {
-  if (tiling.largest_team > kMostClusterProcessors * kMostReduceThreads) return "2";
+  if (tiling.full_team == 0 && tiling.largest_team > kMostClusterProcessors * kMostReduceThreads)
+    return "2";
   return absl::StrCat("kRelief > 3 ? 1 : ", tiling.is_light ? 2 : 0);
 }
 
@@ -169,14 +164,14 @@ KernelFrame packed_frame(const LoopNest& nest, const PackLayout& layout, const T
           .parameters =
               "int64_t kept, int64_t reduced, int team, int rows_ahead, ReduceStage stage, "
               "int splits, void* scratch",
-          .call = absl::Substitute(
-              "Reduction(body, {kept, $0, rows_ahead, stage, splits, scratch}).run();", row),
+          .call = absl::Substitute("reduce(body, {kept, $0, rows_ahead, stage, splits, scratch});",
+                                   row),
           .traits = absl::Substitute(
               "  static constexpr bool kOneTile = $0;\n  static constexpr int kMostBlocks = $1;\n"
               "  static constexpr bool kFullTile = $2;\n",
               tiling.is_one_tile, ceil_div(tiling.largest_team, kMostReduceThreads),
               tiling.full_team > 0),
-          .reliefs = reliefs_of(nest, tiling)};
+          .reliefs = 4};
 }
 
 class ReductionLowering : public NestLowering {

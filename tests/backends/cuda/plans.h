@@ -50,17 +50,19 @@ inline std::vector<Target> each_architecture() {
           Target::gpu("NVIDIA GeForce RTX 5090", 120, 170, Target::kLeastSharedMemoryBytes)};
 }
 
+inline void expect_no_spills(const cuda::Kernel& kernel, const Target& target) {
+  const cuda::CompiledKernel compiled = cuda::compile(kernel, target);
+  EXPECT_EQ(compiled.spilled_bytes(), 0) << target.name << "\n" << kernel.source;
+  EXPECT_EQ(compiled.log.find("warning"), std::string::npos) << compiled.log;
+}
+
 // Compiles the kernels of `graph` that have this entry point, or else all. There must be one.
 inline void expect_no_spills(const Graph& graph, const Target& target,
                              std::string_view entry = "") {
   auto kernels = cuda::kernels_of(graph, {.target = target});
   std::erase_if(kernels, [&](const auto& one) { return !entry.empty() && one->entry != entry; });
   EXPECT_FALSE(kernels.empty());
-  for (const auto& kernel : kernels) {
-    const cuda::CompiledKernel compiled = cuda::compile(*kernel, target);
-    EXPECT_EQ(compiled.spilled_bytes(), 0) << target.name << "\n" << kernel->source;
-    EXPECT_EQ(compiled.log.find("warning"), std::string::npos) << compiled.log;
-  }
+  for (const auto& kernel : kernels) expect_no_spills(*kernel, target);
 }
 
 inline void expect_kernels_compile(const Graph& graph) {

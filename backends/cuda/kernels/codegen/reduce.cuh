@@ -16,8 +16,7 @@
 // A long row fills the registers of its multiprocessors, which can load nothing else while they
 // work on it. Its team therefore has L2 fetch a later row, which keeps the memory busy.
 //
-// kRelief, from 1 on, has each step work out the row's addresses anew. From 3 on it also
-// shrinks the tile, if a row may take several.
+// A body that spills gets leaner walks; see `reduce` at the end.
 //
 // Long rows of a one-pass body are split along blockIdx.y. Each block then leaves its accumulators
 // in scratch memory, and a second launch merges those as if they were the row.
@@ -41,7 +40,14 @@ struct ReduceShape {
   void* scratch;
 };
 
-template <class Body>
+// How a team goes through its row.
+struct Walk {
+  int unroll;
+  bool is_one_tile;
+  bool forgets_addresses;  // Each step works them out anew, so that they hold no registers.
+};
+
+template <class Body, Walk kWalk>
 class Reduction {
  public:
   __device__ Reduction(const Body& body, const ReduceShape& shape)
@@ -78,8 +84,7 @@ class Reduction {
 
  private:
   using Accumulators = typename Body::Accumulators;
-  static constexpr int kHalvings = Body::kOneTile || kRelief < 3 ? 0 : kRelief - 2;
-  static constexpr int kUnroll = Body::kUnroll >> kHalvings;
+  static constexpr int kUnroll = kWalk.unroll;
   static constexpr int kGroup = Body::kLanes < 8 ? 8 / Body::kLanes : 1;
   static constexpr bool kMaySplit = Body::kPasses == 1 && !Body::kOneTile;
   static constexpr int kRowLanes = Body::kColumns ? Body::kLanes : 1;
@@ -91,7 +96,7 @@ class Reduction {
   }
 
   __device__ __forceinline__ void forget_addresses() {
-    if constexpr (kRelief > 0) kept_ = ptx::opaque(kept_);
+    if constexpr (kWalk.forgets_addresses) kept_ = ptx::opaque(kept_);
   }
 
   // The indices that packs cover, from `head_` on.
@@ -143,7 +148,7 @@ class Reduction {
   // launch waits for memory only once.
   template <int kPass>
   __device__ __forceinline__ void read_full_tile() {
-    constexpr bool kKeepsRepeated = sizeof(tile_) + sizeof(repeated_) <= 144;
+    constexpr bool kKeepsRepeated = kRelief < 2 && sizeof(tile_) + sizeof(repeated_) <= 144;
     if (!is_active_) return;
     const auto index = [&](int u) { return (team_.member() + u * team_.size()) * kIndexLanes; };
 #pragma unroll
@@ -165,7 +170,7 @@ class Reduction {
   __device__ __forceinline__ void read_packs() {
     if constexpr (Body::kFullTile) {
       read_full_tile<kPass>();
-    } else if constexpr (Body::kOneTile) {
+    } else if constexpr (kWalk.is_one_tile) {
       read_tile<kPass>(0, kPass == 0);
     } else {
       const int tile = team_.size() * (kIndexLanes * kUnroll);
@@ -221,5 +226,24 @@ class Reduction {
   Accumulators accumulators_;
   typename Body::Row row_;
 };
+
+// The whole kernel. Each kRelief frees more registers:
+//
+// 1, 2  A loop over tiles is what crowds them, but several passes are fast only while one tile
+//       holds the row. So such rows get a walk without the loop, and longer ones half the tile.
+// 3, 4  Every row gets half of the tile, or a quarter.
+template <class Body>
+__device__ __forceinline__ void reduce(const Body& body, const ReduceShape& shape) {
+  constexpr int kUnroll = Body::kUnroll;
+  if constexpr (kRelief > 2 && !Body::kFullTile) {
+    Reduction<Body, Walk{kUnroll >> (kRelief - 2), false, true}>(body, shape).run();
+  } else if constexpr (kRelief == 0 || Body::kOneTile || Body::kPasses == 1) {
+    Reduction<Body, Walk{kUnroll, Body::kOneTile, (kRelief > 0)}>(body, shape).run();
+  } else if (shape.reduced / (Body::kColumns ? 1 : Body::kLanes) <= shape.team * kUnroll) {
+    Reduction<Body, Walk{kUnroll, true, (kRelief > 1)}>(body, shape).run();
+  } else {
+    Reduction<Body, Walk{kUnroll / 2, false, (kRelief > 1)}>(body, shape).run();
+  }
+}
 
 }  // namespace fuseline::cuda

@@ -19,9 +19,11 @@ using enum PointwiseKind;
 class Codegen : public testing::Test {
  protected:
   // Fuses and lowers the sketch.
-  const Program& program(const Target& target = Target::h100()) {
+  const Program& program(const Target& target = Target::h100(),
+                         Precision precision = Precision::kFast) {
     graph_ = g.optimized(target);
-    return program_.emplace(graph_, LoweringContext{{.target = target}, constants_});
+    return program_.emplace(
+        graph_, LoweringContext{{.target = target, .precision = precision}, constants_});
   }
 
   Sketch g;
@@ -61,6 +63,41 @@ TEST_F(Codegen, CrowdedReductionsSpillOnNoArchitecture) {
   for (const Target& target : each_architecture()) {
     expect_no_spills(g.optimized(target), target, "reduction");
   }
+}
+
+// Its addresses and its tile do not fit in 64 registers without a relief.
+Value* masked_softmax(Sketch& g) {
+  Value* scaled = g.mul(g.input(kFloat32, {g.n, 2, g.n, g.m}), g.input(kFloat32, {g.n, 1, g.n, 1}));
+  return g.emit(Softmax{}, {g.add(scaled, g.input(kFloat32, {g.n, 1, 1, g.m}))});
+}
+
+TEST_F(Codegen, AMaskedSoftmaxOfRaggedRowsSpillsOnNoArchitecture) {
+  g.output(masked_softmax(g));
+  for (const Target& target : each_architecture()) {
+    const Plan plan = program(target).plan({{"n", 3}, {"m", 1021}});
+    expect_no_spills(*std::get<KernelLaunch>(plan.steps.at(0).action).kernel, target);
+  }
+}
+
+// The largest cluster has a tile of 2^18 values.
+TEST_F(Codegen, AMaskedSoftmaxConformsInOneTileAndInSeveralOnGpu) {
+  REQUIRE_GPU();
+  g.output(masked_softmax(g));
+  g.check({{3, 1021},
+           {3, 1024},
+           {3, 1027},
+           {2, 16385},
+           {2, (1 << 18) + 3},
+           {1, (1 << 18) + 4},
+           {2, 300001}});
+}
+
+TEST_F(Codegen, AStrictSoftmaxOfShortRowsDoesNotSpill) {
+  Value* x = g.input(kBFloat16, {g.n, 2, g.n, g.m});
+  for (int i = 0; i < 2; ++i) x = g.add(x, g.input(kBFloat16, {g.n, 1, 1, g.m}));
+  g.output(g.emit(Softmax{}, {x}));
+  const Plan plan = program(Target::h100(), Precision::kStrict).plan({{"n", 3}, {"m", 77}});
+  expect_no_spills(*std::get<KernelLaunch>(plan.steps.at(0).action).kernel, Target::h100());
 }
 
 TEST_F(Codegen, GatheredTapsSpillOnNoArchitecture) {
