@@ -45,7 +45,10 @@ struct RowExponents {
   }
 
   __device__ __forceinline__ int operator[](int block) const {
-    return words[block / 4] >> block % 4 * 8 & 0xFF;
+    unsigned word = words[0];  // Only constants can index registers.
+#pragma unroll
+    for (int w = 1; w < (kBlocks + 3) / 4; ++w) word = block / 4 == w ? words[w] : word;
+    return word >> block % 4 * 8 & 0xFF;
   }
 
   __device__ __forceinline__ int highest_finite() const {

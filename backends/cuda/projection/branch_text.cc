@@ -37,8 +37,9 @@ void write_scaled_rows(TileText& tile, std::size_t index, Value* root, int least
     tile.write_slabs(1, "computed", root);
     wide = "wide";
     tile.line(1,
-              tile.config.holds_row[index] ? "const auto wide = hold<$0>(Computed{computed});"
-                                           : "const auto wide = Computed{computed};",
+              tile.config.holds_row[index]
+                  ? "const auto wide = hold_if_roomy<$0>(Computed{computed});"
+                  : "const auto wide = Computed{computed};",
               slabs);
   }
   tile.line(1, "const int2 exponents = row_exponents<$0>($1);", slabs, wide);
@@ -72,9 +73,10 @@ void write_branch(TileText& tile, std::size_t index) {
       root = normalize->result();
     }
     tile.write_slabs(1, "raw", normalize->operand(0));
-    tile.line(
-        1, holds ? "const auto row = hold<$0>(Computed{raw});" : "const auto row = Computed{raw};",
-        traffic.slabs());
+    tile.line(1,
+              holds ? "const auto row = hold_if_roomy<$0>(Computed{raw});"
+                    : "const auto row = Computed{raw};",
+              traffic.slabs());
     tile.line(1, "auto $0 = normalize<$1, $2>(row, $3, $4);", tile.name(normalize->result()),
               traffic.slabs(), op.centered,
               literal(tensor_of_reals(ElementType::kFloat32, {}, {&epsilon, 1})), factor);
@@ -84,9 +86,9 @@ void write_branch(TileText& tile, std::size_t index) {
   } else {
     tile.write_slabs(1, "slabs", root);
   }
-  tile.line(1, "return consumer.operand<$0, $1, $2>($3, slabs);",
+  tile.line(1, "return consumer.operand<$0, $1, $2, $3>($4, slabs);",
             storage_type_name(operand->element()), traffic.slabs(),
-            tile.config.kept[index] / kSlabChannels, first_parked_line(tile, index));
+            tile.config.kept[index] / kSlabChannels, holds, first_parked_line(tile, index));
   tile.line(0, "}();");
 }
 

@@ -13,10 +13,12 @@ constexpr int kStagingRegisters = 8;      // The part of that which only a store
 constexpr int kChannelRegisters = 8;      // For each per-channel weight beyond a LayerNorm's two.
 constexpr int kScaledInputRegisters = 8;  // The exponents, and the factors in hand.
 constexpr int kFragmentRegisters = 24;    // For mma.sync: weights, and the addresses of copies.
+// ptxas puts no operand or sum of a wgmma in a thread's first 24 registers, or its last two.
+constexpr int kRegistersBesideWgmma = 26;
 // Beside a stream's producer, each of two consumers has 240. Each of three has 160, and spills
 // unless the estimate leaves some over.
 constexpr int kMostRegisters = 240;
-constexpr int kMostRegistersOfThree = 144;
+constexpr int kMostRegistersOfThree = 146;
 // Operands wider than the first, together, keep only the second in registers.
 constexpr int kMostUnparkedWidth = 512;
 constexpr int kKeptWidth = 256;
@@ -42,6 +44,15 @@ bool sweeps_rows(const ProjectionBody::Branch& branch) {
   const Value* computed = computed_value(branch.operand);
   return branch.normalize != nullptr ||
          (computed != branch.operand && computed->defined_by<Unscale>() == nullptr);
+}
+
+// A branch that does not hold its row has a slab of all that it reads in hand.
+int slab_registers(const Traffic& branch) {
+  constexpr int kPlaneSlabRegisters = 8;
+  return branch.input_registers(kSlabChannels) +
+         kPlaneSlabRegisters * static_cast<int>(branch.plane_inputs.size()) +
+         kScaledInputRegisters * static_cast<int>(branch.scaled_inputs.size()) +
+         kChannelRegisters * static_cast<int>(branch.channel_weights.size());
 }
 
 // Those of a chain's sums, and of a chunk of its hidden values.
@@ -80,14 +91,16 @@ int plan_registers(const ProjectionDataflow& flow, ProjectionConfig& config) {
     config.parked_channels +=
         static_cast<int>(round_up(branch.width - config.kept.back(), kLineElements));
     operands += config.kept.back() / 4;
-    peak = std::max(peak, config.holds_row.back() ? held : operands);
+    peak = std::max(peak, config.holds_row.back() ? held : operands + slab_registers(branch));
   }
   for (std::size_t s = 0; s < flow.sections.size(); ++s) {
     const auto needed = [&](int chunk) {
       const auto matmuls = static_cast<int>(flow.parts.sections[s].matmuls.size());
+      const int beside = flow.sections[s].input_registers(chunk) +
+                         (config.is_hopper ? 0 : kFragmentRegisters) -
+                         (flow.sections[s].plane_outputs.empty() ? kStagingRegisters : 0);
       return operands + chain_registers(flow, s, chunk) + matmuls * chunk / 2 +
-             flow.sections[s].input_registers(chunk) + (config.is_hopper ? 0 : kFragmentRegisters) -
-             (flow.sections[s].plane_outputs.empty() ? kStagingRegisters : 0);
+             std::max(beside, kRegistersBesideWgmma - kOverheadRegisters);
     };
     // Without matmuls of its own, a section loads all of its inputs at once.
     const int widest = flow.parts.sections[s].matmuls.empty() ? flow.sections[s].width : 64;

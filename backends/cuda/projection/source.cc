@@ -157,7 +157,7 @@ $4  });
 )",
                                         config_source(config), config.threads(), signature, fetch,
                                         tile.text(), config.is_hopper ? "hopper" : "ampere");
-  return {{"fused_projection", std::move(source)}, tile.parameters()};
+  return {{"fused_projection", std::move(source), /*reliefs=*/4}, tile.parameters()};
 }
 
 }  // namespace fuseline::cuda

@@ -135,7 +135,7 @@ void TileText::write_sources(const Traffic& traffic, const std::string& column, 
     std::string source = waiting_rows(input, traffic, column);
     if (source.empty()) source = row_major(input, traffic, column);
     line(1, "const auto $0 = $1;", name(input),
-         held_slabs > 0 ? absl::Substitute("hold<$0>($1)", held_slabs, source) : source);
+         held_slabs > 0 ? absl::Substitute("hold_if_roomy<$0>($1)", held_slabs, source) : source);
   }
   for (const Value* scaled : traffic.scaled_inputs) {
     line(1, "const auto $0 = unscale<$1, $2>($3, $4, rows.in_tensor());", name(scaled),

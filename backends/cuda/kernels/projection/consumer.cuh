@@ -157,18 +157,15 @@ class Consumer {
   }
 
   // Rounds a prologue's slabs into an operand. Those not kept are parked from `first_line` on.
-  template <class T, int kSlabs, int kKept, class Slabs>
+  template <class T, int kSlabs, int kKept, bool kHoldsRow, class Slabs>
   FUSELINE_INLINE Operand<T, kSlabs, kKept> operand(int first_line, Slabs slabs) const {
     Operand<T, kSlabs, kKept> result;
     result.parked = ptx::opaque(shared_.parking(index_) + first_line * kLineBytes);
     if constexpr (kKept < kSlabs) sync();  // The last tile's matmuls have read their parked slabs.
-    // Parked and kept slabs take turns, and the stores of the first kind hold back later loads,
-    // of which the compiler would otherwise start more than there are registers for.
-#pragma unroll
-    for (int s = 0; s < kSlabs; ++s) {
-      const int next = kKept == kSlabs ? s : s % 2 == 0 ? s / 2 : kSlabs - 1 - s / 2;
-      result.set(next, StoredSlab<T>::of(slabs(next)));
-      if (kKept < kSlabs && s % 4 == 3) __syncwarp();
+    if constexpr (kRelief == 0 || (kHoldsRow && kMayHold)) {
+      result.set_at_once(slabs);
+    } else {
+      result.set_in_parts(slabs);
     }
     if constexpr (kKept < kSlabs) {
       ptx::fence_for_async_reads();

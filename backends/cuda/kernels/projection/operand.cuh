@@ -31,6 +31,40 @@ struct Operand {
     }
   }
 
+  // Parked and kept slabs take turns, and the stores of the first kind hold back later loads, of
+  // which the compiler would otherwise start more than there are registers for.
+  template <class Slabs>
+  FUSELINE_INLINE void set_at_once(Slabs slabs) {
+#pragma unroll
+    for (int s = 0; s < kSlabs; ++s) {
+      const int next = kKept == kSlabs ? s : s % 2 == 0 ? s / 2 : kSlabs - 1 - s / 2;
+      set(next, StoredSlab<T>::of(slabs(next)));
+      if (kKept < kSlabs && s % 4 == 3) __syncwarp();
+    }
+  }
+
+  // Sets every slab in a loop, which keeps the compiler from having more than a part in hand. The
+  // source must not be held.
+  template <class Slabs>
+  FUSELINE_INLINE void set_in_parts(Slabs slabs) {
+    constexpr int kParts = (kSlabs + kRoundedAtOnce - 1) / kRoundedAtOnce;
+    constexpr int kPart = (kSlabs + kParts - 1) / kParts;
+#pragma unroll
+    for (unsigned& word : words) word = 0;  // Else they would be live from the kernel's start.
+#pragma unroll 1
+    for (int first = 0; first < kSlabs; first += kPart) {
+      StoredSlab<T> part[kPart];
+#pragma unroll
+      for (int i = 0; i < kPart; ++i) {
+        part[i] = StoredSlab<T>::of(slabs(min(first + i, kSlabs - 1)));
+      }
+#pragma unroll
+      for (int s = 0; s < kSlabs; ++s) {
+        if (s - s % kPart == first) set(s, part[s % kPart]);
+      }
+    }
+  }
+
   // Sets every slab, for an operand that parks none.
   template <class Slabs>
   FUSELINE_INLINE void fill(Slabs slabs) {

@@ -154,7 +154,7 @@ FUSELINE_INLINE auto unscale(const Source& source, const uint8_t* exponents, uin
 template <int kSlabs, class Source>
 FUSELINE_INLINE int2 row_exponents(const Source& source) {
   Peaks peaks;
-#pragma unroll
+#pragma unroll(kRelief == 0 || kIsHeld<Source> ? kSlabs : kRoundedAtOnce)
   for (int s = 0; s < kSlabs; ++s) peaks.meet(source.slab(s));
   return peaks.exponents();
 }

@@ -12,6 +12,7 @@
 
 #include "backends/cuda/kernels/approximate.cuh"
 #include "backends/cuda/kernels/element.cuh"
+#include "backends/cuda/kernels/relief.cuh"
 #include "backends/cuda/kernels/warpgroup.cuh"
 
 namespace fuseline::cuda::projection {
@@ -20,10 +21,22 @@ constexpr int kSlabChannels = 32;
 constexpr int kWarpRows = 16;
 constexpr int kTileRows = 64;
 
-FUSELINE_INLINE int lane(unsigned thread = threadIdx.x) { return thread % 32; }
-FUSELINE_INLINE int warp_in_group(unsigned thread = threadIdx.x) { return thread / 32 % 4; }
+// Under a relief, a row that is not held is taken in loops, so many slabs at a time: for its
+// statistics, and then for its operand. Each part waits for memory, so large ones are tried first.
+// From 3 on nothing is held.
+constexpr int kSweptAtOnce = kRelief == 2 ? 4 : kRelief == 4 ? 2 : 8;
+constexpr int kRoundedAtOnce = kSweptAtOnce / 2;
+constexpr bool kMayHold = kRelief < 3;
+
 // What derives from this is worked out anew in each tile, and holds no register between them.
 FUSELINE_INLINE unsigned thread_anew() { return ptx::opaque(threadIdx.x); }
+FUSELINE_INLINE unsigned own_thread() { return kRelief < 2 ? threadIdx.x : thread_anew(); }
+FUSELINE_INLINE int lane(unsigned thread = own_thread()) { return thread % 32; }
+FUSELINE_INLINE int warp_in_group(unsigned thread = own_thread()) { return thread / 32 % 4; }
+// Keeps the loads of an epilogue's next slab behind this one's.
+FUSELINE_INLINE void end_slab() {
+  if constexpr (kRelief > 1) __syncwarp();
+}
 
 FUSELINE_INLINE constexpr int row_of(int i) { return i / 2 % 2; }
 FUSELINE_INLINE constexpr int place_of(int i) { return i / 4 * 2 + i % 2; }
@@ -111,6 +124,7 @@ class RowMajor {
         const unsigned* words = &stored.words[run % 2][run / 2 * kRunWords];
         if (exists[run % 2]) ptx::store_words<kRunWords>(address(s, run), words);
       }
+      end_slab();
     }
   }
 
@@ -125,17 +139,36 @@ class RowMajor {
   T* rows_[2];
 };
 
-// The first `kSlabs` slabs of a source, read at once and kept in registers.
+// A source in registers, which only constants can index.
+template <class Stored, int kSlabs>
+struct Held {
+  Stored slabs[kSlabs];
+
+  FUSELINE_INLINE const Stored& slab(int s) const { return slabs[s]; }
+};
+
+template <class Source>
+constexpr bool kIsHeld = false;
+template <class Stored, int kSlabs>
+constexpr bool kIsHeld<Held<Stored, kSlabs>> = true;
+
+// The first `kSlabs` slabs of a source, read at once.
 template <int kSlabs, class Source>
 FUSELINE_INLINE auto hold(const Source& source) {
-  using Stored = decltype(source.slab(0));
-  struct {
-    Stored slabs[kSlabs];
-    FUSELINE_INLINE const Stored& slab(int s) const { return slabs[s]; }
-  } held;
+  Held<decltype(source.slab(0)), kSlabs> held;
 #pragma unroll
   for (int s = 0; s < kSlabs; ++s) held.slabs[s] = source.slab(s);
   return held;
+}
+
+// The same, unless a relief has each slab read whenever it is asked for.
+template <int kSlabs, class Source>
+FUSELINE_INLINE auto hold_if_roomy(const Source& source) {
+  if constexpr (kMayHold) {
+    return hold<kSlabs>(source);
+  } else {
+    return source;
+  }
 }
 
 // A source that computes each slab whenever it is asked for.
@@ -145,11 +178,6 @@ struct Computed {
 
   FUSELINE_INLINE auto slab(int s) const { return slabs(s); }
 };
-
-template <class Source>
-constexpr bool kIsHeld = true;
-template <class Slabs>
-constexpr bool kIsHeld<Computed<Slabs>> = false;
 
 // A number for each channel, packed so that a lane's eight lie together.
 struct Channels {
@@ -208,7 +236,7 @@ class Normalized {
   template <class Term>
   FUSELINE_INLINE void row_means(float (&means)[2], Term term) const {
     float sums[4] = {};  // Two for each row, to shorten the chain of additions.
-#pragma unroll(kIsHeld<Source> ? kSlabs : 8)
+#pragma unroll(kIsHeld<Source> ? kSlabs : kSweptAtOnce)
     for (int s = 0; s < kSlabs; ++s) {
       const auto x = source_.slab(s);
 #pragma unroll
@@ -228,6 +256,9 @@ class Normalized {
   float variance_[2];
   float scale_[2];
 };
+
+template <int kSlabs, bool kCentered, class Source>
+constexpr bool kIsHeld<Normalized<kSlabs, kCentered, Source>> = kIsHeld<Source>;
 
 template <int kSlabs, bool kCentered, class Source>
 FUSELINE_INLINE auto normalize(const Source& source, float epsilon, float factor) {

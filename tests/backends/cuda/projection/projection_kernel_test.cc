@@ -67,6 +67,58 @@ TEST(ProjectionKernels, CompileWithoutSpillsForEachArchitecture) {
   }
 }
 
+// A norm that a second input gates, as a diffusion model conditions its layers.
+Graph gated_norm_graph() {
+  PairBlocks blocks({.width = 128, .mask = std::nullopt});
+  Builder& builder = blocks.builder();
+  Value* logits = builder.graph().add_input("logits", blocks.x()->type());
+  Value* gate = builder.pointwise(PointwiseKind::kSigmoid, {logits});
+  return blocks.finish(blocks.linear(builder.mul(blocks.layer_norm(blocks.x()), gate), 768));
+}
+
+// By the estimate, both of its rows can be held.
+Graph two_norms_graph() {
+  PairBlocks blocks({.width = 320, .mask = std::nullopt, .biases = true});
+  Builder& builder = blocks.builder();
+  Type type = blocks.x()->type();
+  type.shape.back() = 256;
+  Value* logits = blocks.linear(blocks.layer_norm(builder.graph().add_input("other", type)), 96);
+  return blocks.finish(builder.mul(blocks.linear(blocks.layer_norm(blocks.x()), 96),
+                                   builder.pointwise(PointwiseKind::kSigmoid, {logits})));
+}
+
+// Graphs with the card on which they are short of registers. Together they need each relief.
+std::vector<std::pair<Graph, Target>> crowded_projections() {
+  std::vector<std::pair<Graph, Target>> all;
+  all.emplace_back(gated_norm_graph(), Target::a100());
+  all.emplace_back(two_norms_graph(), Target::h100());
+  all.emplace_back(
+      transition_graph({.width = 160, .hidden = 64, .mask = std::nullopt}, PointwiseKind::kSilu),
+      Target::h100());
+  all.emplace_back(
+      triangle_graph({.width = 128, .hidden = 256, .mask = std::nullopt, .biases = true}),
+      Target::h100());
+  all.emplace_back(
+      transition_graph(
+          {.type = ElementType::kBFloat16, .width = 192, .hidden = 512, .mask = std::nullopt},
+          PointwiseKind::kSilu),
+      Target::a10());
+  return all;
+}
+
+TEST(ProjectionKernels, CrowdedOnesDoNotSpill) {
+  for (auto& [graph, target] : crowded_projections()) {
+    EXPECT_GT(expect_clean_projections(std::move(graph), target), 0);
+  }
+}
+
+TEST(ProjectionKernels, CrowdedOnesConformOnGpu) {
+  REQUIRE_GPU();
+  for (const auto& [graph, target] : crowded_projections()) {
+    expect_conforms(graph, {{.sizes = {{"batch", 2}, {"n", 19}}}});
+  }
+}
+
 TEST(ProjectionKernels, AreCompiledToPtxForACardThatNvrtcDoesNotKnow) {
   const PassOptions options = {.target = Target::gpu("", 990, 64, 99 << 10)};
   Graph graph = transition_graph({.mask = std::nullopt}, PointwiseKind::kRelu);
