@@ -183,12 +183,23 @@ struct Computed {
 struct Channels {
   const float* data;
 
-  FUSELINE_INLINE Slab slab(int s) const {
-    const auto* mine = reinterpret_cast<const float4*>(data + s * kSlabChannels + lane() % 4 * 8);
-    const float4 low = mine[0];
-    const float4 high = mine[1];
-    const float places[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    return make_slab([&](int i) { return places[place_of(i)]; });
+  // The last relief reads each when it is used, which leaves room for an exact division's call.
+  struct UnreadSlab {
+    const float* mine;
+
+    FUSELINE_INLINE float operator[](int i) const { return mine[place_of(i)]; }
+  };
+
+  FUSELINE_INLINE auto slab(int s) const {
+    const float* mine = data + s * kSlabChannels + lane() % 4 * 8;
+    if constexpr (kRelief == 4) {
+      return UnreadSlab{mine};
+    } else {
+      const float4 low = reinterpret_cast<const float4*>(mine)[0];
+      const float4 high = reinterpret_cast<const float4*>(mine)[1];
+      const float places[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      return make_slab([&](int i) { return places[place_of(i)]; });
+    }
   }
 };
 

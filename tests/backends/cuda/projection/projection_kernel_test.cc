@@ -28,8 +28,9 @@ struct KernelCase {
 class ProjectionKernel : public testing::TestWithParam<KernelCase> {};
 
 // Returns the number of projections.
-int expect_clean_projections(Graph graph, const Target& target) {
-  const PassOptions options = {.target = target};
+int expect_clean_projections(Graph graph, const Target& target,
+                             Precision precision = Precision::kFast) {
+  const PassOptions options = {.target = target, .precision = precision};
   optimize(graph, options);
   int compiled = 0;
   for (const auto& kernel : cuda::kernels_of(graph, options)) {
@@ -110,6 +111,18 @@ TEST(ProjectionKernels, CrowdedOnesDoNotSpill) {
   for (auto& [graph, target] : crowded_projections()) {
     EXPECT_GT(expect_clean_projections(std::move(graph), target), 0);
   }
+}
+
+// An exact sigmoid calls a division, which needs registers of its own.
+TEST(ProjectionKernels, StrictOnesDoNotSpill) {
+  constexpr ElementType kType = ElementType::kBFloat16;
+  Graph graph = triangle_graph({.type = kType,
+                                .width = 128,
+                                .hidden = 128,
+                                .mask = kType,
+                                .biases = true,
+                                .gate_last = true});
+  EXPECT_EQ(expect_clean_projections(std::move(graph), Target::h100(), Precision::kStrict), 2);
 }
 
 TEST(ProjectionKernels, CrowdedOnesConformOnGpu) {
