@@ -108,7 +108,7 @@ def main(argv: list[str]) -> None:
     parser = common.make_parser(f"{__doc__}\nThe names are {', '.join(INPUTS)}.")
     parser.add_argument("--models", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the models to measure")
     flags = parser.parse_args(argv)
     torch.set_num_threads(1)
